@@ -1,0 +1,1 @@
+"""The programs that run in a TrainJob's pods."""

@@ -1,0 +1,73 @@
+"""A model's structure without its weights, and whether Shunter's loop can train it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from shunter.api.settings import Settings
+from shunter_steps.base_weights import BaseWeights
+from shunter_steps.step import StepError
+
+# Examples share a sequence, and only our attention function keeps them apart. A family is listed
+# once a test shows that it mixes tokens nowhere else.
+FAMILIES = ("gemma", "granite", "llama", "mistral", "olmo2", "phi3", "qwen2", "qwen3", "smollm3")
+
+
+def empty_model(folder: Path) -> Any:
+    """Parameters are on the meta device. Buffers, which no checkpoint holds, are real."""
+    if not (folder / "config.json").exists():
+        raise StepError("the model has no config.json; give the address of the model's folder")
+    try:
+        family = json.loads((folder / "config.json").read_bytes()).get("model_type")
+        if family not in FAMILIES:
+            raise StepError(f"{family} models are not supported; use one of {', '.join(FAMILIES)}")
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with init_empty_weights(include_buffers=False):
+            model = AutoModelForCausalLM.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            )
+    except (OSError, ValueError) as error:
+        raise StepError(f"the model's config.json is not valid: {error}") from None
+    if getattr(config, "quantization_config", None):
+        raise StepError("the model's weights are quantized; use the original weights")
+    model.tie_weights()
+    return model
+
+
+def parameter_names(model: torch.nn.Module) -> dict[torch.nn.Parameter, list[str]]:
+    """A tied parameter has several names."""
+    names: dict[torch.nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return names
+
+
+def check_trainable(model: Any, folder: Path, settings: Settings) -> None:
+    weights = BaseWeights(folder)
+    for parameter, names in parameter_names(model).items():
+        weights.stored_name(names, tuple(parameter.shape))
+    if settings.uses_lora:
+        _check_lora_modules(model, settings)
+
+
+def _check_lora_modules(model: Any, settings: Settings) -> None:
+    linear = {
+        name.rpartition(".")[2]
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear)
+    }
+    if missing := [name for name in settings.lora_modules if name not in linear]:
+        raise StepError(
+            f"{model.config.model_type} models have no {', '.join(missing)}; change "
+            "model.lora_attn_modules or model.apply_lora_to_mlp, or train without LoRA"
+        )
+    tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    if settings.apply_lora_to_output and tied:
+        raise StepError(
+            "model.apply_lora_to_output needs an output layer of its own, but this model's is "
+            "tied to its embeddings; remove the setting"
+        )

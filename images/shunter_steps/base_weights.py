@@ -1,0 +1,69 @@
+"""Reads the downloaded weights one tensor, or one slice of a tensor, at a time."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from shunter_steps.step import StepError
+
+
+class BaseWeights:
+    def __init__(self, folder: Path) -> None:
+        self._files: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for path in _weight_files(folder):
+            try:
+                for name, shape in _shapes_in(path).items():
+                    self._files[name], self.shapes[name] = path, shape
+            except (SafetensorError, OSError, RuntimeError) as error:
+                raise StepError(f"the model's {path.name} cannot be read: {error}") from None
+
+    def stored_name(self, names: list[str], shape: tuple[int, ...]) -> str:
+        """The one of a parameter's `names` (several, if it is tied) that the files use."""
+        # A checkpoint of the model without its head lacks the first part of each name.
+        candidates = [*names, *(name.partition(".")[2] for name in names)]
+        stored = next((name for name in candidates if name in self.shapes), None)
+        if stored is None:
+            raise StepError(f"the model's weights lack {names[0]}; use a whole language model")
+        if self.shapes[stored] != shape:
+            raise StepError(
+                f"{stored} has the shape {self.shapes[stored]}, but config.json implies {shape}; "
+                "use the model's own config.json"
+            )
+        return stored
+
+    def read(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
+        path = self._files[name]
+        if path.suffix != ".safetensors":
+            return _mapped(path)[name][rows].clone()
+        # Opened anew each time, so that the pages read do not stay in this process's memory.
+        with safe_open(path, "pt") as file:
+            tensor: torch.Tensor = file.get_slice(name)[rows]
+            return tensor.clone()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            shards = json.loads(index.read_bytes())["weight_map"].values()
+            return [folder / shard for shard in sorted(set(shards))]
+    raise StepError("the model has no model.safetensors; use a model saved by transformers")
+
+
+def _shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
+    if path.suffix != ".safetensors":
+        return {name: tuple(tensor.shape) for name, tensor in _mapped(path).items()}
+    with safe_open(path, "pt") as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+
+
+@functools.lru_cache(maxsize=1)
+def _mapped(path: Path) -> dict[str, torch.Tensor]:
+    tensors: dict[str, Any] = torch.load(path, "cpu", mmap=True, weights_only=True)
+    return tensors

@@ -1,0 +1,42 @@
+"""A folder that an initializer fills. It is whole, or visibly unfinished."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from shunter_steps.step import StepError
+from shunter_steps.workspace import read_record, write_record
+
+# Inside the folder, not beside it: the folder may be a mount point.
+_STAGING = ".shunter-partial"
+_RECORD = ".shunter-download.json"
+
+
+@contextmanager
+def staging(folder: Path, files: Sequence[str], origin: dict[str, Any]) -> Iterator[Path]:
+    """Yield a hidden folder for `files`, and move them into `folder` once all have arrived."""
+    stage = folder / _STAGING
+    stage.mkdir(parents=True, exist_ok=True)
+    yield stage
+    for stale in download_record(folder).get("files", []):
+        (folder / stale).unlink(missing_ok=True)
+    # Loaders take config.json as the sign of a model, so it comes last.
+    for name in sorted(files, key=lambda name: name == "config.json"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (stage / name).replace(folder / name)
+    write_record(folder / _RECORD, {**origin, "files": list(files)})
+    shutil.rmtree(stage)
+
+
+def download_record(folder: Path) -> dict[str, Any]:
+    """Where the files came from. Empty if something other than Shunter put them there."""
+    return read_record(folder / _RECORD, "an initializer") if (folder / _RECORD).exists() else {}
+
+
+def require_whole(folder: Path) -> None:
+    if (folder / _STAGING).exists():
+        raise StepError(f"the download into {folder} did not finish; run its initializer again")
+    if not folder.is_dir():
+        raise StepError(f"{folder} is missing; set spec.initializer.{folder.name}.storageUri")

@@ -1,0 +1,1 @@
+"""Turns the trained shards into results that other programs load."""

@@ -1,0 +1,1 @@
+"""Fetches a model or a dataset."""

@@ -1,0 +1,45 @@
+"""`file://` addresses."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from shunter.api.addresses import FileAddress
+from shunter_steps.initialize.source import RemoteFile
+from shunter_steps.step import StepError
+
+
+class FileSource:
+    def __init__(self, address: FileAddress, target: Path) -> None:
+        self._path, self._target = address.path, target.resolve()
+        self.names_one_file = self._path.is_file()
+
+    def list_files(self) -> list[RemoteFile]:
+        if self.names_one_file:
+            return [RemoteFile(self._path.name, str(self._path), self._path.stat().st_size)]
+        if not self._path.is_dir():
+            raise StepError(
+                f"{self._path} does not exist; check the path and, on a cluster, "
+                "that a volume is mounted there"
+            )
+        files = []
+        seen = {self._target}
+        for folder, subfolders, names in os.walk(self._path, followlinks=True):
+            seen.add(Path(folder).resolve())
+            subfolders[:] = sorted(
+                name
+                for name in subfolders
+                if not name.startswith(".") and Path(folder, name).resolve() not in seen
+            )
+            for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
+                relative = path.relative_to(self._path).as_posix()
+                if path.is_file():
+                    files.append(RemoteFile(relative, str(path), path.stat().st_size))
+        return files
+
+    def fetch(self, file: RemoteFile, stage: Path) -> None:
+        shutil.copyfile(file.key, stage / file.path)
+
+    def origin(self) -> dict[str, Any]:
+        return {}

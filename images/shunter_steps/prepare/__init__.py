@@ -1,0 +1,1 @@
+"""Turns a dataset into tokens, once, before any accelerator is held."""

@@ -1,0 +1,79 @@
+"""What every step shares: its log, its progress lines and how it fails."""
+
+import errno
+import logging
+import os
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from shunter.api.errors import InvalidInput
+from shunter.api.log_lines import ERROR_PREFIX, Progress
+from shunter.api.secrecy import is_secret_name, redact_text
+
+log = logging.getLogger("shunter")
+
+
+class StepError(Exception):
+    """A failure whose message is all that the user needs: the cause and the fix."""
+
+
+class _Redacting(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        secrets = [value for name, value in os.environ.items() if is_secret_name(name)]
+        return redact_text(super().format(record), secrets)
+
+
+def run_step(work: Callable[[], None], log_file: Path | None = None) -> NoReturn:
+    """Run `work`. On failure the last line of the log is the one that the job's status shows."""
+    # As a container's first process, Python would otherwise ignore SIGTERM.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    _log_to(logging.StreamHandler(sys.stdout))
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    try:
+        if log_file:
+            log_file.parent.mkdir(parents=True, exist_ok=True)
+            _log_to(logging.FileHandler(log_file, encoding="utf-8"))
+        work()
+    except Exception as error:
+        log.error("%s%s", ERROR_PREFIX, " ".join(_explain(error).split()))
+        sys.exit(1)
+    sys.exit(0)
+
+
+def _log_to(handler: logging.Handler) -> None:
+    handler.setFormatter(_Redacting())
+    log.addHandler(handler)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, StepError | InvalidInput):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return "the volume is full; free some space or raise shunter/storage-size"
+    if isinstance(error, PermissionError):
+        return f"user {os.getuid()} may not use {error.filename}; check the volume's permissions"
+    log.error("%s", traceback.format_exc().rstrip())
+    return f"{type(error).__name__}: {error}"
+
+
+class ProgressLog:
+    """Logs progress at most once a second, and always at the end."""
+
+    def __init__(self, total: int | None, unit: str) -> None:
+        self._total, self._unit = total, unit
+        self._next_time = 0.0
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() >= self._next_time
+
+    def report(self, done: int, note: str = "") -> None:
+        if self.due or done == self._total:
+            log.info("%s", Progress(done, self._total, self._unit, note))
+            self._next_time = time.monotonic() + 1

@@ -1,0 +1,1 @@
+"""The training loop. `torchrun` starts one process of it per device."""

@@ -1,0 +1,87 @@
+"""The optimizer steps."""
+
+import math
+import time
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shunter.api.settings import Settings
+from shunter_steps.step import StepError
+from shunter_steps.token_store import Example, TokenStore
+from shunter_steps.train.data_order import DataOrder, micro_batches
+from shunter_steps.train.packing import summed_loss
+from shunter_steps.train.schedule import learning_rate
+from shunter_steps.train.world import World
+
+
+@dataclass(frozen=True)
+class StepMetrics:
+    """One line of metrics.jsonl."""
+
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float
+    epoch: int
+    examples: int
+    tokens: int
+    target_tokens: int
+    seconds: float
+    tokens_per_second: float
+
+
+def train_steps(
+    model: Any, store: TokenStore, order: DataOrder, world: World
+) -> Iterator[StepMetrics]:
+    settings = order.settings
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=True)
+    for step in range(1, order.steps + 1):
+        started = time.perf_counter()
+        batch = [store[index] for index in order.batch(step)]
+        targets = sum(int(example.is_target.sum()) for example in batch)
+        loss = _accumulate(model, batch, targets, step, settings, world)
+        norm = torch.nn.utils.clip_grad_norm_(parameters, settings.clip_grad_norm or math.inf)
+        grad_norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()
+        if not (math.isfinite(loss) and math.isfinite(grad_norm)):
+            raise StepError(
+                f"at step {step} the loss is {loss} and the gradient norm {grad_norm}; "
+                "lower optimizer.lr"
+            )
+        optimizer.param_groups[0]["lr"] = rate = learning_rate(settings, step, order.steps)
+        optimizer.step()
+        optimizer.zero_grad()
+        tokens, seconds = sum(len(e.tokens) for e in batch), time.perf_counter() - started
+        yield StepMetrics(
+            step=step,
+            loss=loss,
+            lr=rate,
+            grad_norm=grad_norm,
+            epoch=order.epoch(step),
+            examples=len(batch),
+            tokens=tokens,
+            target_tokens=targets,
+            seconds=round(seconds, 4),
+            tokens_per_second=round(tokens / seconds, 1),
+        )
+
+
+def _accumulate(
+    model: Any, batch: list[Example], targets: int, step: int, settings: Settings, world: World
+) -> float:
+    """Leaves the gradient of the mean loss over all `targets` of the batch, and returns that."""
+    total = torch.zeros((), dtype=torch.float64, device=world.device)
+    lengths = [len(example.tokens) for example in batch]
+    # Dropout then repeats on the same layout, with no random state to carry between steps.
+    torch.manual_seed(zlib.crc32(f"{step} {world.rank}".encode(), settings.seed))
+    for positions in micro_batches(lengths, world.rank, world.size, settings.batch_size):
+        loss = summed_loss(model, [batch[position] for position in positions], world.device)
+        # FSDP averages over the ranks, and we want their sum.
+        (loss * (world.size / targets)).backward()
+        total += loss.detach()
+    return world.total(total) / targets

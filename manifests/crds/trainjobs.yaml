@@ -1,0 +1,972 @@
+# Written by `make generate`. Edit sdk/shunter/api/ instead.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: trainjobs.trainer.kubeflow.org
+spec:
+  group: trainer.kubeflow.org
+  names:
+    kind: TrainJob
+    listKind: TrainJobList
+    plural: trainjobs
+    singular: trainjob
+  scope: Namespaced
+  versions:
+  - name: v1alpha1
+    served: true
+    storage: true
+    additionalPrinterColumns:
+    - name: Runtime
+      type: string
+      jsonPath: .spec.runtimeRef.name
+    - name: Phase
+      type: string
+      jsonPath: .status.phase
+    - name: Reason
+      type: string
+      jsonPath: .status.reason
+    - name: Restarts
+      type: integer
+      jsonPath: .status.restarts
+    - name: Age
+      type: date
+      jsonPath: .metadata.creationTimestamp
+    - name: Message
+      type: string
+      jsonPath: .status.message
+      priority: 1
+    schema:
+      openAPIV3Schema:
+        description: 'One training run: a runtime, and what differs from it.'
+        required:
+        - spec
+        type: object
+        properties:
+          apiVersion:
+            type: string
+          kind:
+            type: string
+          metadata:
+            type: object
+          spec:
+            required:
+            - runtimeRef
+            type: object
+            properties:
+              runtimeRef:
+                required:
+                - name
+                type: object
+                x-kubernetes-validations:
+                - message: cannot change; delete the TrainJob and create it again
+                  rule: self == oldSelf
+                properties:
+                  name:
+                    maxLength: 253
+                    minLength: 1
+                    type: string
+                  apiGroup:
+                    default: trainer.kubeflow.org
+                    type: string
+                    enum:
+                    - trainer.kubeflow.org
+                  kind:
+                    default: ClusterTrainingRuntime
+                    enum:
+                    - ClusterTrainingRuntime
+                    - TrainingRuntime
+                    type: string
+              initializer:
+                type: object
+                x-kubernetes-validations:
+                - message: cannot change; delete the TrainJob and create it again
+                  rule: self == oldSelf
+                properties:
+                  dataset:
+                    type: object
+                    properties:
+                      storageUri:
+                        maxLength: 2048
+                        type: string
+                        description: An hf://, s3:// or file:// address.
+                        x-kubernetes-validations:
+                        - message: must start with a scheme, such as hf://, s3:// or file://
+                          rule: self == '' || self.matches('^[A-Za-z][A-Za-z0-9+.-]*://.+$')
+                      env:
+                        items:
+                          required:
+                          - name
+                          type: object
+                          properties:
+                            name:
+                              minLength: 1
+                              type: string
+                            value:
+                              type: string
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 128
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                      secretRef:
+                        required:
+                        - name
+                        type: object
+                        description: Its keys become environment variables.
+                        properties:
+                          name:
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                  model:
+                    type: object
+                    properties:
+                      storageUri:
+                        maxLength: 2048
+                        type: string
+                        description: An hf://, s3:// or file:// address.
+                        x-kubernetes-validations:
+                        - message: must start with a scheme, such as hf://, s3:// or file://
+                          rule: self == '' || self.matches('^[A-Za-z][A-Za-z0-9+.-]*://.+$')
+                      env:
+                        items:
+                          required:
+                          - name
+                          type: object
+                          properties:
+                            name:
+                              minLength: 1
+                              type: string
+                            value:
+                              type: string
+                            valueFrom:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                        maxItems: 128
+                        type: array
+                        x-kubernetes-list-map-keys:
+                        - name
+                        x-kubernetes-list-type: map
+                      secretRef:
+                        required:
+                        - name
+                        type: object
+                        description: Its keys become environment variables.
+                        properties:
+                          name:
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+              trainer:
+                type: object
+                properties:
+                  image:
+                    maxLength: 500
+                    type: string
+                  command:
+                    items:
+                      maxLength: 1048576
+                      type: string
+                    maxItems: 128
+                    type: array
+                  args:
+                    items:
+                      maxLength: 1048576
+                      type: string
+                    maxItems: 128
+                    type: array
+                    description: With Shunter's runtimes, key=value settings.
+                  env:
+                    items:
+                      required:
+                      - name
+                      type: object
+                      properties:
+                        name:
+                          minLength: 1
+                          type: string
+                        value:
+                          type: string
+                        valueFrom:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                    maxItems: 128
+                    type: array
+                    x-kubernetes-list-map-keys:
+                    - name
+                    x-kubernetes-list-type: map
+                  numNodes:
+                    maximum: 100000
+                    minimum: 0
+                    type: integer
+                  numProcPerNode:
+                    minimum: 1
+                    pattern: ^(auto|cpu|gpu|[1-9][0-9]{0,5})$
+                    x-kubernetes-int-or-string: true
+                  resourcesPerNode:
+                    type: object
+                    properties:
+                      requests:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      limits:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      claims:
+                        items:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        type: array
+                x-kubernetes-validations:
+                - rule: self.?image == oldSelf.?image
+                  message: image cannot change; delete the TrainJob and create it again
+                - rule: self.?command == oldSelf.?command
+                  message: command cannot change; delete the TrainJob and create it again
+                - rule: self.?args == oldSelf.?args
+                  message: args cannot change; delete the TrainJob and create it again
+                - rule: self.?env == oldSelf.?env
+                  message: env cannot change; delete the TrainJob and create it again
+                - rule: self.?numNodes == oldSelf.?numNodes
+                  message: numNodes cannot change; delete the TrainJob and create it again
+                - rule: self.?numProcPerNode == oldSelf.?numProcPerNode || has(self.numProcPerNode) &&
+                    type(self.numProcPerNode) == string || has(oldSelf.numProcPerNode) && type(oldSelf.numProcPerNode)
+                    == string
+                  message: numProcPerNode cannot change; delete the TrainJob and create it again
+                - rule: self.?resourcesPerNode == oldSelf.?resourcesPerNode
+                  message: resourcesPerNode cannot change; delete the TrainJob and create it again
+              suspend:
+                default: false
+                type: boolean
+              activeDeadlineSeconds:
+                minimum: 1
+                type: integer
+                x-kubernetes-validations:
+                - message: cannot change; delete the TrainJob and create it again
+                  rule: self == oldSelf
+              managedBy:
+                default: trainer.kubeflow.org/trainjob-controller
+                enum:
+                - trainer.kubeflow.org/trainjob-controller
+                - kueue.x-k8s.io/multikueue
+                type: string
+                x-kubernetes-validations:
+                - message: cannot change; delete the TrainJob and create it again
+                  rule: self == oldSelf
+              runtimePatches:
+                items:
+                  required:
+                  - manager
+                  type: object
+                  properties:
+                    manager:
+                      maxLength: 253
+                      minLength: 1
+                      type: string
+                    time:
+                      type: string
+                    trainingRuntimeSpec:
+                      type: object
+                      properties:
+                        template:
+                          type: object
+                          properties:
+                            metadata:
+                              type: object
+                              properties:
+                                labels:
+                                  type: object
+                                  additionalProperties:
+                                    type: string
+                                annotations:
+                                  type: object
+                                  additionalProperties:
+                                    type: string
+                            spec:
+                              type: object
+                              properties:
+                                replicatedJobs:
+                                  items:
+                                    required:
+                                    - name
+                                    type: object
+                                    properties:
+                                      name:
+                                        type: string
+                                      template:
+                                        type: object
+                                        properties:
+                                          metadata:
+                                            type: object
+                                            properties:
+                                              labels:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                              annotations:
+                                                type: object
+                                                additionalProperties:
+                                                  type: string
+                                          spec:
+                                            type: object
+                                            properties:
+                                              template:
+                                                type: object
+                                                properties:
+                                                  metadata:
+                                                    type: object
+                                                    properties:
+                                                      labels:
+                                                        type: object
+                                                        additionalProperties:
+                                                          type: string
+                                                      annotations:
+                                                        type: object
+                                                        additionalProperties:
+                                                          type: string
+                                                  spec:
+                                                    type: object
+                                                    properties:
+                                                      nodeSelector:
+                                                        type: object
+                                                        additionalProperties:
+                                                          type: string
+                                                      affinity:
+                                                        type: object
+                                                        x-kubernetes-preserve-unknown-fields: true
+                                                      tolerations:
+                                                        items:
+                                                          type: object
+                                                          x-kubernetes-preserve-unknown-fields: true
+                                                        maxItems: 128
+                                                        type: array
+                                                      schedulingGates:
+                                                        items:
+                                                          required:
+                                                          - name
+                                                          type: object
+                                                          properties:
+                                                            name:
+                                                              maxLength: 253
+                                                              minLength: 1
+                                                              type: string
+                                                        maxItems: 16
+                                                        type: array
+                                                      serviceAccountName:
+                                                        maxLength: 253
+                                                        type: string
+                                                        x-kubernetes-validations:
+                                                        - message: cannot change; delete the TrainJob
+                                                            and create it again
+                                                          rule: self == oldSelf
+                                                      volumes:
+                                                        items:
+                                                          required:
+                                                          - name
+                                                          type: object
+                                                          x-kubernetes-preserve-unknown-fields: true
+                                                          properties:
+                                                            name:
+                                                              type: string
+                                                            persistentVolumeClaim:
+                                                              required:
+                                                              - claimName
+                                                              type: object
+                                                              x-kubernetes-preserve-unknown-fields: true
+                                                              properties:
+                                                                claimName:
+                                                                  type: string
+                                                        maxItems: 128
+                                                        type: array
+                                                        x-kubernetes-validations:
+                                                        - message: cannot change; delete the TrainJob
+                                                            and create it again
+                                                          rule: self == oldSelf
+                                                      imagePullSecrets:
+                                                        items:
+                                                          required:
+                                                          - name
+                                                          type: object
+                                                          properties:
+                                                            name:
+                                                              maxLength: 253
+                                                              minLength: 1
+                                                              type: string
+                                                        maxItems: 64
+                                                        type: array
+                                                        x-kubernetes-validations:
+                                                        - message: cannot change; delete the TrainJob
+                                                            and create it again
+                                                          rule: self == oldSelf
+                                                      securityContext:
+                                                        type: object
+                                                        x-kubernetes-validations:
+                                                        - message: cannot change; delete the TrainJob
+                                                            and create it again
+                                                          rule: self == oldSelf
+                                                        x-kubernetes-preserve-unknown-fields: true
+                                                      terminationGracePeriodSeconds:
+                                                        minimum: 0
+                                                        type: integer
+                                                        x-kubernetes-validations:
+                                                        - message: cannot change; delete the TrainJob
+                                                            and create it again
+                                                          rule: self == oldSelf
+                                                      containers:
+                                                        items:
+                                                          required:
+                                                          - name
+                                                          type: object
+                                                          properties:
+                                                            name:
+                                                              type: string
+                                                            env:
+                                                              items:
+                                                                required:
+                                                                - name
+                                                                type: object
+                                                                properties:
+                                                                  name:
+                                                                    minLength: 1
+                                                                    type: string
+                                                                  value:
+                                                                    type: string
+                                                                  valueFrom:
+                                                                    type: object
+                                                                    x-kubernetes-preserve-unknown-fields: true
+                                                              type: array
+                                                            volumeMounts:
+                                                              items:
+                                                                required:
+                                                                - name
+                                                                - mountPath
+                                                                type: object
+                                                                x-kubernetes-preserve-unknown-fields: true
+                                                                properties:
+                                                                  name:
+                                                                    type: string
+                                                                  mountPath:
+                                                                    type: string
+                                                                  subPath:
+                                                                    type: string
+                                                              type: array
+                                                            securityContext:
+                                                              type: object
+                                                              x-kubernetes-preserve-unknown-fields: true
+                                                        maxItems: 64
+                                                        type: array
+                                                        x-kubernetes-validations:
+                                                        - message: cannot change; delete the TrainJob
+                                                            and create it again
+                                                          rule: self == oldSelf
+                                                      initContainers:
+                                                        items:
+                                                          required:
+                                                          - name
+                                                          type: object
+                                                          properties:
+                                                            name:
+                                                              type: string
+                                                            env:
+                                                              items:
+                                                                required:
+                                                                - name
+                                                                type: object
+                                                                properties:
+                                                                  name:
+                                                                    minLength: 1
+                                                                    type: string
+                                                                  value:
+                                                                    type: string
+                                                                  valueFrom:
+                                                                    type: object
+                                                                    x-kubernetes-preserve-unknown-fields: true
+                                                              type: array
+                                                            volumeMounts:
+                                                              items:
+                                                                required:
+                                                                - name
+                                                                - mountPath
+                                                                type: object
+                                                                x-kubernetes-preserve-unknown-fields: true
+                                                                properties:
+                                                                  name:
+                                                                    type: string
+                                                                  mountPath:
+                                                                    type: string
+                                                                  subPath:
+                                                                    type: string
+                                                              type: array
+                                                            securityContext:
+                                                              type: object
+                                                              x-kubernetes-preserve-unknown-fields: true
+                                                        maxItems: 64
+                                                        type: array
+                                                        x-kubernetes-validations:
+                                                        - message: cannot change; delete the TrainJob
+                                                            and create it again
+                                                          rule: self == oldSelf
+                                  maxItems: 100
+                                  type: array
+                                  x-kubernetes-list-map-keys:
+                                  - name
+                                  x-kubernetes-list-type: map
+                maxItems: 16
+                type: array
+                x-kubernetes-list-map-keys:
+                - manager
+                x-kubernetes-list-type: map
+              labels:
+                type: object
+                description: Use runtimePatches instead.
+                additionalProperties:
+                  type: string
+              annotations:
+                type: object
+                description: Use runtimePatches instead.
+                additionalProperties:
+                  type: string
+              podSpecOverrides:
+                items:
+                  required:
+                  - targetJobs
+                  type: object
+                  properties:
+                    targetJobs:
+                      items:
+                        required:
+                        - name
+                        type: object
+                        properties:
+                          name:
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                      type: array
+                    serviceAccountName:
+                      type: string
+                    nodeSelector:
+                      type: object
+                      additionalProperties:
+                        type: string
+                    tolerations:
+                      items:
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                    schedulingGates:
+                      items:
+                        required:
+                        - name
+                        type: object
+                        properties:
+                          name:
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                      type: array
+                    volumes:
+                      items:
+                        required:
+                        - name
+                        type: object
+                        x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          name:
+                            type: string
+                          persistentVolumeClaim:
+                            required:
+                            - claimName
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            properties:
+                              claimName:
+                                type: string
+                      type: array
+                    containers:
+                      items:
+                        required:
+                        - name
+                        type: object
+                        properties:
+                          name:
+                            type: string
+                          env:
+                            items:
+                              required:
+                              - name
+                              type: object
+                              properties:
+                                name:
+                                  minLength: 1
+                                  type: string
+                                value:
+                                  type: string
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                          volumeMounts:
+                            items:
+                              required:
+                              - name
+                              - mountPath
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                name:
+                                  type: string
+                                mountPath:
+                                  type: string
+                                subPath:
+                                  type: string
+                            type: array
+                          securityContext:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                    initContainers:
+                      items:
+                        required:
+                        - name
+                        type: object
+                        properties:
+                          name:
+                            type: string
+                          env:
+                            items:
+                              required:
+                              - name
+                              type: object
+                              properties:
+                                name:
+                                  minLength: 1
+                                  type: string
+                                value:
+                                  type: string
+                                valueFrom:
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                            type: array
+                          volumeMounts:
+                            items:
+                              required:
+                              - name
+                              - mountPath
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                name:
+                                  type: string
+                                mountPath:
+                                  type: string
+                                subPath:
+                                  type: string
+                            type: array
+                          securityContext:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                      type: array
+                maxItems: 128
+                type: array
+                description: Use runtimePatches instead.
+              podTemplateOverrides:
+                items:
+                  required:
+                  - targetJobs
+                  type: object
+                  properties:
+                    targetJobs:
+                      items:
+                        required:
+                        - name
+                        type: object
+                        properties:
+                          name:
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                      type: array
+                    metadata:
+                      type: object
+                      properties:
+                        labels:
+                          type: object
+                          additionalProperties:
+                            type: string
+                        annotations:
+                          type: object
+                          additionalProperties:
+                            type: string
+                    spec:
+                      type: object
+                      properties:
+                        serviceAccountName:
+                          type: string
+                        nodeSelector:
+                          type: object
+                          additionalProperties:
+                            type: string
+                        affinity:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        tolerations:
+                          items:
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                          type: array
+                        schedulingGates:
+                          items:
+                            required:
+                            - name
+                            type: object
+                            properties:
+                              name:
+                                maxLength: 253
+                                minLength: 1
+                                type: string
+                          type: array
+                        imagePullSecrets:
+                          items:
+                            required:
+                            - name
+                            type: object
+                            properties:
+                              name:
+                                maxLength: 253
+                                minLength: 1
+                                type: string
+                          type: array
+                        volumes:
+                          items:
+                            required:
+                            - name
+                            type: object
+                            x-kubernetes-preserve-unknown-fields: true
+                            properties:
+                              name:
+                                type: string
+                              persistentVolumeClaim:
+                                required:
+                                - claimName
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                                properties:
+                                  claimName:
+                                    type: string
+                          type: array
+                        containers:
+                          items:
+                            required:
+                            - name
+                            type: object
+                            properties:
+                              name:
+                                type: string
+                              env:
+                                items:
+                                  required:
+                                  - name
+                                  type: object
+                                  properties:
+                                    name:
+                                      minLength: 1
+                                      type: string
+                                    value:
+                                      type: string
+                                    valueFrom:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                type: array
+                              volumeMounts:
+                                items:
+                                  required:
+                                  - name
+                                  - mountPath
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    name:
+                                      type: string
+                                    mountPath:
+                                      type: string
+                                    subPath:
+                                      type: string
+                                type: array
+                              securityContext:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                          type: array
+                        initContainers:
+                          items:
+                            required:
+                            - name
+                            type: object
+                            properties:
+                              name:
+                                type: string
+                              env:
+                                items:
+                                  required:
+                                  - name
+                                  type: object
+                                  properties:
+                                    name:
+                                      minLength: 1
+                                      type: string
+                                    value:
+                                      type: string
+                                    valueFrom:
+                                      type: object
+                                      x-kubernetes-preserve-unknown-fields: true
+                                type: array
+                              volumeMounts:
+                                items:
+                                  required:
+                                  - name
+                                  - mountPath
+                                  type: object
+                                  x-kubernetes-preserve-unknown-fields: true
+                                  properties:
+                                    name:
+                                      type: string
+                                    mountPath:
+                                      type: string
+                                    subPath:
+                                      type: string
+                                type: array
+                              securityContext:
+                                type: object
+                                x-kubernetes-preserve-unknown-fields: true
+                          type: array
+                maxItems: 128
+                type: array
+                description: Use runtimePatches instead.
+            x-kubernetes-validations:
+            - rule: has(self.trainer) == has(oldSelf.trainer)
+              message: trainer cannot be added or removed
+            - rule: has(self.initializer) == has(oldSelf.initializer)
+              message: initializer cannot be added or removed
+            - rule: has(self.activeDeadlineSeconds) == has(oldSelf.activeDeadlineSeconds)
+              message: activeDeadlineSeconds cannot be added or removed
+            - rule: self.suspend || oldSelf.suspend || self.?runtimePatches == oldSelf.?runtimePatches
+              message: runtimePatches can change only while suspend is true
+            - rule: self.suspend || oldSelf.suspend || self.?podTemplateOverrides == oldSelf.?podTemplateOverrides
+              message: podTemplateOverrides can change only while suspend is true
+            - rule: self.suspend || oldSelf.suspend || self.?podSpecOverrides == oldSelf.?podSpecOverrides
+              message: podSpecOverrides can change only while suspend is true
+          status:
+            type: object
+            properties:
+              phase:
+                type: string
+              reason:
+                type: string
+              message:
+                type: string
+              restarts:
+                type: integer
+              countedRestarts:
+                type: integer
+                description: Restarts that spend maxRestarts.
+              conditions:
+                items:
+                  required:
+                  - type
+                  - status
+                  - reason
+                  - message
+                  - lastTransitionTime
+                  type: object
+                  properties:
+                    type:
+                      type: string
+                    status:
+                      enum:
+                      - 'True'
+                      - 'False'
+                      - Unknown
+                      type: string
+                    reason:
+                      type: string
+                    message:
+                      type: string
+                    lastTransitionTime:
+                      format: date-time
+                      type: string
+                    observedGeneration:
+                      type: integer
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              jobsStatus:
+                items:
+                  required:
+                  - name
+                  type: object
+                  properties:
+                    name:
+                      type: string
+                    ready:
+                      default: 0
+                      type: integer
+                    succeeded:
+                      default: 0
+                      type: integer
+                    failed:
+                      default: 0
+                      type: integer
+                    active:
+                      default: 0
+                      type: integer
+                    suspended:
+                      default: 0
+                      type: integer
+                type: array
+                x-kubernetes-list-map-keys:
+                - name
+                x-kubernetes-list-type: map
+              trainerStatus:
+                type: object
+                x-kubernetes-preserve-unknown-fields: true
+              claim:
+                required:
+                - name
+                type: object
+                properties:
+                  name:
+                    type: string
+                  folder:
+                    type: string
+                    description: The job's folder, on a claim that jobs share.
+                  created:
+                    default: false
+                    description: Whether Shunter creates the claim for this job.
+                    type: boolean
+                  singleNode:
+                    default: false
+                    description: Whether only one machine can mount it.
+                    type: boolean
+              finishedJobs:
+                items:
+                  type: string
+                type: array
+                description: Jobs that never run again.
+              resumeTime:
+                format: date-time
+                type: string
+                description: The deadline counts from here.
+              cleanupTime:
+                format: date-time
+                type: string
+                description: When finished Jobs are deleted.
+        x-kubernetes-validations:
+        - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]*[a-z0-9])?$')
+          message: metadata.name must be lower-case letters, digits and dashes, starting with a letter
+        - rule: size(self.metadata.name) <= 63
+          message: metadata.name must be at most 63 characters
+    subresources:
+      status: {}

@@ -1,0 +1,48 @@
+# Written by `make generate`. Edit runtimes/catalogue.yaml or a template instead.
+apiVersion: trainer.kubeflow.org/v1alpha1
+kind: ClusterTrainingRuntime
+metadata:
+  name: torch-distributed
+  labels:
+    trainer.kubeflow.org/framework: torch
+spec:
+  mlPolicy:
+    numNodes: 1
+    torch: {}
+  template:
+    spec:
+      replicatedJobs:
+        - name: node
+          template:
+            metadata:
+              labels:
+                trainer.kubeflow.org/trainjob-ancestor-step: trainer
+            spec:
+              backoffLimit: 0
+              template:
+                spec:
+                  restartPolicy: Never
+                  securityContext:
+                    runAsNonRoot: true
+                    runAsUser: 1000
+                    runAsGroup: 1000
+                    fsGroup: 1000
+                    fsGroupChangePolicy: OnRootMismatch
+                    seccompProfile: {type: RuntimeDefault}
+                  volumes:
+                    - {name: home, emptyDir: {}}
+                  containers:
+                    - name: node
+                      image: localhost/shunter-trainer:0.1.0
+                      workingDir: /home/shunter
+                      securityContext:
+                        allowPrivilegeEscalation: false
+                        capabilities: {drop: [ALL]}
+                      resources:
+                        requests: {cpu: 1, memory: 2Gi}
+                        limits: {cpu: 8, memory: 32Gi}
+                      volumeMounts:
+                        - {name: home, mountPath: /home/shunter}
+                      env:
+                        - {name: HOME, value: /home/shunter}
+                        - {name: USER, value: shunter}

@@ -1,0 +1,68 @@
+"""Shunter's SDK. A script for `kubeflow.trainer` moves over by changing its import."""
+
+from shunter.api.errors import InvalidInput
+from shunter.api.names import DATASET_PATH, MODEL_PATH
+from shunter.api.version import VERSION as __version__
+from shunter.client.inputs import (
+    BuiltinTrainer,
+    CustomTrainer,
+    CustomTrainerContainer,
+    DataFormat,
+    DataType,
+    FileInitializer,
+    HuggingFaceDatasetInitializer,
+    HuggingFaceModelInitializer,
+    Initializer,
+    KubernetesBackendConfig,
+    LocalProcessBackendConfig,
+    LoraConfig,
+    Loss,
+    S3DatasetInitializer,
+    S3ModelInitializer,
+    TorchTuneConfig,
+    TorchTuneInstructDataset,
+    TrainJobTemplate,
+)
+from shunter.client.results import (
+    Event,
+    Runtime,
+    RuntimeKind,
+    RuntimeTrainer,
+    Step,
+    TrainerType,
+    TrainJob,
+)
+from shunter.client.trainer_client import TrainerClient
+
+__all__ = [
+    "DATASET_PATH",
+    "MODEL_PATH",
+    "BuiltinTrainer",
+    "CustomTrainer",
+    "CustomTrainerContainer",
+    "DataFormat",
+    "DataType",
+    "Event",
+    "FileInitializer",
+    "HuggingFaceDatasetInitializer",
+    "HuggingFaceModelInitializer",
+    "Initializer",
+    "InvalidInput",
+    "KubernetesBackendConfig",
+    "LocalProcessBackendConfig",
+    "LoraConfig",
+    "Loss",
+    "Runtime",
+    "RuntimeKind",
+    "RuntimeTrainer",
+    "S3DatasetInitializer",
+    "S3ModelInitializer",
+    "Step",
+    "TorchTuneConfig",
+    "TorchTuneInstructDataset",
+    "TrainJob",
+    "TrainJobTemplate",
+    "TrainerClient",
+    "TrainerType",
+    "__version__",
+]

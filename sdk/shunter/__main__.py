@@ -1,0 +1,3 @@
+from shunter.cli.app import main
+
+main()

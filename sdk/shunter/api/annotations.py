@@ -1,0 +1,48 @@
+"""The `shunter/` annotations: settings for the operator. A runtime's are defaults for its jobs."""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from shunter.api.errors import InvalidInput, Unsupported, suggestion
+from shunter.api.model import parse
+from shunter.api.quantity import amount
+
+PREFIX = "shunter/"
+_RESERVED = (
+    "export-to",
+    "checkpoints-to",
+    "resume-from",
+    "credentials",
+    "max-restarts",
+    "stall-timeout",
+)
+_OBJECT_NAME = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
+
+
+def _positive(size: str) -> str:
+    if not amount(size):
+        raise ValueError("must be above zero, such as 50Gi")
+    return size
+
+
+class Annotations(BaseModel):
+    model_config = ConfigDict(alias_generator=lambda name: PREFIX + name.replace("_", "-"))
+
+    claim: str | None = Field(None, pattern=_OBJECT_NAME, max_length=253)
+    storage_class: str | None = Field(None, pattern=f"^$|{_OBJECT_NAME}", max_length=253)
+    storage_size: Annotated[str, AfterValidator(_positive)] | None = None
+    keep_claim: bool | None = None
+
+
+def read_annotations(annotations: Mapping[str, str]) -> Annotations:
+    known = [str(field.alias) for field in Annotations.model_fields.values()]
+    for key in annotations:
+        if not key.startswith(PREFIX) or key in known:
+            continue
+        field = f"metadata.annotations.{key}"
+        if key.removeprefix(PREFIX) in _RESERVED:
+            raise Unsupported(field, "is not available in this release; remove it")
+        raise InvalidInput(field, f"unknown annotation; {suggestion(key, known)}")
+    return parse(Annotations, dict(annotations), "metadata.annotations")

@@ -1,0 +1,46 @@
+"""Names that Kubeflow Trainer, JobSet, Kubernetes and Shunter's own parts agree on."""
+
+from enum import StrEnum
+from typing import Final
+
+GROUP: Final = "trainer.kubeflow.org"
+API_VERSION: Final = "trainer.kubeflow.org/v1alpha1"
+CONTROLLER: Final = "trainer.kubeflow.org/trainjob-controller"
+
+ANCESTOR_LABEL = f"{GROUP}/trainjob-ancestor-step"
+FRAMEWORK_LABEL = f"{GROUP}/framework"
+JOBSET_PREFIX = "jobset.sigs.k8s.io/"
+JOBSET_NAME_LABEL = f"{JOBSET_PREFIX}jobset-name"
+JOBSET_UID_LABEL = f"{JOBSET_PREFIX}jobset-uid"
+STEP_LABEL = f"{JOBSET_PREFIX}replicatedjob-name"
+ATTEMPT_LABEL = f"{JOBSET_PREFIX}restart-attempt"
+JOB_INDEX_LABEL = f"{JOBSET_PREFIX}job-index"
+POD_INDEX_LABEL = "batch.kubernetes.io/job-completion-index"
+# On everything that Shunter makes, so that watches can leave out a real JobSet's children.
+TRAINJOB_LABEL = "shunter/trainjob"
+
+TRAINER_CONTAINER = "node"
+INITIALIZER_VOLUME = "initializer"
+MASTER_PORT = 29500
+
+HOME = "/home/shunter"
+WORKSPACE = "/workspace"
+DATASET_PATH = f"{WORKSPACE}/dataset"
+MODEL_PATH = f"{WORKSPACE}/model"
+OUTPUT_PATH = f"{WORKSPACE}/output"
+TRAINING_LOOP_MODULE = "shunter_steps.train"
+INITIALIZER_MODULE = "shunter_steps.initialize"
+
+
+class Role(StrEnum):
+    """The values of the ancestor label that mean something to Shunter."""
+
+    DATASET = "dataset-initializer"
+    MODEL = "model-initializer"
+    PREPARE = "prepare"
+    TRAINER = "trainer"
+    EXPORTER = "exporter"
+
+    @property
+    def container(self) -> str:
+        return TRAINER_CONTAINER if self is Role.TRAINER else self.value

@@ -1,0 +1,176 @@
+"""Kubeflow Trainer's TrainingRuntime and ClusterTrainingRuntime, with JobSet's spec inside."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from shunter.api.core import ClaimTemplate, JobTemplate, Metadata, ObjectMeta
+from shunter.api.model import Manifest, Model, keyed_by
+from shunter.api.trainjob import DNS_LABEL, MAX_NODES, ProcessCount, RuntimeKind
+
+Label = Annotated[str, Field(pattern=DNS_LABEL, max_length=63)]
+
+
+class EnvInjectionTarget(Model):
+    job_name: str
+    container_names: Annotated[list[str], Field(min_length=1, max_length=8)]
+
+
+class EnvInjection(Model):
+    targets: list[EnvInjectionTarget] | None = Field(None, max_length=16)
+
+
+class TorchPolicy(Model):
+    env_injection: EnvInjection | None = None
+    num_proc_per_node: ProcessCount | None = None
+    elastic_policy: Manifest | None = None
+
+
+class MLPolicy(Model):
+    num_nodes: int | None = Field(None, ge=0, le=MAX_NODES)
+    torch: TorchPolicy | None = None
+    # Kept in the schema so that stored runtimes survive, and a job that uses one is told why not.
+    mpi: Manifest | None = None
+    jax: Manifest | None = None
+    xgboost: Manifest | None = None
+    flux: Manifest | None = None
+
+
+class Coscheduling(Model):
+    schedule_timeout_seconds: int = 60
+
+
+class Volcano(Model):
+    network_topology: Manifest | None = None
+
+
+class PodGroupPolicy(Model):
+    coscheduling: Coscheduling | None = None
+    volcano: Volcano | None = None
+
+
+class Dependency(Model):
+    name: str
+    status: Literal["Complete", "Ready"]
+
+
+class ReplicatedJob(Model):
+    name: Label
+    template: JobTemplate
+    replicas: int = Field(1, ge=0, le=1000)
+    group_name: Label = "default"
+    depends_on: list[Dependency] | None = Field(
+        None, max_length=5, json_schema_extra=keyed_by("name")
+    )
+
+
+class Network(Model):
+    enable_dns_hostnames: bool | None = Field(None, alias="enableDNSHostnames")
+    publish_not_ready_addresses: bool | None = None
+    subdomain: Label | None = None
+
+
+class Coordinator(Model):
+    replicated_job: str
+    job_index: int = Field(0, ge=0)
+    pod_index: int = Field(0, ge=0)
+
+
+class StartupPolicy(Model):
+    startup_policy_order: Literal["AnyOrder", "InOrder"] = "AnyOrder"
+
+
+class SuccessPolicy(Model):
+    operator: Literal["All", "Any"] = "All"
+    target_replicated_jobs: list[str] | None = None
+
+
+JobFailureReason = Literal[
+    "BackoffLimitExceeded",
+    "DeadlineExceeded",
+    "FailedIndexes",
+    "MaxFailedIndexesExceeded",
+    "PodFailurePolicy",
+]
+
+
+class FailureRule(Model):
+    name: str | None = Field(
+        None, max_length=128, pattern="^([A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?)?$"
+    )
+    action: Literal[
+        "FailJobSet",
+        "RestartJobSet",
+        "RestartJobSetAndIgnoreMaxRestarts",
+        "RestartJob",
+        "RestartJobAndIgnoreMaxRestarts",
+    ]
+    target_replicated_jobs: list[str] | None = None
+    on_job_failure_reasons: list[JobFailureReason] | None = None
+    on_job_failure_message_patterns: list[str] | None = None
+
+
+class FailurePolicy(Model):
+    max_restarts: int = Field(0, ge=0)
+    restart_strategy: Literal["Recreate", "BlockingRecreate", "InPlaceRestart"] = "Recreate"
+    rules: list[FailureRule] | None = None
+
+
+class RetentionPolicy(Model):
+    when_deleted: Literal["Delete", "Retain"] = "Delete"
+
+
+class VolumeClaimPolicy(Model):
+    templates: list[ClaimTemplate] | None = Field(None, max_length=50)
+    retention_policy: RetentionPolicy | None = None
+
+
+class JobSetSpec(Model):
+    replicated_jobs: list[ReplicatedJob] = Field(
+        min_length=1, max_length=100, json_schema_extra=keyed_by("name")
+    )
+    network: Network | None = None
+    coordinator: Coordinator | None = None
+    startup_policy: StartupPolicy | None = None
+    success_policy: SuccessPolicy | None = None
+    failure_policy: FailurePolicy | None = None
+    volume_claim_policies: list[VolumeClaimPolicy] | None = Field(None, max_length=50)
+    ttl_seconds_after_finished: int | None = Field(None, ge=0, le=2**31 - 1)
+    suspend: bool | None = None
+    managed_by: str | None = None
+
+
+class JobSetTemplate(Model):
+    metadata: Metadata | None = None
+    spec: JobSetSpec
+
+
+class RuntimeSpec(Model):
+    ml_policy: MLPolicy | None = None
+    pod_group_policy: PodGroupPolicy | None = None
+    template: JobSetTemplate
+
+
+class Runtime(Model):
+    """A recipe for TrainJobs: its steps, their containers and how the nodes find each other."""
+
+    api_version: Literal["trainer.kubeflow.org/v1alpha1"]
+    kind: RuntimeKind
+    metadata: ObjectMeta
+    spec: RuntimeSpec
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+
+class TrainingRuntime(Runtime):
+    """A recipe for the TrainJobs of one namespace."""
+
+    kind: Literal["TrainingRuntime"]
+
+
+class ClusterTrainingRuntime(Runtime):
+    """A recipe for the TrainJobs of every namespace."""
+
+    kind: Literal["ClusterTrainingRuntime"]

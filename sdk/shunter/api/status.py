@@ -1,0 +1,122 @@
+"""A TrainJob's status. It is also the operator's only memory."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, Field
+
+from shunter.api.model import Model, OpenModel, keyed_by
+
+Timestamp = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+
+
+def timestamp(moment: datetime) -> str:
+    return moment.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+class Phase(StrEnum):
+    PENDING = "Pending"
+    INITIALIZING = "Initializing"
+    PREPARING = "Preparing"
+    TRAINING = "Training"
+    EXPORTING = "Exporting"
+    RUNNING = "Running"
+    RESTARTING = "Restarting"
+    SUSPENDED = "Suspended"
+    COMPLETE = "Complete"
+    FAILED = "Failed"
+
+
+class Reason(StrEnum):
+    """Programs may depend on these. Messages may change."""
+
+    STEP_STARTING = "StepStarting"
+    STEP_RUNNING = "StepRunning"
+    WAITING_FOR_RUNTIME = "WaitingForRuntime"
+    WAITING_FOR_CLAIM = "WaitingForClaim"
+    WAITING_FOR_SECRET = "WaitingForSecret"
+    WAITING_FOR_IMAGE = "WaitingForImage"
+    WAITING_FOR_NODE = "WaitingForNode"
+    WAITING_FOR_POD = "WaitingForPod"
+    WAITING_FOR_NAME = "WaitingForName"
+    CREATION_REFUSED = "TrainJobResourcesCreationFailed"
+    CONTAINER_RESTARTING = "ContainerRestarting"
+    RESTARTING = "Restarting"
+    SUSPENDED = "Suspended"
+    RESUMED = "Resumed"
+    ALL_JOBS_COMPLETED = "AllJobsCompleted"
+    FAILED_JOBS = "FailedJobs"
+    REACHED_MAX_RESTARTS = "ReachedMaxRestarts"
+    FAILED_BY_POLICY = "FailJobSetFailurePolicyAction"
+    DEADLINE_EXCEEDED = "DeadlineExceeded"
+    NOT_SUPPORTED = "TrainingRuntimeNotSupported"
+    INVALID = "InvalidSpec"
+    INTERRUPTED = "Interrupted"
+
+
+class StatusModel(Model):
+    """Shunter builds these itself, and reads past whatever another release has added."""
+
+    model_config = ConfigDict(extra="ignore", strict=False, validate_by_name=True)
+
+    @classmethod
+    def _refuses(cls, key: str, known: object) -> bool:
+        return False
+
+
+class Condition(StatusModel):
+    type: str
+    status: Literal["True", "False", "Unknown"]
+    reason: str
+    message: str
+    last_transition_time: Timestamp
+    observed_generation: int | None = None
+
+
+class StepStatus(StatusModel):
+    """Counts Jobs, not pods."""
+
+    name: str
+    ready: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    active: int = 0
+    suspended: int = 0
+
+
+class ClaimChoice(StatusModel):
+    """The claim that serves as the job's `initializer` volume."""
+
+    name: str
+    folder: str | None = Field(None, description="The job's folder, on a claim that jobs share.")
+    created: bool = Field(False, description="Whether Shunter creates the claim for this job.")
+    single_node: bool = Field(False, description="Whether only one machine can mount it.")
+
+
+class TrainerStatus(OpenModel):
+    """Progress, as a trainer reports it."""
+
+
+class TrainJobStatus(StatusModel):
+    phase: str | None = None
+    reason: str | None = None
+    message: str | None = None
+    restarts: int | None = None
+    counted_restarts: int | None = Field(None, description="Restarts that spend maxRestarts.")
+    conditions: list[Condition] | None = Field(None, json_schema_extra=keyed_by("type"))
+    jobs_status: list[StepStatus] | None = Field(None, json_schema_extra=keyed_by("name"))
+    trainer_status: TrainerStatus | None = None
+    claim: ClaimChoice | None = None
+    finished_jobs: list[str] | None = Field(None, description="Jobs that never run again.")
+    resume_time: Timestamp | None = Field(None, description="The deadline counts from here.")
+    cleanup_time: Timestamp | None = Field(None, description="When finished Jobs are deleted.")
+
+    def condition(self, kind: str) -> Condition | None:
+        return next(
+            (c for c in self.conditions or [] if (c.type, c.status) == (kind, "True")), None
+        )
+
+    @property
+    def ending(self) -> Condition | None:
+        return self.condition(Phase.FAILED) or self.condition(Phase.COMPLETE)

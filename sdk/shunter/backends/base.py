@@ -1,0 +1,135 @@
+"""What the client and the command line need from a place that runs TrainJobs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from shunter.api.errors import InvalidInput, suggestion
+from shunter.api.model import Manifest, parse
+from shunter.api.runtime import Runtime
+from shunter.api.status import Phase, TrainJobStatus
+from shunter.api.trainjob import RuntimeRef, TrainJob
+from shunter.lifecycle.observed import PodState
+
+
+class BackendError(RuntimeError):
+    """The cluster or this machine did not do what was asked."""
+
+
+class Refused(InvalidInput, RuntimeError):
+    """A name that is taken or unknown. Kubeflow's SDK raises RuntimeError for those."""
+
+
+class NotFound(Refused):
+    pass
+
+
+@dataclass(frozen=True)
+class Submission:
+    job: TrainJob
+    runtimes: Sequence[Runtime] = ()
+    """From the job's files. They come before any runtime that the backend has."""
+    secrets: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By name. They live as long as the job."""
+    folder: Path = field(default_factory=Path.cwd)
+
+
+@dataclass(frozen=True)
+class StoredJob:
+    """As stored, valid or not, so that one bad job does not break a listing."""
+
+    body: Manifest
+
+    @property
+    def name(self) -> str:
+        return str(self.body["metadata"]["name"])
+
+    @property
+    def runtime_ref(self) -> RuntimeRef:
+        return parse(RuntimeRef, self.body["spec"]["runtimeRef"])
+
+    @property
+    def status(self) -> TrainJobStatus:
+        return parse(TrainJobStatus, self.body.get("status", {}))
+
+    @property
+    def phase(self) -> str:
+        status = self.status
+        return status.ending.type if status.ending else status.phase or Phase.PENDING
+
+
+@dataclass(frozen=True)
+class Pod:
+    state: PodState
+    resources: Manifest
+
+    @property
+    def label(self) -> str:
+        """Kubeflow's name for it: `dataset-initializer`, `node-0`."""
+        state = self.state
+        if state.job_index:
+            return f"{state.step}-{state.job_index}-{state.index}"
+        return f"{state.step}-{state.index}" if state.index or state.step == "node" else state.step
+
+
+class Backend(Protocol):
+    @property
+    def place(self) -> str:
+        """For messages: `on this machine`."""
+
+    def runtimes(self) -> list[Runtime]: ...
+
+    def runtime(self, name: str, kind: str | None = None) -> Runtime | None: ...
+
+    def submit(self, submission: Submission, *, replace: bool = False) -> None:
+        """Checks the job first. With `replace`, then deletes any job of the same name."""
+
+    def job(self, name: str) -> StoredJob: ...
+
+    def jobs(self) -> list[StoredJob]: ...
+
+    def runtime_of(self, job: StoredJob) -> Runtime | None:
+        """As it was when the job started."""
+
+    def pods(self, job: StoredJob) -> list[Pod]:
+        """Oldest first."""
+
+    def logs(self, job: StoredJob, pod: Pod, *, follow: bool) -> Iterator[str]: ...
+
+    def events(self, job: StoredJob) -> list[Manifest]:
+        """In the shape of core/v1 Events."""
+
+    def set_suspended(self, name: str, suspended: bool) -> None: ...
+
+    def delete(self, name: str) -> None: ...
+
+    def results(self, job: StoredJob) -> str | None:
+        """Where the job writes its results, if it has a volume."""
+
+
+def runtime_for(submission: Submission, backend: Backend) -> Runtime:
+    wanted = submission.job.spec.runtime_ref
+    given = [runtime for runtime in submission.runtimes if runtime.name == wanted.name]
+    if runtime := next((runtime for runtime in given if runtime.kind == wanted.kind), None):
+        return runtime
+    if not given and (runtime := backend.runtime(wanted.name, wanted.kind)):
+        return runtime
+    known = [*submission.runtimes, *backend.runtimes()]
+    if other := next((runtime for runtime in known if runtime.name == wanted.name), None):
+        raise NotFound("spec.runtimeRef.kind", f'"{wanted.name}" is a {other.kind}; set that kind')
+    raise unknown_runtime("spec.runtimeRef.name", wanted.name, known)
+
+
+def unknown_runtime(field: str, name: str, known: Sequence[Runtime]) -> NotFound:
+    fix = suggestion(name, [r.name for r in known]) if known else "install Shunter's runtimes"
+    return NotFound(field, f'there is no runtime "{name}"; {fix}')
+
+
+def name_taken(name: str, place: str) -> Refused:
+    fix = "rename this one, or delete that one and its results (shunter run --replace does so)"
+    return Refused("metadata.name", f'a job "{name}" exists {place}; {fix}')
+
+
+def no_such_job(name: str, place: str) -> NotFound:
+    return NotFound("", f'there is no job "{name}" {place}; `shunter list` shows those there are')

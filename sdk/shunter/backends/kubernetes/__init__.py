@@ -1,0 +1,1 @@
+"""Talks to a cluster where the operator runs."""

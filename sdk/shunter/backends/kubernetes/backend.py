@@ -1,0 +1,169 @@
+"""TrainJobs in one namespace of a cluster."""
+
+import contextlib
+from collections.abc import Iterator
+from urllib.parse import quote
+
+from shunter.api import names
+from shunter.api.errors import InvalidInput
+from shunter.api.model import Manifest, parse
+from shunter.api.runtime import Runtime
+from shunter.api.secrecy import redact_text, secrets_in
+from shunter.api.trainjob import TrainJob
+from shunter.backends.base import (
+    BackendError,
+    NotFound,
+    Pod,
+    Refused,
+    StoredJob,
+    Submission,
+    name_taken,
+    no_such_job,
+    runtime_for,
+)
+from shunter.backends.kubernetes.connection import ApiError, Connection
+from shunter.backends.kubernetes.pod_logs import pod_log
+from shunter.lifecycle.projections import pod_state
+from shunter.planning.children import child
+from shunter.planning.plan import preview
+from shunter.planning.snapshot import read_snapshot, snapshot_name
+
+_RUNTIME_KINDS = ("TrainingRuntime", "ClusterTrainingRuntime")  # a namespace's own comes first
+
+
+class KubernetesBackend:
+    def __init__(self, api: Connection, namespace: str | None = None) -> None:
+        self._api = api
+        self.namespace = namespace or api.namespace
+        self.place = f'in namespace "{self.namespace}"'
+
+    def runtimes(self) -> list[Runtime]:
+        found: dict[str, Runtime] = {}
+        for kind in _RUNTIME_KINDS:
+            for body in self._list_if_allowed(kind):
+                with contextlib.suppress(InvalidInput):  # one bad runtime hides no other
+                    found.setdefault(body["metadata"]["name"], parse(Runtime, body))
+        return sorted(found.values(), key=lambda runtime: runtime.name)
+
+    def runtime(self, name: str, kind: str | None = None) -> Runtime | None:
+        for candidate in [kind] if kind else _RUNTIME_KINDS:
+            if body := self._api.find(self._path(candidate, name)):
+                return parse(Runtime, body, f'runtime "{name}"')
+        return None
+
+    def submit(self, submission: Submission, *, replace: bool = False) -> None:
+        runtime = runtime_for(submission, self)
+        preview(submission.job, runtime)
+        if runtime in submission.runtimes:
+            self._install(runtime)
+        if replace:
+            with contextlib.suppress(NotFound):
+                self.delete(submission.job.name)
+        job = parse(TrainJob, self._create(submission.job))
+        try:
+            for name, keys in submission.secrets.items():
+                secret = child(job, "v1", "Secret", name)
+                secret["stringData"] = dict(keys)
+                # Blocking the owner's deletion takes a permission that users rarely have.
+                del secret["metadata"]["ownerReferences"][0]["blockOwnerDeletion"]
+                self._api.request("POST", self._path("Secret"), secret)
+        except BackendError:
+            self.delete(job.name)
+            raise
+
+    def job(self, name: str) -> StoredJob:
+        if not name or not (body := self._api.find(self._path("TrainJob", name))):
+            raise no_such_job(name, self.place)
+        return StoredJob(body)
+
+    def jobs(self) -> list[StoredJob]:
+        return [StoredJob(body) for body in self._list("TrainJob")]
+
+    def runtime_of(self, job: StoredJob) -> Runtime | None:
+        path = self._path("ConfigMap", snapshot_name(job.name))
+        with contextlib.suppress(InvalidInput):
+            if saved := self._api.find(path, absent=(403, 404)):
+                return read_snapshot(saved.get("data", {}).get("runtime", ""))
+            return self.runtime(job.runtime_ref.name, job.runtime_ref.kind)
+        return None
+
+    def pods(self, job: StoredJob) -> list[Pod]:
+        selector = f"{names.JOBSET_UID_LABEL}={job.body['metadata']['uid']}"
+        bodies = self._api.items(self._path("Pod"), labelSelector=selector)
+        bodies.sort(key=lambda body: body["metadata"]["creationTimestamp"])
+        return [Pod(pod_state(body), _main(body).get("resources", {})) for body in bodies]
+
+    def logs(self, job: StoredJob, pod: Pod, *, follow: bool) -> Iterator[str]:
+        path = self._path("Pod", pod.state.name)
+        if body := self._api.find(path):
+            container = pod.state.exit.container if pod.state.exit else _main(body)["name"]
+            yield from pod_log(self._api, path, container, follow=follow)
+
+    def events(self, job: StoredJob) -> list[Manifest]:
+        pods = [pod.state for pod in self.pods(job)]
+        uids = {job.body["metadata"]["uid"], *(p.uid for p in pods), *(p.owner_uid for p in pods)}
+        events = self._api.items(self._path("Event"))
+        return [event for event in events if event["involvedObject"].get("uid") in uids]
+
+    def set_suspended(self, name: str, suspended: bool) -> None:
+        self._api.request("PATCH", self._path("TrainJob", name), {"spec": {"suspend": suspended}})
+
+    def delete(self, name: str) -> None:
+        self._api.request("DELETE", self._path("TrainJob", self.job(name).name))
+
+    def results(self, job: StoredJob) -> str | None:
+        if not (claim := job.status.claim):
+            return None
+        folder = f"{claim.folder}/output" if claim.folder else "output"
+        return f'claim "{claim.name}" {self.place}, under {folder}'
+
+    def _create(self, resource: TrainJob | Runtime) -> Manifest:
+        body = resource.manifest()
+        body.pop("status", None)
+        kept = ("name", "labels", "annotations")  # a file from `kubectl get` has the server's too
+        body["metadata"] = {key: value for key, value in body["metadata"].items() if key in kept}
+        query = {"fieldValidation": "Strict"}
+        try:
+            return self._api.request("POST", self._path(resource.kind), body, query)
+        except ApiError as error:
+            if error.code == 409:
+                raise name_taken(resource.name, self.place) from None
+            if error.code in (400, 422):
+                raise Refused("", redact_text(str(error), secrets_in(body))) from None
+            raise
+
+    def _install(self, runtime: Runtime) -> None:
+        """Others may rely on the one that is there, so it is never overwritten."""
+        existing = self.runtime(runtime.name, runtime.kind)
+        if existing is None:
+            self._create(runtime)
+        elif existing.spec != runtime.spec:
+            problem = "differs from the cluster's; rename it, or update that with kubectl apply"
+            raise Refused(f'{runtime.kind} "{runtime.name}"', problem)
+
+    def _list(self, kind: str) -> list[Manifest]:
+        try:
+            return self._api.items(self._path(kind))
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            raise BackendError("Shunter is not installed on this cluster; install it") from None
+
+    def _list_if_allowed(self, kind: str) -> list[Manifest]:
+        try:
+            return self._list(kind)
+        except ApiError as error:
+            if error.code == 403 and kind == "ClusterTrainingRuntime":
+                return []
+            raise
+
+    def _path(self, kind: str, name: str = "") -> str:
+        group = f"/apis/{names.API_VERSION}" if "Train" in kind else "/api/v1"
+        scope = "" if kind.startswith("Cluster") else f"/namespaces/{quote(self.namespace, '')}"
+        return f"{group}{scope}/{kind.lower()}s/{quote(name, '')}".rstrip("/")
+
+
+def _main(pod: Manifest) -> Manifest:
+    wanted = (names.TRAINER_CONTAINER, pod["metadata"]["labels"].get(names.STEP_LABEL))
+    containers: list[Manifest] = pod["spec"]["containers"]
+    return next((c for c in containers if c["name"] in wanted), containers[0])

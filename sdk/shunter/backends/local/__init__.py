@@ -1,0 +1,1 @@
+"""Runs a plan as processes and folders on this machine."""

@@ -1,0 +1,184 @@
+"""Starts, reads and ends the runs under $SHUNTER_HOME."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+import psutil
+from pydantic import TypeAdapter
+
+from shunter.api import catalogue
+from shunter.api.model import Manifest, parse
+from shunter.api.runtime import Runtime
+from shunter.api.status import timestamp
+from shunter.api.trainjob import DNS_LABEL, TrainJob
+from shunter.backends.base import (
+    NotFound,
+    Pod,
+    StoredJob,
+    Submission,
+    name_taken,
+    no_such_job,
+    runtime_for,
+)
+from shunter.backends.local.preflight import check_runs_here, with_absolute_addresses
+from shunter.backends.local.processes import GRACE_SECONDS, MARK, end_marked, marked_processes
+from shunter.backends.local.run_folder import RunFolder, read_stored, shunter_home, write_stored
+from shunter.backends.local.runner import interrupted
+from shunter.planning.plan import Plan, preview
+
+_POLL_SECONDS = 0.1
+_PODS = TypeAdapter(list[Pod])
+_LONGEST_LINE = 2**20
+
+
+class LocalBackend:
+    place = "on this machine"
+
+    def __init__(self) -> None:
+        self._runs = shunter_home() / "runs"
+
+    def runtimes(self) -> list[Runtime]:
+        return list(filter(None, map(catalogue.shipped_runtime, catalogue.shipped_names())))
+
+    def runtime(self, name: str, kind: str | None = None) -> Runtime | None:
+        return None if kind == "TrainingRuntime" else catalogue.shipped_runtime(name)
+
+    def submit(self, submission: Submission, *, replace: bool = False) -> None:
+        runtime = runtime_for(submission, self)
+        body = with_absolute_addresses(submission.job, submission.folder).manifest()
+        body.pop("status", None)
+        body["metadata"] |= {
+            "uid": str(uuid.uuid4()),
+            "creationTimestamp": timestamp(datetime.now(UTC)),
+        }
+        job = parse(TrainJob, body)
+        plan = preview(job, runtime)
+        check_runs_here(plan)
+        run = RunFolder(self._runs / job.name)
+        if replace and run.path.exists():
+            self.delete(job.name)
+        self._runs.mkdir(parents=True, exist_ok=True)
+        try:
+            run.path.mkdir(mode=0o700)  # it may hold tokens
+        except FileExistsError:
+            raise name_taken(job.name, self.place) from None
+        _furnish(run, plan, submission)
+        with run.lock() as lock:
+            request = {"job": body, "runtime": runtime.manifest(), "folder": str(submission.folder)}
+            write_stored(run.request, request)
+            _start_runner(run, job.metadata.uid, lock.fileno())
+
+    def job(self, name: str) -> StoredJob:
+        run = self._run(name)
+        alive = run.has_runner()  # asked first: a runner that ends in between has written its state
+        if not (request := read_stored(run.request)):
+            raise no_such_job(name, self.place)
+        job = StoredJob(request["job"] | {"status": read_stored(run.state).get("status", {})})
+        if alive or job.status.ending:
+            return job
+        return StoredJob(job.body | {"status": interrupted(job.status).manifest()})
+
+    def jobs(self) -> list[StoredJob]:
+        found = []
+        for request in self._runs.glob("*/run.json"):
+            with contextlib.suppress(NotFound):  # deleted meanwhile
+                found.append(self.job(request.parent.name))
+        return sorted(found, key=lambda job: job.body["metadata"]["creationTimestamp"])
+
+    def runtime_of(self, job: StoredJob) -> Runtime:
+        return parse(Runtime, read_stored(self._run(job.name).request)["runtime"])
+
+    def pods(self, job: StoredJob) -> list[Pod]:
+        return _PODS.validate_python(read_stored(self._run(job.name).state).get("pods", []))
+
+    def logs(self, job: StoredJob, pod: Pod, *, follow: bool) -> Iterator[str]:
+        run = self._run(job.name)
+
+        def is_over() -> bool:
+            states = (other.state for other in self.pods(job) if other.state.name == pod.state.name)
+            return not follow or not run.has_runner() or all(state.finished for state in states)
+
+        with run.log(pod.state.name).open("a+b") as log:
+            log.seek(0)
+            pending, over = b"", False
+            while True:
+                pending += log.readline(_LONGEST_LINE)
+                if pending.endswith(b"\n") or len(pending) >= _LONGEST_LINE or (over and pending):
+                    yield pending.decode(errors="replace").rstrip("\r\n")
+                    pending = b""
+                elif over:
+                    return
+                elif not (over := is_over()):
+                    time.sleep(_POLL_SECONDS)
+
+    def events(self, job: StoredJob) -> list[Manifest]:
+        return list(read_stored(self._run(job.name).state).get("events", []))
+
+    def set_suspended(self, name: str, suspended: bool) -> None:
+        path = self._run(name).request
+        request = read_stored(path)
+        request["job"]["spec"]["suspend"] = suspended
+        write_stored(path, request)
+
+    def stop(self, name: str) -> None:
+        """Ends every process of the run, and keeps its files."""
+        run = self._run(name)
+        if not (request := read_stored(run.request)):
+            return
+        uid = request["job"]["metadata"]["uid"]
+        for runner in marked_processes(f"runner/{uid}", with_children=False):
+            with contextlib.suppress(psutil.Error):
+                runner.terminate()
+        patience = time.monotonic() + 3 * GRACE_SECONDS
+        while run.has_runner() and time.monotonic() < patience:
+            time.sleep(_POLL_SECONDS)
+        end_marked(f"runner/{uid}")
+        end_marked(f"{uid}/")
+
+    def delete(self, name: str) -> None:
+        self.stop(name)
+        shutil.rmtree(self._run(name).path)
+
+    def results(self, job: StoredJob) -> str | None:
+        if not (claim := job.status.claim):
+            return None
+        return str(self._run(job.name).claim(claim.name) / (claim.folder or "") / "output")
+
+    def _run(self, name: str) -> RunFolder:
+        if not re.fullmatch(DNS_LABEL, name) or not (self._runs / name[:100]).is_dir():
+            raise no_such_job(name, self.place)
+        return RunFolder(self._runs / name)
+
+
+def _furnish(run: RunFolder, plan: Plan, submission: Submission) -> None:
+    (run.path / "logs").mkdir()
+    for claim in plan.claims:
+        if "ownerReferences" in claim["metadata"]:
+            run.own_claim(claim["metadata"]["name"]).mkdir(parents=True)
+    for name, keys in submission.secrets.items():
+        (folder := run.path / "secrets" / name).mkdir(parents=True)
+        for key, value in keys.items():
+            (folder / key).write_text(value, encoding="utf-8")
+
+
+def _start_runner(run: RunFolder, uid: str, lock: int) -> None:
+    with run.log("runner").open("ab") as log:
+        runner = subprocess.Popen(
+            [sys.executable, "-P", "-m", "shunter.backends.local.runner", str(run.path)],
+            env=os.environ | {MARK: f"runner/{uid}"},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock],
+            start_new_session=True,
+        )
+    threading.Thread(target=runner.wait, daemon=True).start()  # or it would stay as a zombie

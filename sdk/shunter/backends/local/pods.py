@@ -1,0 +1,157 @@
+"""A Job and its pods, as processes."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from secrets import token_hex
+
+from shunter.api import names
+from shunter.api.log_lines import ERROR_PREFIX
+from shunter.api.model import Manifest
+from shunter.backends.local.processes import MARK, end_marked
+from shunter.backends.local.programs import Program, Translator
+from shunter.lifecycle.diagnosis import LOG_BYTES, LOG_LINES
+from shunter.lifecycle.observed import Exit, JobFailure, JobState, PodState
+
+_CANNOT_START = 127
+
+
+class LocalPod:
+    def __init__(self, job: Manifest, job_uid: str, index: int, translator: Translator) -> None:
+        template = job["spec"]["template"]
+        name = f"{job['metadata']['name']}-{index}-{token_hex(3)[:5]}"
+        labels = template["metadata"]["labels"] | {names.POD_INDEX_LABEL: str(index)}
+        self.state = PodState(
+            name=name,
+            uid=f"{job_uid}/{index}/",
+            owner_uid=job_uid,
+            job=job["metadata"]["name"],
+            step=labels[names.STEP_LABEL],
+            job_index=int(labels[names.JOB_INDEX_LABEL]),
+            index=index,
+            phase="Running",
+        )
+        metadata = {
+            "name": name,
+            "namespace": job["metadata"]["namespace"],
+            "uid": self.state.uid,
+            "labels": labels,
+            "annotations": template["metadata"]["annotations"]
+            | {names.POD_INDEX_LABEL: str(index)},
+        }
+        self._log = translator.run.log(name)
+        self._running: list[tuple[str, subprocess.Popen[bytes]]] = []
+        self._sidecars: list[subprocess.Popen[bytes]] = []
+        # Each init container is a stage of its own, and the containers together are the last.
+        pod = template["spec"]
+        self._stages = [*([c] for c in pod.get("initContainers", [])), pod["containers"]]
+        self._translate = partial(translator.program, job, metadata)
+        self.resources = pod["containers"][0].get("resources", {})
+
+    def advance(self) -> None:
+        if self.state.finished:
+            return None
+        for container, process in self._running:
+            if code := process.poll():
+                return self._end(container, code if code > 0 else 128 - code)
+        if all(process.returncode == 0 for _, process in self._running):
+            self._start_stage() if self._stages else self._end("", 0)
+        return None
+
+    def stop(self) -> None:
+        end_marked(self.state.uid)
+        for process in [*self._sidecars, *(process for _, process in self._running)]:
+            process.kill()  # in case it has shed the mark
+            process.wait()
+        if not self.state.finished:
+            self.state = replace(self.state, phase="Failed", terminating=True)
+
+    def _start_stage(self) -> None:
+        self._running = []
+        for container in self._stages.pop(0):
+            try:
+                process = self._start(self._translate(container))
+            except (OSError, ValueError) as error:
+                with self._log.open("a") as log:
+                    log.write(f"{ERROR_PREFIX}cannot start on this machine: {error}\n")
+                return self._end(container["name"], _CANNOT_START)
+            if container.get("restartPolicy") == "Always":
+                self._sidecars.append(process)
+            else:
+                self._running.append((container["name"], process))
+        return None
+
+    def _start(self, program: Program) -> subprocess.Popen[bytes]:
+        with self._log.open("ab") as log:
+            return subprocess.Popen(
+                program.command,
+                cwd=program.folder,
+                env=program.environment | {MARK: self.state.uid},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def _end(self, container: str, code: int) -> None:
+        if code:
+            exit = Exit(container=container, code=code, time=datetime.now(UTC).isoformat())
+            self.state = replace(self.state, phase="Failed", exit=exit, log=_tail(self._log))
+        else:
+            self.state = replace(self.state, phase="Succeeded")
+        self.stop()
+
+
+class LocalJob:
+    """Unlike Kubernetes, it does not retry a pod: a laptop's failures repeat."""
+
+    def __init__(self, manifest: Manifest, owner_uid: str, translator: Translator) -> None:
+        labels, spec = manifest["metadata"]["labels"], manifest["spec"]
+        self._identity = JobState(
+            name=manifest["metadata"]["name"],
+            uid=f"{owner_uid}/{token_hex(4)}",
+            owner_uid=owner_uid,
+            step=labels[names.STEP_LABEL],
+            attempt=int(labels[names.ATTEMPT_LABEL]),
+            suspended=spec["suspend"],
+        )
+        count = 0 if spec["suspend"] else spec["parallelism"]
+        self.pods: Sequence[LocalPod] = [
+            LocalPod(manifest, self._identity.uid, index, translator) for index in range(count)
+        ]
+
+    def observe(self) -> JobState:
+        if self._identity.suspended:
+            return self._identity
+        for pod in self.pods:
+            pod.advance()
+        if exits := [pod.state.exit for pod in self.pods if pod.state.exit]:
+            self.stop()
+            failure = JobFailure(
+                reason="BackoffLimitExceeded",
+                message="Job has reached the specified backoff limit",
+                time=min(exit.time for exit in exits),
+            )
+            return replace(self._identity, failure=failure)
+        complete = all(pod.state.phase == "Succeeded" for pod in self.pods)
+        return replace(self._identity, complete=complete, active=not complete, ready=not complete)
+
+    def suspend(self) -> None:
+        self.stop()
+        self._identity = replace(self._identity, suspended=True)
+
+    def stop(self) -> None:
+        if running := [pod for pod in self.pods if not pod.state.finished]:
+            end_marked(f"{self._identity.uid}/")  # all at once, so that they share one grace period
+        for pod in running:
+            pod.stop()
+
+
+def _tail(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - LOG_BYTES))
+        return "\n".join(file.read().decode(errors="replace").splitlines()[-LOG_LINES:])

@@ -1,0 +1,51 @@
+"""What a job needs of this machine, checked before anything starts."""
+
+import importlib.util
+from pathlib import Path
+
+from shunter.api import names
+from shunter.api.errors import InvalidInput
+from shunter.api.model import parse
+from shunter.api.trainjob import TrainJob
+from shunter.backends.local.programs import command_of
+from shunter.planning.plan import Plan
+
+MAX_PODS = 64
+_LIBRARIES = {
+    names.TRAINING_LOOP_MODULE: ("train", ["torch", "transformers", "peft", "tensorboard"]),
+    "torchrun": ("train", ["torch"]),
+    names.INITIALIZER_MODULE: ("initializer", ["huggingface_hub", "boto3", "tenacity"]),
+}
+
+
+def with_absolute_addresses(job: TrainJob, folder: Path) -> TrainJob:
+    """`file://./x` starts from `folder`, and `file://~/x` from the home folder."""
+    body = job.manifest()
+    for download in body["spec"].get("initializer", {}).values():
+        scheme, _, path = download.get("storageUri", "").strip().partition("://")
+        if scheme.lower() == "file" and path:
+            download["storageUri"] = f"file://{folder / Path(path).expanduser()}"
+    return parse(TrainJob, body)
+
+
+def check_runs_here(plan: Plan) -> None:
+    if plan.job.spec.managed_by != names.CONTROLLER:
+        raise InvalidInput("spec.managedBy", "hands the job to a cluster; remove it to run here")
+    words = set()
+    for step in plan.steps:
+        if sum(job["spec"]["parallelism"] for job in step.jobs) > MAX_PODS:
+            problem = f'step "{step.name}" has over {MAX_PODS} pods, too many for one machine'
+            raise InvalidInput("spec.trainer.numNodes", f"{problem}; lower it")
+        for pod in (job["spec"]["template"]["spec"] for job in step.jobs[:1]):
+            for container in [*pod.get("initContainers", []), *pod["containers"]]:
+                words.update(command_of(container))
+    for word, (extra, libraries) in _LIBRARIES.items():
+        missing = [
+            name for name in libraries if word in words and not importlib.util.find_spec(name)
+        ]
+        if missing:
+            raise InvalidInput(
+                "",
+                f"a local run uses this Python environment, which lacks {', '.join(missing)}; "
+                f'install Shunter with its extra, as in pip install ".[{extra}]"',
+            )

@@ -1,0 +1,87 @@
+"""A local run's folder: what was asked for, what has happened, and whether its runner lives."""
+
+import fcntl
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from shunter.api.model import Manifest
+from shunter.backends.base import BackendError
+
+FORMAT_VERSION = 1
+
+
+def shunter_home() -> Path:
+    return Path(os.environ.get("SHUNTER_HOME") or "~/.shunter").expanduser().absolute()
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def request(self) -> Path:
+        """The TrainJob and its runtime. Only the client writes it."""
+        return self.path / "run.json"
+
+    @property
+    def state(self) -> Path:
+        """Status, pods and events. Only the runner writes it."""
+        return self.path / "state.json"
+
+    @property
+    def home(self) -> Path:
+        return self.path.parent.parent
+
+    def log(self, pod: str) -> Path:
+        return self.path / "logs" / f"{pod}.log"
+
+    def claim(self, name: str) -> Path:
+        """A claim made for this run goes with it. Any other is shared, and outlives it."""
+        own = self.own_claim(name)
+        return own if own.exists() else self.home / "claims" / name
+
+    def own_claim(self, name: str) -> Path:
+        return self.path / "volumes" / name
+
+    def keys(self, kind: str, name: str) -> Path:
+        """The folder that stands for a Secret or a ConfigMap, with one file per key."""
+        own = self.path / f"{kind.lower()}s" / name
+        return own if own.exists() else self.home / f"{kind.lower()}s" / name
+
+    def lock(self) -> IO[str]:
+        """The runner inherits this file. The lock ends with it, however it ends."""
+        file = (self.path / "runner.lock").open("w")
+        fcntl.flock(file, fcntl.LOCK_EX)
+        return file
+
+    def has_runner(self) -> bool:
+        try:
+            with (self.path / "runner.lock").open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+
+def write_stored(path: Path, fields: Manifest) -> None:
+    draft = path.with_suffix(f".{os.getpid()}.partial")
+    draft.write_text(json.dumps({"formatVersion": FORMAT_VERSION, **fields}, indent=1))
+    draft.replace(path)
+
+
+def read_stored(path: Path) -> Manifest:
+    """Empty if the file is not there yet."""
+    try:
+        fields: dict[str, Any] = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except ValueError:
+        raise BackendError(f"{path} is damaged; delete the job") from None
+    if fields.pop("formatVersion") > FORMAT_VERSION:
+        raise BackendError(f"{path} was written by a newer Shunter; upgrade this one")
+    return fields

@@ -1,0 +1,157 @@
+"""The operator's part in a local run: one process that observes, decides and acts until the end."""
+
+import random
+import signal
+import socket
+import sys
+import time
+from dataclasses import asdict, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from shunter.api.model import Manifest, parse
+from shunter.api.runtime import Runtime
+from shunter.api.status import Phase, Reason, TrainJobStatus, timestamp
+from shunter.api.trainjob import TrainJob
+from shunter.backends.local.pods import LocalJob, LocalPod
+from shunter.backends.local.processes import end_marked
+from shunter.backends.local.programs import LOOPBACK, Translator
+from shunter.backends.local.run_folder import RunFolder, read_stored, write_stored
+from shunter.lifecycle.announcements import announcements
+from shunter.lifecycle.decide import decide
+from shunter.lifecycle.decision import Action, Create, Delete, Note, SuspendJob
+from shunter.lifecycle.ending import ended
+from shunter.lifecycle.observed import Child, ClaimState, Observed
+from shunter.planning.plan import Plan, preview
+
+_TICK_SECONDS = 0.05
+_HISTORY = 200  # pods and events kept of a run that restarts again and again
+
+
+class Runner:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self._request: Manifest = {}
+        self._plan = self._current_plan()
+        self._uid = self._plan.job.metadata.uid
+        self._translator = Translator(run, Path(self._request["folder"]), _free_port())
+        self._status = TrainJobStatus()
+        self._jobs: dict[str, LocalJob] = {}
+        self._past_pods: list[LocalPod] = []
+        self._events: list[Manifest] = []
+        self._written: Manifest = {}
+        self.interrupted = False
+
+    def run(self) -> None:
+        try:
+            self._follow_plan()
+        finally:
+            end_marked(f"{self._uid}/")
+            for job in self._jobs.values():
+                job.stop()
+            if not self._status.ending:
+                self._set_status(interrupted(self._status))
+            self._write_state()
+
+    def _follow_plan(self) -> None:
+        decided_on, wake_at = None, None
+        while not self.interrupted:
+            self._plan = self._current_plan()
+            facts, now = (self._plan, self._observe()), datetime.now(UTC)
+            if facts == decided_on and not (wake_at and wake_at <= now):
+                time.sleep(_TICK_SECONDS)
+                continue
+            decision = decide(*facts, now)
+            decided_on, wake_at = facts, decision.wake_at
+            self._set_status(decision.status)
+            if decision.status.ending:
+                return  # written once every process has gone, so that a finished job is quiet
+            self._write_state()
+            for action in decision.actions:
+                self._act(action)
+
+    def _current_plan(self) -> Plan:
+        """Made anew when the client has changed the TrainJob, as it does to suspend it."""
+        request = read_stored(self._run.request)
+        if not request:
+            self.interrupted = True  # its folder was removed by hand
+        if not request or request == self._request:
+            return self._plan
+        self._request = request
+        return preview(parse(TrainJob, request["job"]), parse(Runtime, request["runtime"]))
+
+    def _observe(self) -> Observed:
+        plan = self._plan
+        claims = {name: ClaimState(name=name) for name in plan.mounted_claims}
+        for claim in plan.claims:
+            name = claim["metadata"]["name"]
+            claims[name] = ClaimState(name=name, owner_uid=self._uid)
+        service = plan.service["metadata"]["name"] if plan.service else ""
+        return Observed(
+            status=self._status,
+            jobs={name: job.observe() for name, job in self._jobs.items()},
+            pods=[pod.state for job in self._jobs.values() for pod in job.pods],
+            claims=claims,
+            services={service: Child(name=service)},
+        )
+
+    def _act(self, action: Action) -> None:
+        match action:
+            case Create({"kind": "Job", "metadata": {"name": name}} as manifest):
+                self._jobs[name] = LocalJob(manifest, self._uid, self._translator)
+            case SuspendJob(name):
+                self._jobs[name].suspend()
+            case Delete("Job", name):
+                job = self._jobs.pop(name)
+                job.stop()
+                self._past_pods = [*self._past_pods, *job.pods][-_HISTORY:]
+
+    def _set_status(self, status: TrainJobStatus) -> None:
+        self._events += [
+            {
+                "involvedObject": {"kind": "TrainJob", "name": self._plan.job.name},
+                "reason": news.reason,
+                "message": news.message,
+                "firstTimestamp": timestamp(datetime.now(UTC)),
+            }
+            for news in announcements(self._status, status)
+        ]
+        self._status = status
+
+    def _write_state(self) -> None:
+        pods = [*self._past_pods, *(pod for job in self._jobs.values() for pod in job.pods)]
+        state = {
+            "status": self._status.manifest(),
+            "pods": [
+                {"state": asdict(replace(pod.state, log="")), "resources": pod.resources}
+                for pod in pods
+            ],
+            "events": self._events[-_HISTORY:],
+        }
+        if state != self._written and self._run.path.exists():
+            write_stored(self._run.state, state)
+            self._written = state
+
+
+def interrupted(status: TrainJobStatus) -> TrainJobStatus:
+    message = "stopped before it finished, by a signal or a shutdown; run it again with --replace"
+    return ended(status, Phase.FAILED, Note(Reason.INTERRUPTED, message), datetime.now(UTC))
+
+
+def _free_port() -> int:
+    """Below the range that outgoing connections use: it must stay free during the downloads."""
+    while True:
+        with socket.socket() as probe:
+            if probe.connect_ex((LOOPBACK, port := random.randrange(20_000, 29_000))):
+                return port
+
+
+def main() -> None:
+    runner = Runner(RunFolder(Path(sys.argv[1])))
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: setattr(runner, "interrupted", True))
+    runner.run()
+
+
+if __name__ == "__main__":
+    main()

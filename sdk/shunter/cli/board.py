@@ -1,0 +1,91 @@
+"""A running job's steps: progress bars on a terminal, and plain lines anywhere else."""
+
+import time
+from types import TracebackType
+from typing import Self
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.table import Column
+
+from shunter.api import log_lines
+
+_PLAIN_INTERVAL = 5.0
+_BAR_WIDTH = 20
+
+
+class Board:
+    def __init__(self) -> None:
+        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(_BAR_WIDTH),
+            TimeElapsedColumn(),
+            TextColumn(
+                "{task.fields[note]}", markup=False, table_column=Column(no_wrap=True, ratio=1)
+            ),
+            console=self._console,
+            disable=not self._console.is_terminal,
+            refresh_per_second=4,
+            expand=True,
+        )
+        self._tasks: dict[str, TaskID] = {}
+        self._states: dict[str, str] = {}
+        self._notes: dict[str, str] = {}
+        self._next_line: dict[str, float] = {}
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._bars.start()
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        if self._console.is_terminal:
+            self._bars.stop()
+
+    def say(self, text: str) -> None:
+        self._console.print(log_lines.as_plain_text(text))
+
+    def set_state(self, step: str, state: str) -> None:
+        task = self._task(step)
+        if self._states.get(step) == state:
+            return
+        self._states[step] = state
+        if state == "running":
+            self._bars.reset(task, note="starting")
+            self._bars.tasks[task].total = None  # pulses until the step says how far it is
+        elif state == "done":
+            self._bars.update(task, total=1, completed=1, note=self._notes.get(step, state))
+        else:
+            self._bars.update(task, total=1, completed=0, note=state)
+        if state != "running" and self._bars.tasks[task].started:
+            self._bars.stop_task(task)
+        if not self._console.is_terminal and state not in ("waiting", "not run"):
+            self.say(f"{step}: {state}")
+
+    def set_progress(self, step: str, progress: log_lines.Progress) -> None:
+        self._notes[step] = note = _describe(progress)
+        if self._states.get(step) == "running":
+            self._bars.update(self._task(step), total=progress.total, completed=progress.done)
+        if self._states.get(step) in ("running", "done"):
+            self._bars.update(self._task(step), note=note)
+        due = time.monotonic() >= self._next_line.get(step, 0) or progress.done == progress.total
+        if due and not self._console.is_terminal:
+            filled = _BAR_WIDTH * progress.done // progress.total if progress.total else 0
+            self.say(f"{step}: [{'#' * min(filled, _BAR_WIDTH):-<{_BAR_WIDTH}}] {note}")
+            self._next_line[step] = time.monotonic() + _PLAIN_INTERVAL
+
+    def _task(self, step: str) -> TaskID:
+        if step not in self._tasks:
+            self._tasks[step] = self._bars.add_task(step, start=False, total=1, note="waiting")
+        return self._tasks[step]
+
+
+def _describe(progress: log_lines.Progress) -> str:
+    amounts = [n for n in (progress.done, progress.total) if n is not None]
+    if progress.unit == "bytes":
+        count = " of ".join(map(decimal, amounts))
+    else:
+        count = f"{'/'.join(map(str, amounts))} {progress.unit}"
+    return log_lines.as_plain_text(f"{count}, {progress.note}" if progress.note else count)

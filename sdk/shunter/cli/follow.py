@@ -1,0 +1,97 @@
+"""Follows a job to its end, and shows it on a board."""
+
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from shunter.api.log_lines import ERROR_PREFIX, LAUNCHER_REPORT, parse_progress
+from shunter.api.status import Reason
+from shunter.backends.base import Backend, BackendError, Pod, StoredJob
+from shunter.cli.board import Board
+from shunter.cli.summary import step_state
+
+_POLL_SECONDS = 0.5
+_OUTAGE_SECONDS = 120
+_SILENCE_SECONDS = 15
+_ROUTINE = (None, Reason.STEP_STARTING, Reason.STEP_RUNNING)
+
+
+class Follower:
+    def __init__(self, backend: Backend, board: Board) -> None:
+        self._backend, self._board = backend, board
+        self._lines: queue.Queue[tuple[str, str]] = queue.Queue(10_000)
+        self._readers: dict[str, threading.Thread] = {}
+        self._said: str | None = None
+        self._started = time.monotonic()
+
+    def follow(self, name: str, stopped: Callable[[], bool]) -> StoredJob:
+        for job in self._looks(name, stopped):
+            if stopped():
+                return job
+            self._show_lines(until=time.monotonic() + 0.1 if job.status.ending else 0)
+            self._show_status(job)
+            if job.status.ending:
+                break
+            self._show_lines(until=time.monotonic() + _POLL_SECONDS)
+        patience = time.monotonic() + 5
+        while any(r.is_alive() for r in self._readers.values()) and time.monotonic() < patience:
+            self._show_lines(until=time.monotonic() + 0.05)
+        self._show_lines(until=0)
+        return job
+
+    def _looks(self, name: str, stopped: Callable[[], bool]) -> Iterator[StoredJob]:
+        last_answer = time.monotonic()
+        while True:
+            try:
+                job = self._backend.job(name)
+                self._read_new_pods(job)
+            except BackendError:
+                if stopped() or time.monotonic() - last_answer > _OUTAGE_SECONDS:
+                    raise
+                time.sleep(_POLL_SECONDS)
+                continue
+            yield job
+            last_answer = time.monotonic()
+
+    def _read_new_pods(self, job: StoredJob) -> None:
+        for pod in self._backend.pods(job):
+            state = pod.state
+            first = not state.index and not state.job_index
+            if first and state.phase != "Pending" and state.name not in self._readers:
+                reader = threading.Thread(target=self._read, args=(job, pod), daemon=True)
+                self._readers[state.name] = reader
+                reader.start()
+
+    def _read(self, job: StoredJob, pod: Pod) -> None:
+        """Leaves out what a failure prints: the status has its cause, and `logs` the rest."""
+        in_traceback = False
+        with contextlib.suppress(BackendError, OSError):
+            for line in self._backend.logs(job, pod, follow=True):
+                if ERROR_PREFIX in line or LAUNCHER_REPORT.match(line):
+                    return
+                body = line.partition("]: ")[2] if line.startswith("[rank") else line
+                in_traceback = body.startswith("Traceback (") or (in_traceback and body[:1] == " ")
+                if not in_traceback:
+                    self._lines.put((pod.state.step, line))
+
+    def _show_lines(self, until: float) -> None:
+        with contextlib.suppress(queue.Empty):
+            for _ in range(self._lines.maxsize):
+                step, line = self._lines.get(timeout=max(0, until - time.monotonic()))
+                if progress := parse_progress(line):
+                    self._board.set_progress(step, progress)
+                else:
+                    self._board.say(f"{step}: {line}")
+
+    def _show_status(self, job: StoredJob) -> None:
+        status = job.status
+        for step in status.jobs_status or []:
+            self._board.set_state(step.name, step_state(job, step))
+        news = None if status.ending or status.reason in _ROUTINE else status.message
+        if not status.phase and time.monotonic() - self._started > _SILENCE_SECONDS:
+            news = "nothing has picked the job up yet; is Shunter's operator running?"
+        if news and news != self._said:
+            self._board.say(news)
+        self._said = news

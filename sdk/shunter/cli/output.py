@@ -1,0 +1,46 @@
+"""Printing. Names, messages and logs are users' text, so none of it is markup."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from enum import StrEnum
+
+import yaml
+
+from shunter.api.log_lines import as_plain_text
+from shunter.api.model import Manifest
+from shunter.api.secrecy import redact
+
+
+class Format(StrEnum):
+    YAML = "yaml"
+    JSON = "json"
+
+
+def say(text: str = "") -> None:
+    print(as_plain_text(text), flush=True)
+
+
+def complain(text: str) -> None:
+    print(as_plain_text(text), file=sys.stderr, flush=True)
+
+
+def print_manifest(manifest: Manifest, form: Format) -> None:
+    safe = redact(manifest)
+    print(
+        json.dumps(safe, indent=2) if form is Format.JSON else yaml.safe_dump(safe, sort_keys=False)
+    )
+
+
+def print_table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        say("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def age(since: str) -> str:
+    seconds = max(0, int((datetime.now(UTC) - datetime.fromisoformat(since)).total_seconds()))
+    units = ((86_400, "d"), (3600, "h"), (60, "m"))
+    return next((f"{seconds // n}{unit}" for n, unit in units if seconds >= 2 * n), f"{seconds}s")

@@ -1,0 +1,69 @@
+"""`shunter run`: submit, follow, and say where the model is."""
+
+import contextlib
+import signal
+from pathlib import Path
+
+from shunter.api.errors import InvalidInput
+from shunter.api.names import OUTPUT_PATH, Role
+from shunter.api.status import Phase, Reason
+from shunter.backends.base import Backend, NotFound, StoredJob, Submission
+from shunter.backends.local.backend import LocalBackend
+from shunter.cli.board import Board
+from shunter.cli.delivery import check_destination, deliver
+from shunter.cli.follow import Follower
+from shunter.cli.output import complain, say
+
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+
+
+def run_job(backend: Backend, submission: Submission, output: Path | None, replace: bool) -> int:
+    """Returns the exit status."""
+    name, is_local = submission.job.name, isinstance(backend, LocalBackend)
+    if output and not is_local:
+        raise InvalidInput("--output", "works with --local; a cluster keeps results on the claim")
+    if output:
+        check_destination(output, replace=replace)
+    # A signal is only noted, so that no second Ctrl-C can cut the clean-up short.
+    stops: list[int] = []
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, lambda received, _: stops.append(received))
+    backend.submit(submission, replace=replace)
+    try:
+        say(f"Running {name} {backend.place}")
+        with Board() as board:
+            job = Follower(backend, board).follow(name, stopped=lambda: bool(stops))
+    finally:
+        if isinstance(backend, LocalBackend):
+            with contextlib.suppress(NotFound):
+                backend.stop(name)
+    flag = " --local" if is_local else f" -n {job.body['metadata']['namespace']}"
+    if not job.status.ending:
+        goes_on = f"{name} goes on {backend.place}; `shunter delete{flag} {name}` ends it"
+        complain(f"Stopped {name}" if is_local else goes_on)
+        return 128 + stops[0]
+    if job.phase == Phase.FAILED:
+        complain(f"{name} failed: {job.status.message}")
+        if job.status.reason not in (Reason.INVALID, Reason.NOT_SUPPORTED):
+            complain(f"The log: shunter logs{flag} {name}")
+            return 1
+        return 2
+    _announce_results(backend, job, output)
+    return 0
+
+
+def _announce_results(backend: Backend, job: StoredJob, output: Path | None) -> None:
+    results = backend.results(job)
+    say(f"{job.name} is complete")
+    if results and not isinstance(backend, LocalBackend):
+        exports = any(step.name == Role.EXPORTER for step in job.status.jobs_status or [])
+        say(f"The model is on {results}/model" if exports else f"The results are on {results}")
+    elif results and Path(results).is_dir():
+        if output:
+            deliver(Path(results), output)
+        folder = output or Path(results)
+        has_model = (folder / "model").is_dir()
+        say(f"The model is in {folder / 'model'}" if has_model else f"The results are in {folder}")
+    elif output:
+        complain(f"The job wrote nothing to {OUTPUT_PATH} on a claim, so {output} got nothing")

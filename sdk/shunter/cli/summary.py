@@ -1,0 +1,69 @@
+"""Plans and jobs, for people."""
+
+from shunter.api.model import Manifest
+from shunter.api.names import Role
+from shunter.api.secrecy import redact
+from shunter.api.status import StepStatus
+from shunter.backends.base import Backend, StoredJob
+from shunter.cli.output import age, print_table, say
+from shunter.planning.draft import env_value
+from shunter.planning.initializers import STORAGE_URI
+from shunter.planning.plan import Plan
+
+_COMMAND_WIDTH = 160
+
+
+def print_plan(plan: Plan) -> None:
+    say(f"TrainJob {plan.job.name}, on runtime {plan.job.spec.runtime_ref.name}")
+    for claim in plan.claims:
+        spec = claim["spec"]
+        size = spec.get("resources", {}).get("requests", {}).get("storage")
+        say(f"Claim {claim['metadata']['name']}: {size}, {', '.join(spec.get('accessModes', []))}")
+    for name in sorted(plan.mounted_claims - {claim["metadata"]["name"] for claim in plan.claims}):
+        say(f"Claim {name}: must exist")
+    if plan.service:
+        say(f"Service {plan.service['metadata']['name']}: headless")
+    rows: list[tuple[object, ...]] = [("STEP", "PODS", "AFTER", "DOES")]
+    for step in plan.steps:
+        pods = sum(job["spec"]["parallelism"] for job in step.jobs)
+        after = ", ".join(dependency.name for dependency in step.depends_on) or "-"
+        rows.append(
+            (step.name, pods, after, _work(redact(step.jobs[0]), step.role) if pods else "-")
+        )
+    say()
+    print_table(rows)
+
+
+def _work(job: Manifest, role: Role | None) -> str:
+    containers = job["spec"]["template"]["spec"]["containers"]
+    container = next((c for c in containers if role and c["name"] == role.container), containers[0])
+    if address := env_value(container, STORAGE_URI):
+        return f"fetch {address}"
+    args = [] if role in (Role.PREPARE, Role.EXPORTER) else container.get("args", [])
+    words = " ".join([*container.get("command", [container.get("image", "")]), *args]).split()
+    line = " ".join(words)
+    return line if len(line) <= _COMMAND_WIDTH else f"{line[:_COMMAND_WIDTH]}..."
+
+
+def print_status(backend: Backend, job: StoredJob) -> None:
+    status = job.status
+    fields = {
+        "Name": job.name,
+        "Runtime": job.runtime_ref.name,
+        "Age": age(job.body["metadata"]["creationTimestamp"]),
+        "Phase": job.phase,
+        "Reason": status.reason,
+        "Message": status.message,
+        "Restarts": status.restarts,
+        "Results": backend.results(job) if job.phase == "Complete" else None,
+    }
+    print_table((f"{name}:", value) for name, value in fields.items() if value)
+    if steps := status.jobs_status:
+        say()
+        print_table([("STEP", "STATE"), *((step.name, step_state(job, step)) for step in steps)])
+
+
+def step_state(job: StoredJob, step: StepStatus) -> str:
+    states = {"failed": step.failed, "suspended": step.suspended, "running": step.active}
+    idle = "done" if step.succeeded else "not run" if job.status.ending else "waiting"
+    return next((state for state, count in states.items() if count), idle)

@@ -1,0 +1,1 @@
+"""`TrainerClient`, with the names and signatures of Kubeflow's SDK."""

@@ -1,0 +1,151 @@
+"""`TrainerClient`."""
+
+import os
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+
+from shunter.api.errors import InvalidInput
+from shunter.api.runtime import Runtime as StoredRuntime
+from shunter.backends.base import Backend, Refused, unknown_runtime
+from shunter.backends.choice import has_cluster
+from shunter.backends.step_logs import step_logs
+from shunter.client.inputs import (
+    CustomTrainer,
+    Initializer,
+    KubernetesBackendConfig,
+    LocalProcessBackendConfig,
+    Trainer,
+)
+from shunter.client.results import Event, Runtime, TrainJob
+from shunter.client.submission import Option, build_submission
+from shunter.client.views import event_view, job_view, runtime_view
+
+BackendConfig = KubernetesBackendConfig | LocalProcessBackendConfig
+_STATUSES = ("Created", "Running", "Complete", "Failed")
+
+
+def open_backend(config: BackendConfig | None) -> Backend:
+    # Imported here because the kubernetes package takes half a second.
+    if isinstance(config, LocalProcessBackendConfig) or (config is None and not has_cluster()):
+        from shunter.backends.local.backend import LocalBackend
+
+        return LocalBackend()
+    from shunter.backends.kubernetes.backend import KubernetesBackend
+    from shunter.backends.kubernetes.connection import Connection
+
+    config = config or KubernetesBackendConfig()
+    api = Connection(config.config_file, config.context, config.client_configuration)
+    return KubernetesBackend(api, config.namespace)
+
+
+class TrainerClient:
+    """Runs TrainJobs on the cluster if a kubeconfig exists, and on this machine otherwise."""
+
+    def __init__(self, backend_config: BackendConfig | None = None) -> None:
+        self._backend = open_backend(backend_config)
+
+    def list_runtimes(self) -> list[Runtime]:
+        return [runtime_view(runtime) for runtime in self._backend.runtimes()]
+
+    def get_runtime(self, name: str) -> Runtime:
+        return runtime_view(self._stored_runtime(name))
+
+    def get_runtime_packages(self, runtime: str | Runtime) -> None:
+        """Prints the Python packages that the runtime has, by running a short job."""
+        name = self.train(runtime, trainer=CustomTrainer(_print_packages, num_nodes=1))
+        try:
+            self.wait_for_job_status(name)
+            print(*self.get_job_logs(name), sep="\n")
+        finally:
+            self.delete_job(name)
+
+    def train(
+        self,
+        runtime: str | Runtime | None = None,
+        initializer: Initializer | None = None,
+        trainer: Trainer | None = None,
+        options: Sequence[Option] | None = None,
+    ) -> str:
+        """Starts a job and returns its name. Bad input raises ValueError before anything starts."""
+        default = os.environ.get("DEFAULT_TRAINING_RUNTIME", "torch-distributed")
+        stored = self._stored_runtime(runtime or default)
+        submission = build_submission(stored, initializer, trainer, options or [])
+        self._backend.submit(submission)
+        return submission.job.name
+
+    def list_jobs(self, runtime: str | Runtime | None = None) -> list[TrainJob]:
+        wanted = runtime.name if isinstance(runtime, Runtime) else runtime
+        jobs = (job for job in self._backend.jobs() if wanted in (None, job.runtime_ref.name))
+        return [job_view(self._backend, job) for job in jobs]
+
+    def get_job(self, name: str) -> TrainJob:
+        return job_view(self._backend, self._backend.job(name))
+
+    def get_job_logs(self, name: str, step: str = "node-0", follow: bool = False) -> Iterator[str]:
+        """With `follow`, waits for the step to start and goes on until it ends."""
+        return step_logs(self._backend, name, step, follow=follow)
+
+    def get_job_events(self, name: str) -> list[Event]:
+        events = map(event_view, self._backend.events(self._backend.job(name)))
+        return sorted(events, key=lambda event: event.event_time)
+
+    def wait_for_job_status(
+        self,
+        name: str,
+        status: Collection[str] = frozenset({"Complete"}),
+        timeout: float = 600,
+        polling_interval: float = 2,
+        callbacks: Sequence[Callable[[TrainJob], None]] | None = None,
+    ) -> TrainJob:
+        """Raises RuntimeError, with the job's message, if it ends in a status not asked for."""
+        wanted = {status} if isinstance(status, str) else set(status)
+        if not wanted or not wanted.issubset(_STATUSES):
+            raise InvalidInput("status", f"must be a set of {', '.join(_STATUSES)}")
+        if polling_interval <= 0:
+            raise InvalidInput("polling_interval", "must be above zero")
+        deadline = time.monotonic() + timeout
+        while True:
+            job = self.get_job(name)
+            for callback in callbacks or []:
+                callback(job)
+            # A short job can pass through Running between two looks.
+            if job.status in wanted or (job.status == "Complete" and "Running" in wanted):
+                return job
+            if job.status in ("Complete", "Failed"):
+                raise RuntimeError(f"TrainJob {name} is {job.status}: {job.message}")
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError(
+                    f"TrainJob {name} is {job.phase} after {timeout} s: {job.message}"
+                )
+            time.sleep(min(polling_interval, left))
+
+    def suspend_job(self, name: str) -> None:
+        """Stops the steps that are running. Those that have finished stay finished."""
+        set_suspended(self._backend, name, True)
+
+    def resume_job(self, name: str) -> None:
+        set_suspended(self._backend, name, False)
+
+    def delete_job(self, name: str) -> None:
+        """Also deletes the job's own volume, and the results on it."""
+        self._backend.delete(name)
+
+    def _stored_runtime(self, runtime: str | Runtime) -> StoredRuntime:
+        wanted = Runtime(runtime) if isinstance(runtime, str) else runtime
+        if stored := self._backend.runtime(wanted.name, wanted.kind.value if wanted.kind else None):
+            return stored
+        raise unknown_runtime("runtime", wanted.name, self._backend.runtimes())
+
+
+def set_suspended(backend: Backend, name: str, suspended: bool) -> None:
+    if ending := backend.job(name).status.ending:
+        raise Refused("", f'job "{name}" is {ending.type}, which is final; start a new one')
+    backend.set_suspended(name, suspended)
+
+
+def _print_packages() -> None:
+    import sys
+    from importlib.metadata import distributions
+
+    print(f"Python {sys.version}")
+    print(*sorted({f"{d.metadata['Name']}=={d.version}" for d in distributions()}), sep="\n")

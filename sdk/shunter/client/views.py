@@ -1,0 +1,113 @@
+"""Describes stored runtimes, jobs and events in the SDK's types."""
+
+from datetime import datetime
+
+from shunter.api import names
+from shunter.api.model import Manifest
+from shunter.api.runtime import Runtime as StoredRuntime
+from shunter.backends.base import Backend, StoredJob
+from shunter.backends.step_logs import newest_pods
+from shunter.client.results import (
+    UNKNOWN,
+    Event,
+    Runtime,
+    RuntimeKind,
+    RuntimeTrainer,
+    Step,
+    TrainerType,
+    TrainJob,
+)
+from shunter.planning.draft import env_value, role_of
+from shunter.planning.initializers import STORAGE_URI
+from shunter.planning.tune_command import TUNE_RUN
+
+_DEVICES = ("nvidia.com/", "amd.com/", "aws.amazon.com/neuron", "google.com/tpu", "cpu")
+
+
+def role_container(runtime: StoredRuntime, role: names.Role) -> Manifest:
+    """Empty if the runtime has no such step."""
+    jobs = (job for job in runtime.spec.template.spec.replicated_jobs if role_of(job) is role)
+    containers = (c for job in jobs for c in job.template.spec.template.spec.containers)
+    return next((c.manifest() for c in containers if c.name == role.container), {})
+
+
+def framework_of(runtime: StoredRuntime) -> str:
+    """Early runtimes have no label to say."""
+    if label := (runtime.metadata.labels or {}).get(names.FRAMEWORK_LABEL):
+        return label
+    if role_container(runtime, names.Role.TRAINER).get("command", [])[:2] == TUNE_RUN:
+        return "torchtune"
+    return "torch" if runtime.spec.ml_policy and runtime.spec.ml_policy.torch else "plain"
+
+
+def runs_training_loop(runtime: StoredRuntime) -> bool:
+    command = role_container(runtime, names.Role.TRAINER).get("command", [])
+    return names.TRAINING_LOOP_MODULE in command
+
+
+def runtime_view(runtime: StoredRuntime) -> Runtime:
+    container, framework = role_container(runtime, names.Role.TRAINER), framework_of(runtime)
+    nodes = (runtime.spec.ml_policy and runtime.spec.ml_policy.num_nodes) or 1
+    device, count = _device(container.get("resources", {}))
+    builtin = framework == "torchtune" or runs_training_loop(runtime)
+    trainer = RuntimeTrainer(
+        trainer_type=TrainerType.BUILTIN_TRAINER if builtin else TrainerType.CUSTOM_TRAINER,
+        framework=framework,
+        image=container.get("image", ""),
+        num_nodes=nodes,
+        device=device,
+        device_count=str(int(count) * nodes) if count.isdecimal() else count,
+    )
+    model = env_value(role_container(runtime, names.Role.MODEL), STORAGE_URI)
+    return Runtime(runtime.name, trainer, RuntimeKind(runtime.kind), model)
+
+
+def job_view(backend: Backend, job: StoredJob) -> TrainJob:
+    stored, reference, status = backend.runtime_of(job), job.runtime_ref, job.status
+    runtime = (
+        runtime_view(stored)
+        if stored
+        else Runtime(reference.name, None, RuntimeKind(reference.kind))
+    )
+    nodes = job.body["spec"].get("trainer", {}).get("numNodes")
+    nodes = nodes or (runtime.trainer.num_nodes if runtime.trainer else 1)
+    pods = newest_pods(backend, job)
+    steps = [
+        Step(label, p.state.phase, p.state.name, *_device(p.resources)) for label, p in pods.items()
+    ]
+    nodes_up = sum(
+        pod.state.step == names.TRAINER_CONTAINER
+        and pod.state.phase in ("Running", "Succeeded")
+        and not pod.state.terminating
+        for pod in pods.values()
+    )
+    running = nodes_up == nodes and not status.conditions
+    return TrainJob(
+        name=job.name,
+        runtime=runtime,
+        steps=steps,
+        num_nodes=nodes,
+        creation_timestamp=datetime.fromisoformat(job.body["metadata"]["creationTimestamp"]),
+        status=status.ending.type if status.ending else "Running" if running else "Created",
+        phase=job.phase,
+        reason=status.reason,
+        message=status.message,
+        results=backend.results(job),
+    )
+
+
+def event_view(event: Manifest) -> Event:
+    time = event.get("firstTimestamp") or event.get("eventTime")
+    return Event(
+        involved_object_kind=event["involvedObject"]["kind"],
+        involved_object_name=event["involvedObject"]["name"],
+        message=event.get("message", ""),
+        reason=event.get("reason", ""),
+        event_time=datetime.fromisoformat(time or event["metadata"]["creationTimestamp"]),
+    )
+
+
+def _device(resources: Manifest) -> tuple[str, str]:
+    limits = resources.get("limits", {})
+    name = next((name for prefix in _DEVICES for name in limits if name.startswith(prefix)), None)
+    return (name.rpartition("/")[2], str(limits[name])) if name else (UNKNOWN, UNKNOWN)

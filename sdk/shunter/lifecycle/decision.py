@@ -1,0 +1,81 @@
+"""What `decide` returns. The status is written first, and the actions follow only if it was."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from shunter.api.model import Manifest
+from shunter.api.status import Condition, Phase, Reason, TrainJobStatus, timestamp
+
+
+@dataclass(frozen=True)
+class Create:
+    manifest: Manifest
+
+
+@dataclass(frozen=True)
+class Apply:
+    """Create or update something that is not watched."""
+
+    manifest: Manifest
+
+
+@dataclass(frozen=True)
+class Delete:
+    kind: str
+    name: str
+    uid: str
+
+
+@dataclass(frozen=True)
+class SuspendJob:
+    name: str
+    uid: str
+
+
+@dataclass(frozen=True)
+class SetProcessCount:
+    """Rewrite `trainer.numProcPerNode` as a number, or remove it."""
+
+    count: int | None
+
+
+Action = Create | Apply | Delete | SuspendJob | SetProcessCount
+
+
+@dataclass(frozen=True)
+class Decision:
+    status: TrainJobStatus
+    actions: Sequence[Action] = ()
+    wake_at: datetime | None = None
+    """When to decide again, even if nothing changes."""
+
+
+class Note(NamedTuple):
+    """What is happening, for programs and for people."""
+
+    reason: Reason
+    message: str
+
+
+def changed(status: TrainJobStatus, **fields: Any) -> TrainJobStatus:
+    return status.model_copy(update=fields)
+
+
+def noted(status: TrainJobStatus, phase: Phase, note: Note) -> TrainJobStatus:
+    return changed(status, phase=phase.value, reason=note.reason.value, message=note.message)
+
+
+def with_condition(
+    status: TrainJobStatus, phase: Phase, note: Note, now: datetime
+) -> TrainJobStatus:
+    """There is one condition or none: Kubeflow's SDK reports Running only while there is none."""
+    condition = status.condition(phase) or Condition(
+        type=phase.value,
+        status="True",
+        reason=note.reason.value,
+        message=note.message,
+        last_transition_time=timestamp(now),
+    )
+    return changed(noted(status, phase, note), conditions=[condition])

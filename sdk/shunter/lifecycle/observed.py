@@ -1,0 +1,114 @@
+"""What exists now, cut down to what the rules read. The operator caches these, not bodies."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, TypeVar
+
+from shunter.api.model import Manifest
+from shunter.api.status import TrainJobStatus
+
+T = TypeVar("T", covariant=True)
+
+
+class ByName(Protocol[T]):
+    """A whole namespace's objects. They cannot be walked, so no rule is quadratic."""
+
+    def get(self, key: str, /) -> T | None: ...
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Child:
+    name: str
+    uid: str = ""
+    owner_uid: str = ""
+    owner_kind: str = ""
+    terminating: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class JobFailure:
+    reason: str
+    message: str
+    time: str = ""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class JobState(Child):
+    step: str
+    attempt: int = 0
+    suspended: bool = False
+    active: bool = False
+    ready: bool = False
+    complete: bool = False
+    failure: JobFailure | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.complete or self.failure is not None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Exit:
+    """How a container ended, when that was not well."""
+
+    container: str
+    code: int
+    reason: str = ""
+    message: str = ""
+    time: str = ""
+    restarted: bool = False
+    """Whether the container has been started again, so that its log is the previous one."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class PodState(Child):
+    job: str
+    step: str
+    job_index: int = 0
+    index: int = 0
+    phase: str = "Pending"
+    reason: str = ""
+    """Why it waits, or why the kubelet ended it."""
+    message: str = ""
+    exit: Exit | None = None
+    log: str = ""
+    """The end of its log. Read only for the pods that `diagnosis.pods_to_read` names."""
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ClaimState(Child):
+    bound: bool = True
+    labels: Mapping[str, str] = field(default_factory=dict)
+    spec: Manifest = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SnapshotState(Child):
+    runtime: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Refusal:
+    """The API server's answer to the last attempt to create something."""
+
+    message: str
+    permanent: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Observed:
+    status: TrainJobStatus
+    jobs: Mapping[str, JobState] = field(default_factory=dict)
+    pods: Sequence[PodState] = ()
+    claims: ByName[ClaimState] = field(default_factory=dict)
+    services: ByName[Child] = field(default_factory=dict)
+    own_claims: Sequence[Child] = ()
+    own_services: Sequence[Child] = ()
+    snapshot: SnapshotState | None = None
+    warnings: ByName[str] = field(default_factory=dict)
+    """The newest Warning event of each object, by UID."""
+    refusal: Refusal | None = None

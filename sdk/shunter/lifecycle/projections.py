@@ -1,0 +1,109 @@
+"""Reads the states of `observed` out of Kubernetes objects."""
+
+from typing import Any
+
+from shunter.api import names
+from shunter.api.model import Manifest
+from shunter.lifecycle.observed import (
+    Child,
+    ClaimState,
+    Exit,
+    JobFailure,
+    JobState,
+    PodState,
+    SnapshotState,
+)
+
+
+def child_state(body: Manifest) -> Child:
+    return Child(**_identity(body))
+
+
+def job_state(body: Manifest) -> JobState:
+    labels, spec, status = _labels(body), body["spec"], body.get("status", {})
+    conditions = {c["type"]: c for c in status.get("conditions", []) if c["status"] == "True"}
+    # FailureTarget is as final as Failed, and comes while the pods' logs can still be read.
+    failed = conditions.get("FailureTarget") or conditions.get("Failed")
+    wanted = min(spec.get("parallelism", 1), spec.get("completions", spec.get("parallelism", 1)))
+    return JobState(
+        **_identity(body),
+        step=labels.get(names.STEP_LABEL, ""),
+        attempt=_number(labels, names.ATTEMPT_LABEL),
+        suspended=spec.get("suspend", False),
+        active=bool(status.get("active") or status.get("terminating")),
+        ready=status.get("ready", 0) + status.get("succeeded", 0) >= wanted,
+        complete="Complete" in conditions,
+        failure=failed
+        and JobFailure(
+            reason=failed.get("reason", ""),
+            message=failed.get("message", ""),
+            time=failed.get("lastTransitionTime", ""),
+        ),
+    )
+
+
+def pod_state(body: Manifest) -> PodState:
+    labels, status = _labels(body), body.get("status", {})
+    containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+    causes = [
+        status,
+        *(c for c in status.get("conditions", []) if c["type"] == "PodScheduled"),
+        *(container.get("state", {}).get("waiting", {}) for container in containers),
+    ]
+    cause: Manifest = next((cause for cause in causes if cause.get("reason")), {})
+    return PodState(
+        **_identity(body),
+        job=labels.get("batch.kubernetes.io/job-name", ""),
+        step=labels.get(names.STEP_LABEL, ""),
+        job_index=_number(labels, names.JOB_INDEX_LABEL),
+        index=_number(labels, names.POD_INDEX_LABEL),
+        phase=status.get("phase", "Pending"),
+        reason=cause.get("reason", ""),
+        message=cause.get("message", ""),
+        exit=next(filter(None, map(_bad_exit, containers)), None),
+    )
+
+
+def claim_state(body: Manifest) -> ClaimState:
+    bound = body.get("status", {}).get("phase") == "Bound"
+    return ClaimState(**_identity(body), bound=bound, labels=_labels(body), spec=body["spec"])
+
+
+def snapshot_state(body: Manifest) -> SnapshotState:
+    return SnapshotState(**_identity(body), runtime=body.get("data", {}).get("runtime", ""))
+
+
+def _bad_exit(container: Manifest) -> Exit | None:
+    state = container.get("state", {})
+    ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
+    if not ended or not ended["exitCode"]:
+        return None
+    return Exit(
+        container=container["name"],
+        code=ended["exitCode"],
+        reason=ended.get("reason", ""),
+        message=ended.get("message", ""),
+        time=ended.get("finishedAt") or "",
+        restarted="terminated" not in state,
+    )
+
+
+def _identity(body: Manifest) -> dict[str, Any]:
+    metadata = body["metadata"]
+    owner: Manifest = next(iter(metadata.get("ownerReferences", [])), {})
+    return {
+        "name": metadata["name"],
+        "uid": metadata["uid"],
+        "owner_uid": owner.get("uid", ""),
+        "owner_kind": owner.get("kind", ""),
+        "terminating": "deletionTimestamp" in metadata,
+    }
+
+
+def _labels(body: Manifest) -> dict[str, str]:
+    labels: dict[str, str] = body["metadata"].get("labels", {})
+    return labels
+
+
+def _number(labels: dict[str, str], key: str) -> int:
+    return int(labels[key]) if labels.get(key, "").isdecimal() else 0

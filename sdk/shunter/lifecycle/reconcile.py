@@ -1,0 +1,103 @@
+"""`plan` and `decide` for a TrainJob as the API server stores it, which may not be valid."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import datetime
+
+from shunter.api.annotations import read_annotations
+from shunter.api.errors import InvalidInput
+from shunter.api.model import Manifest, parse
+from shunter.api.names import CONTROLLER
+from shunter.api.runtime import Runtime
+from shunter.api.status import Phase, Reason
+from shunter.api.trainjob import TrainJob
+from shunter.lifecycle.deadline import deadline, expired
+from shunter.lifecycle.decide import decide, presentable, refused
+from shunter.lifecycle.decision import Create, Decision, Note, SetProcessCount, noted
+from shunter.lifecycle.ending import clean_up
+from shunter.lifecycle.groundwork import is_leftover, missing_claim, name_in_use
+from shunter.lifecycle.observed import Observed
+from shunter.lifecycle.suspension import follow_suspension
+from shunter.planning.initializer_claim import ExistingClaim, MissingClaim, candidate_names
+from shunter.planning.plan import Plan, job_annotations, plan
+from shunter.planning.snapshot import read_snapshot, snapshot
+
+
+def is_ours(body: Manifest) -> bool:
+    managed = body.get("spec", {}).get("managedBy", CONTROLLER) == CONTROLLER
+    return managed and "deletionTimestamp" not in body["metadata"]
+
+
+def reconcile(
+    body: Manifest, live_runtime: Manifest | None, observed: Observed, now: datetime
+) -> Decision:
+    """`live_runtime` matters only until the job has its snapshot."""
+    uid = body["metadata"]["uid"]
+    if observed.status.ending:
+        return clean_up(uid, observed.status, observed, now)
+    try:
+        return _reconcile(parse(TrainJob, body), live_runtime, observed, now)
+    except InvalidInput as error:
+        return clean_up(uid, presentable(refused(observed.status, error, now), body), observed, now)
+
+
+def _reconcile(
+    job: TrainJob, live_runtime: Manifest | None, observed: Observed, now: datetime
+) -> Decision:
+    uid, reference = job.metadata.uid, job.spec.runtime_ref
+    if observed.snapshot and observed.snapshot.owner_uid != uid:
+        return _wait(job, name_in_use("ConfigMap", observed.snapshot.name), observed, now)
+    if observed.snapshot:
+        runtime = read_snapshot(observed.snapshot.runtime)
+        if runtime.name != reference.name:
+            raise InvalidInput("the runtime snapshot", "is of another runtime; create the job anew")
+    elif live_runtime:
+        runtime = parse(Runtime, live_runtime, f'runtime "{reference.name}"')
+    else:
+        problem = f'{reference.kind} "{reference.name}" does not exist'
+        note = Note(Reason.WAITING_FOR_RUNTIME, f"{problem}; create it, or change spec.runtimeRef")
+        return _wait(job, note, observed, now)
+
+    claims = {
+        name: ExistingClaim(claim.spec.get("accessModes", []), claim.labels)
+        for name in candidate_names(job.name, job_annotations(job, runtime))
+        if (claim := observed.claims.get(name))
+        # An earlier namesake's claim is about to go, but one that is named or shared is as it is.
+        and not (name == f"initializer-{job.name}" and is_leftover(claim, uid))
+    }
+    try:
+        planned = plan(job, runtime, claims)
+    except MissingClaim as error:
+        return _wait(job, missing_claim(str(error)), observed, now)
+    decision = decide(planned, observed, now)
+    if decision.status.ending:
+        return decision
+    first = [] if observed.snapshot else [Create(snapshot(job, runtime))]
+    return replace(decision, actions=[*first, *decision.actions, *_normalization(planned)])
+
+
+def _normalization(planned: Plan) -> Iterator[SetProcessCount]:
+    """Kubeflow's SDK cannot list a namespace in which one job has the old string form."""
+    written = planned.job.spec.trainer and planned.job.spec.trainer.num_proc_per_node
+    if isinstance(written, str):
+        yield SetProcessCount(None if written == "auto" else planned.processes_per_node)
+
+
+def claims_to_read(body: Manifest, live_runtime: Manifest) -> list[str]:
+    """Those that the choice of a claim depends on. A cache may lag, and the choice is for good."""
+    annotations = {
+        **live_runtime["metadata"].get("annotations", {}),
+        **body["metadata"].get("annotations", {}),
+    }
+    try:
+        return candidate_names(body["metadata"]["name"], read_annotations(annotations))
+    except InvalidInput:
+        return []
+
+
+def _wait(job: TrainJob, note: Note, observed: Observed, now: datetime) -> Decision:
+    status = follow_suspension(job, observed.status, now)
+    if late := expired(job, status, now):
+        return clean_up(job.metadata.uid, late, observed, now)
+    phase = Phase.SUSPENDED if job.spec.suspend else Phase.PENDING
+    return Decision(noted(status, phase, note), wake_at=deadline(job, status))

@@ -1,0 +1,138 @@
+"""The `options` of `TrainerClient.train`. Each edits the TrainJob before it is checked."""
+
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Any
+
+from pydantic.alias_generators import to_camel
+
+from shunter.api.model import Manifest
+
+_MANAGER = "trainer.kubeflow.org/kubeflow-sdk"
+
+
+@dataclass
+class Name:
+    name: str
+
+    def __call__(self, job: Manifest) -> None:
+        job["metadata"]["name"] = self.name
+
+
+@dataclass
+class Labels:
+    labels: dict[str, str]
+
+    def __call__(self, job: Manifest) -> None:
+        job["metadata"].setdefault("labels", {}).update(self.labels)
+
+
+@dataclass
+class Annotations:
+    annotations: dict[str, str]
+
+    def __call__(self, job: Manifest) -> None:
+        job["metadata"].setdefault("annotations", {}).update(self.annotations)
+
+
+@dataclass
+class TrainerCommand:
+    command: list[str]
+
+    def __call__(self, job: Manifest) -> None:
+        job["spec"].setdefault("trainer", {})["command"] = self.command
+
+
+@dataclass
+class TrainerArgs:
+    """Beside a BuiltinTrainer, these come after its settings and so win over them."""
+
+    args: list[str]
+
+    def __call__(self, job: Manifest) -> None:
+        trainer = job["spec"].setdefault("trainer", {})
+        trainer["args"] = [*trainer.get("args", []), *self.args]
+
+
+@dataclass
+class ActiveDeadlineSeconds:
+    seconds: int
+
+    def __call__(self, job: Manifest) -> None:
+        job["spec"]["activeDeadlineSeconds"] = self.seconds
+
+
+@dataclass
+class ContainerPatch:
+    name: str
+    env: list[Manifest] | None = None
+    volume_mounts: list[Manifest] | None = None
+    security_context: Manifest | None = None
+
+
+@dataclass
+class PodSpecPatch:
+    service_account_name: str | None = None
+    volumes: list[Manifest] | None = None
+    init_containers: list[ContainerPatch] | None = None
+    containers: list[ContainerPatch] | None = None
+    image_pull_secrets: list[Manifest] | None = None
+    security_context: Manifest | None = None
+    node_selector: dict[str, str] | None = None
+    affinity: Manifest | None = None
+    tolerations: list[Manifest] | None = None
+    scheduling_gates: list[Manifest] | None = None
+
+
+@dataclass
+class PodTemplatePatch:
+    metadata: Manifest | None = None
+    spec: PodSpecPatch | None = None
+
+
+@dataclass
+class JobSpecPatch:
+    template: PodTemplatePatch | None = None
+
+
+@dataclass
+class JobTemplatePatch:
+    metadata: Manifest | None = None
+    spec: JobSpecPatch | None = None
+
+
+@dataclass
+class ReplicatedJobPatch:
+    name: str
+    template: JobTemplatePatch | None = None
+
+
+@dataclass
+class JobSetSpecPatch:
+    replicated_jobs: list[ReplicatedJobPatch] | None = None
+
+
+@dataclass
+class JobSetTemplatePatch:
+    metadata: Manifest | None = None
+    spec: JobSetSpecPatch | None = None
+
+
+@dataclass
+class TrainingRuntimeSpecPatch:
+    template: JobSetTemplatePatch | None = None
+
+
+@dataclass
+class RuntimePatch:
+    training_runtime_spec: TrainingRuntimeSpecPatch | None = None
+
+    def __call__(self, job: Manifest) -> None:
+        patches = job["spec"].setdefault("runtimePatches", [])
+        manager = f"{_MANAGER}-{len(patches) + 1}" if patches else _MANAGER
+        patches.append({"manager": manager, **_as_manifest(self)})
+
+
+def _as_manifest(value: Any) -> Any:
+    if is_dataclass(value):
+        return {to_camel(f.name): _as_manifest(getattr(value, f.name)) for f in fields(value)}
+    return [_as_manifest(item) for item in value] if isinstance(value, list) else value

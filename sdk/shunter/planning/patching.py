@@ -1,0 +1,82 @@
+"""Applies a TrainJob's patches, in any of their three spellings, to the runtime's steps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shunter.api.errors import InvalidInput, suggestion
+from shunter.api.model import Manifest
+from shunter.api.names import Role
+from shunter.api.runtime import Runtime
+from shunter.api.trainjob import TrainJob
+from shunter.planning.draft import StepDraft
+from shunter.planning.merge import merge_into
+
+_OWN_ENV_FIELDS = {
+    Role.TRAINER.container: "spec.trainer.env",
+    Role.DATASET.container: "spec.initializer.dataset.env",
+    Role.MODEL.container: "spec.initializer.model.env",
+}
+
+
+@dataclass(frozen=True)
+class StepPatch:
+    field: str
+    step: str
+    template: Manifest
+
+
+def step_patches(job: TrainJob, steps: Sequence[StepDraft]) -> list[StepPatch]:
+    patches = list(_in_order(job))
+    known = [step.name for step in steps]
+    for patch in patches:
+        if patch.step not in known:
+            fix = suggestion(patch.step, known)
+            raise InvalidInput(patch.field, f'the runtime has no step "{patch.step}"; {fix}')
+    return patches
+
+
+def apply_patches(step: StepDraft, patches: Sequence[StepPatch]) -> None:
+    for patch in patches:
+        if patch.step == step.name:
+            _check_containers(step, patch)
+            merge_into(step.template, patch.template)
+
+
+def jobset_metadata(job: TrainJob, runtime: Runtime) -> Manifest:
+    """What Kubeflow would put on its JobSet. There is none here, but Volcano's queue is in it."""
+    metadata = runtime.spec.template.metadata
+    merged = metadata.manifest() if metadata else {}
+    merge_into(merged, {"labels": job.spec.labels or {}, "annotations": job.spec.annotations or {}})
+    for patch in job.spec.runtime_patches or []:
+        template = patch.manifest().get("trainingRuntimeSpec", {}).get("template", {})
+        merge_into(merged, template.get("metadata", {}))
+    return merged
+
+
+def _in_order(job: TrainJob) -> Iterator[StepPatch]:
+    spec = job.spec.manifest()
+    for spelling in ("podSpecOverrides", "podTemplateOverrides"):
+        for index, override in enumerate(spec.get(spelling, [])):
+            targets = override.pop("targetJobs")
+            pod = {"spec": override} if spelling == "podSpecOverrides" else override
+            for target in targets:
+                template = {"spec": {"template": pod}}
+                yield StepPatch(f"spec.{spelling}[{index}]", target["name"], template)
+    for index, patch in enumerate(spec.get("runtimePatches", [])):
+        jobset = patch.get("trainingRuntimeSpec", {}).get("template", {}).get("spec", {})
+        for step in jobset.get("replicatedJobs", []):
+            yield StepPatch(f"spec.runtimePatches[{index}]", step["name"], step.get("template", {}))
+
+
+def _check_containers(step: StepDraft, patch: StepPatch) -> None:
+    pod = patch.template.get("spec", {}).get("template", {}).get("spec", {})
+    for kind in ("containers", "initContainers"):
+        known = [container["name"] for container in step.pod.get(kind, [])]
+        for container in pod.get(kind, []):
+            name = container["name"]
+            if name not in known:
+                problem = f'step "{step.name}" has no "{name}" in {kind}'
+                raise InvalidInput(patch.field, f"{problem}; {suggestion(name, known)}")
+            if container.get("env") and name in _OWN_ENV_FIELDS:
+                fix = f"use {_OWN_ENV_FIELDS[name]}"
+                raise InvalidInput(patch.field, f'cannot set env on "{name}"; {fix}')

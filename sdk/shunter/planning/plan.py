@@ -1,0 +1,161 @@
+"""`plan`: everything that a TrainJob will get, and the order in which it gets it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from shunter.api.annotations import Annotations, read_annotations
+from shunter.api.errors import InvalidInput
+from shunter.api.model import Manifest
+from shunter.api.names import INITIALIZER_VOLUME, Role
+from shunter.api.runtime import Dependency, JobSetSpec, Runtime
+from shunter.api.status import ClaimChoice
+from shunter.api.trainjob import TrainJob
+from shunter.planning.claim_templates import DeclaredClaim, attach_declared_claims, check_mounts
+from shunter.planning.companions import COMPANIONS, follow_trainer
+from shunter.planning.draft import StepDraft, draft_steps, step_with_role
+from shunter.planning.initializer_claim import (
+    SHARED,
+    ExistingClaim,
+    choose_claim,
+    initializer_claim,
+    initializer_volumes,
+    mount_claim,
+)
+from shunter.planning.initializers import configure_initializers
+from shunter.planning.jobs import build_jobs, headless_service
+from shunter.planning.patching import apply_patches, jobset_metadata, step_patches
+from shunter.planning.pod_group import form_pod_group, gang
+from shunter.planning.resources import tolerate_accelerator_taints
+from shunter.planning.runtime_checks import check_runtime, refuse_exclusive_placement
+from shunter.planning.torch_policy import add_shared_memory, process_count
+from shunter.planning.trainer import configure_trainer, loop_settings
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    role: Role | None
+    depends_on: Sequence[Dependency]
+    jobs: Sequence[Manifest]
+    in_pod_group: bool
+
+    @property
+    def job_names(self) -> list[str]:
+        return [job["metadata"]["name"] for job in self.jobs]
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: TrainJob
+    policies: JobSetSpec
+    claim: ClaimChoice | None
+    claims: Sequence[Manifest]
+    """To be created."""
+    mounted_claims: frozenset[str]
+    service: Manifest | None
+    pod_group: Manifest | None
+    steps: Sequence[Step]
+    processes_per_node: int | None
+
+    def objects(self) -> list[Manifest]:
+        jobs = [job for step in self.steps for job in step.jobs]
+        return list(filter(None, [*self.claims, self.service, self.pod_group, *jobs]))
+
+
+def plan(
+    job: TrainJob, runtime: Runtime, claims: Mapping[str, ExistingClaim] | None = None
+) -> Plan:
+    """`claims` are those of the namespace. They matter until the status records a choice."""
+    annotations = job_annotations(job, runtime)
+    check_runtime(runtime)
+    spec = runtime.spec.template.spec
+    steps = draft_steps(runtime)
+    declared = attach_declared_claims(job, runtime, steps)
+    _apply_job(job, runtime, steps)
+
+    initializer = declared.pop(INITIALIZER_VOLUME, None)
+    choice = _choice(job, annotations, steps, initializer, claims or {})
+    new_claims = [claim.manifest(job) for claim in declared.values()]
+    if choice:
+        mount_claim(steps, choice)
+        if choice.created:
+            new_claims.insert(0, initializer_claim(job, choice, annotations, initializer))
+
+    jobset = jobset_metadata(job, runtime)
+    for metadata in [jobset, *(step.template.get("metadata", {}) for step in steps)]:
+        refuse_exclusive_placement(metadata.get("annotations"))
+    group_policy = runtime.spec.pod_group_policy
+    members = gang(steps) if group_policy else []
+    pod_group = group_policy and form_pod_group(job, group_policy, members, jobset)
+    jobs = build_jobs(job, spec, steps)
+    return Plan(
+        job=job,
+        policies=spec,
+        claim=choice,
+        claims=new_claims,
+        mounted_claims=_mounted_claims(steps),
+        service=headless_service(job, spec),
+        pod_group=pod_group or None,
+        steps=[Step(s.name, s.role, s.depends_on, jobs[s.name], s in members) for s in steps],
+        processes_per_node=process_count(step_with_role(steps, Role.TRAINER)),
+    )
+
+
+def preview(job: TrainJob, runtime: Runtime) -> Plan:
+    """The plan in a namespace that has no claim but the one that the job may name."""
+    named = job_annotations(job, runtime).claim
+    fresh = job.model_copy(update={"status": None})
+    return plan(fresh, runtime, {named: ExistingClaim([SHARED], {})} if named else {})
+
+
+def job_annotations(job: TrainJob, runtime: Runtime) -> Annotations:
+    return read_annotations((runtime.metadata.annotations or {}) | (job.metadata.annotations or {}))
+
+
+def _apply_job(job: TrainJob, runtime: Runtime, steps: Sequence[StepDraft]) -> None:
+    patches = step_patches(job, steps)
+    trainer = step_with_role(steps, Role.TRAINER)
+    companions = [step for step in steps if trainer and step.role in COMPANIONS]
+    for step in steps:
+        if step not in companions:
+            apply_patches(step, patches)
+    configure_initializers(job, steps)
+    if trainer:
+        configure_trainer(job, runtime, trainer, steps)
+        settings = loop_settings(trainer)
+        for step in companions:
+            follow_trainer(step, trainer, settings)
+            apply_patches(step, patches)
+        if runtime.spec.ml_policy and runtime.spec.ml_policy.torch:
+            add_shared_memory(trainer)
+    elif job.spec.trainer and job.spec.trainer.manifest():
+        problem = f'runtime "{runtime.name}" has no step with the ancestor label "trainer"'
+        raise InvalidInput("spec.trainer", f"{problem}; label one, or remove this")
+    for step in steps:
+        check_mounts(step)
+        tolerate_accelerator_taints(step)
+
+
+def _choice(
+    job: TrainJob,
+    annotations: Annotations,
+    steps: Sequence[StepDraft],
+    declared: DeclaredClaim | None,
+    claims: Mapping[str, ExistingClaim],
+) -> ClaimChoice | None:
+    users = [step for step in steps if initializer_volumes(step)]
+    if not users:
+        return None
+    if job.status and job.status.claim:
+        return job.status.claim
+    nodes = max(step.pods_per_job * step.replicas for step in users)
+    return choose_claim(job, annotations, declared, nodes, claims)
+
+
+def _mounted_claims(steps: Sequence[StepDraft]) -> frozenset[str]:
+    volumes = [volume for step in steps for volume in step.pod.get("volumes", [])]
+    return frozenset(
+        volume["persistentVolumeClaim"]["claimName"]
+        for volume in volumes
+        if "persistentVolumeClaim" in volume
+    )
