@@ -8,6 +8,13 @@ from shunter.api.model import Manifest, Model, cel
 from shunter.api.runtime import ClusterTrainingRuntime, TrainingRuntime
 from shunter.api.trainjob import DNS_LABEL, DNS_LABEL_FIX, TrainJob
 
+
+def _unchanged(field: str) -> str:
+    # Not self.?field: the API server rates a comparison of optionals as too costly.
+    new, old = f"self.{field}", f"oldSelf.{field}"
+    return f"(has({new}) ? has({old}) && {new} == {old} : !has({old}))"
+
+
 _PRESERVE = "x-kubernetes-preserve-unknown-fields"
 _AGE = {"name": "Age", "type": "date", "jsonPath": ".metadata.creationTimestamp"}
 _JOB_COLUMNS = [
@@ -30,7 +37,7 @@ _SPEC_RULES = cel(
     ),
     *(
         (
-            f"self.suspend || oldSelf.suspend || self.?{field} == oldSelf.?{field}",
+            f"self.suspend || oldSelf.suspend || {_unchanged(field)}",
             f"{field} can change only while suspend is true",
         )
         for field in ("runtimePatches", "podTemplateOverrides", "podSpecOverrides")
@@ -61,7 +68,7 @@ def _trainer_rules(fields: Iterable[str]) -> Manifest:
     return cel(
         *(
             (
-                f"self.?{field} == oldSelf.?{field}{exception.get(field, '')}",
+                f"{_unchanged(field)}{exception.get(field, '')}",
                 f"{field} cannot change; delete the TrainJob and create it again",
             )
             for field in fields

@@ -221,21 +221,25 @@ spec:
                           x-kubernetes-preserve-unknown-fields: true
                         type: array
                 x-kubernetes-validations:
-                - rule: self.?image == oldSelf.?image
+                - rule: '(has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image))'
                   message: image cannot change; delete the TrainJob and create it again
-                - rule: self.?command == oldSelf.?command
+                - rule: '(has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command
+                    : !has(oldSelf.command))'
                   message: command cannot change; delete the TrainJob and create it again
-                - rule: self.?args == oldSelf.?args
+                - rule: '(has(self.args) ? has(oldSelf.args) && self.args == oldSelf.args : !has(oldSelf.args))'
                   message: args cannot change; delete the TrainJob and create it again
-                - rule: self.?env == oldSelf.?env
+                - rule: '(has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !has(oldSelf.env))'
                   message: env cannot change; delete the TrainJob and create it again
-                - rule: self.?numNodes == oldSelf.?numNodes
+                - rule: '(has(self.numNodes) ? has(oldSelf.numNodes) && self.numNodes == oldSelf.numNodes
+                    : !has(oldSelf.numNodes))'
                   message: numNodes cannot change; delete the TrainJob and create it again
-                - rule: self.?numProcPerNode == oldSelf.?numProcPerNode || has(self.numProcPerNode) &&
-                    type(self.numProcPerNode) == string || has(oldSelf.numProcPerNode) && type(oldSelf.numProcPerNode)
-                    == string
+                - rule: '(has(self.numProcPerNode) ? has(oldSelf.numProcPerNode) && self.numProcPerNode
+                    == oldSelf.numProcPerNode : !has(oldSelf.numProcPerNode)) || has(self.numProcPerNode)
+                    && type(self.numProcPerNode) == string || has(oldSelf.numProcPerNode) && type(oldSelf.numProcPerNode)
+                    == string'
                   message: numProcPerNode cannot change; delete the TrainJob and create it again
-                - rule: self.?resourcesPerNode == oldSelf.?resourcesPerNode
+                - rule: '(has(self.resourcesPerNode) ? has(oldSelf.resourcesPerNode) && self.resourcesPerNode
+                    == oldSelf.resourcesPerNode : !has(oldSelf.resourcesPerNode))'
                   message: resourcesPerNode cannot change; delete the TrainJob and create it again
               suspend:
                 default: false
@@ -851,11 +855,14 @@ spec:
               message: initializer cannot be added or removed
             - rule: has(self.activeDeadlineSeconds) == has(oldSelf.activeDeadlineSeconds)
               message: activeDeadlineSeconds cannot be added or removed
-            - rule: self.suspend || oldSelf.suspend || self.?runtimePatches == oldSelf.?runtimePatches
+            - rule: 'self.suspend || oldSelf.suspend || (has(self.runtimePatches) ? has(oldSelf.runtimePatches)
+                && self.runtimePatches == oldSelf.runtimePatches : !has(oldSelf.runtimePatches))'
               message: runtimePatches can change only while suspend is true
-            - rule: self.suspend || oldSelf.suspend || self.?podTemplateOverrides == oldSelf.?podTemplateOverrides
+            - rule: 'self.suspend || oldSelf.suspend || (has(self.podTemplateOverrides) ? has(oldSelf.podTemplateOverrides)
+                && self.podTemplateOverrides == oldSelf.podTemplateOverrides : !has(oldSelf.podTemplateOverrides))'
               message: podTemplateOverrides can change only while suspend is true
-            - rule: self.suspend || oldSelf.suspend || self.?podSpecOverrides == oldSelf.?podSpecOverrides
+            - rule: 'self.suspend || oldSelf.suspend || (has(self.podSpecOverrides) ? has(oldSelf.podSpecOverrides)
+                && self.podSpecOverrides == oldSelf.podSpecOverrides : !has(oldSelf.podSpecOverrides))'
               message: podSpecOverrides can change only while suspend is true
           status:
             type: object

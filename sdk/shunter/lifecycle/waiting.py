@@ -28,26 +28,26 @@ def describe(tally: Tally) -> tuple[Phase, Note]:
     phase = next((phase for role, phase in _PHASES.items() if role in roles), Phase.RUNNING)
     jobs = [job for step in steps for job in tally.unfinished_jobs(step)]
     hindrances = (note for job in jobs for note in _hindrances(tally, job))
-    return phase, next(hindrances, None) or _progress(steps, jobs)
+    return phase, next(hindrances, None) or _progress(tally, steps, jobs)
 
 
-def _progress(steps: Sequence[Step], jobs: Sequence[JobState]) -> Note:
+def _progress(tally: Tally, steps: Sequence[Step], jobs: Sequence[JobState]) -> Note:
     listed = " and ".join(step.name for step in steps)
-    if jobs and all(job.ready for job in jobs):
+    # A Job is not ready between its pod's end and its own.
+    if jobs and all(job.ready or any(p.finished for p in tally.pods_of(job)) for job in jobs):
         return Note(Reason.STEP_RUNNING, f"running {listed}")
     return Note(Reason.STEP_STARTING, f"starting {listed}")
 
 
 def _hindrances(tally: Tally, job: JobState) -> Iterator[Note]:
     pods = tally.pods_of(job)
-    if not job.ready and (warning := tally.observed.warnings.get(job.uid)):
-        wanted = tally.steps[job.step].jobs[0]["spec"]["parallelism"]
-        if sum(pod.phase != "Failed" for pod in pods) < wanted:
-            yield Note(Reason.CREATION_REFUSED, f"{job.step} cannot create its pods: {warning}")
+    spec = tally.steps[job.step].jobs[0]["spec"]
+    if len(pods) < spec["parallelism"] and (warning := tally.observed.warnings.get(job.uid)):
+        yield Note(Reason.CREATION_REFUSED, f"{job.step} cannot create its pods: {warning}")
     for pod in pods:
         if pod.phase == "Pending" and (note := _pending(tally, pod)):
             yield note
-    if not job.ready and (error := job_error(job, pods)):
+    if not job.ready and spec.get("backoffLimit") != 0 and (error := job_error(job, pods)):
         yield Note(Reason.CONTAINER_RESTARTING, error)
 
 

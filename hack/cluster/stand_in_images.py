@@ -1,0 +1,87 @@
+"""Lets the test cluster run Shunter's images without building them: WORK_DIR STAND_INS
+
+Each image is BusyBox, and the nodes mount this checkout and its Python into every container, so
+the shipped manifests run unchanged, even under the `restricted` Pod Security level.
+"""
+
+import hashlib
+import io
+import json
+import platform
+import shutil
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+from shunter.api.version import VERSION
+
+ROOT = Path(__file__).parent.parent.parent
+_IMAGES = ("operator", "initializer", "trainer", "trainer-cpu")
+_PAUSE = ["sh", "-c", "trap 'exit 0' TERM INT; sleep 2147483647 & wait"]
+
+
+def write_images(path: Path, stand_ins: bool) -> None:
+    layer = _busybox_layer()
+    tags = ["localhost/busybox:test"]
+    tags += [f"localhost/shunter-{name}:{VERSION}" for name in _IMAGES if stand_ins]
+    config = {
+        "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
+        "os": "linux",
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
+        "config": {
+            "Env": [f"PATH={sys.prefix}/bin:/bin:/usr/bin", "PYTHONUNBUFFERED=1"],
+            "Cmd": _PAUSE,
+        },
+    }
+    index = [{"Config": "config.json", "RepoTags": tags, "Layers": ["layer.tar"]}]
+    with tarfile.open(path, "w") as archive:
+        _add_file(archive, "manifest.json", json.dumps(index).encode())
+        _add_file(archive, "config.json", json.dumps(config).encode())
+        _add_file(archive, "layer.tar", layer)
+
+
+def write_container_base(path: Path, stand_ins: bool) -> None:
+    """containerd starts every container from this OCI spec."""
+    spec = json.loads(subprocess.check_output(["ctr", "oci", "spec"]))
+    # As the CRI plugin's own default: no mount at /run, and limits inherited from the node.
+    spec["mounts"] = [mount for mount in spec["mounts"] if mount["destination"] != "/run"]
+    spec["process"].pop("rlimits", None)
+    source = [ROOT / name for name in ("sdk", "operator", "images", "runtimes")]
+    folders = sorted({"/usr", sys.base_prefix, sys.prefix, *map(str, source)}) if stand_ins else []
+    spec["mounts"] += [
+        {"destination": folder, "source": folder, "type": "bind", "options": ["rbind", "ro"]}
+        for folder in folders
+    ]
+    path.write_text(json.dumps(spec))
+
+
+def _busybox_layer() -> bytes:
+    busybox = shutil.which("busybox") or "busybox"
+    applets = subprocess.check_output([busybox, "--list"], text=True).split()
+    links = {f"bin/{name}": "busybox" for name in applets if name != "busybox"}
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w") as layer:
+        for name, mode in (("bin", 0o755), ("etc", 0o755), ("tmp", 0o1777)):
+            layer.addfile(_entry(name, type=tarfile.DIRTYPE, mode=mode))
+        _add_file(layer, "bin/busybox", Path(busybox).read_bytes())
+        for name, target in {**links, "lib": "usr/lib", "lib64": "usr/lib64"}.items():
+            layer.addfile(_entry(name, type=tarfile.SYMTYPE, linkname=target))
+    return content.getvalue()
+
+
+def _add_file(archive: tarfile.TarFile, name: str, content: bytes) -> None:
+    archive.addfile(_entry(name, size=len(content), mode=0o755), io.BytesIO(content))
+
+
+def _entry(name: str, **fields: object) -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(name)
+    for field, value in fields.items():
+        setattr(entry, field, value)
+    return entry
+
+
+if __name__ == "__main__":
+    work, wanted = Path(sys.argv[1]), sys.argv[2] == "1"
+    write_images(work / "images.tar", wanted)
+    write_container_base(work / "container-base.json", wanted)

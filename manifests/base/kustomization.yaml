@@ -1,0 +1,10 @@
+# The operator alone. Install an overlay, which adds the CRDs and the runtimes.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+labels:
+  - pairs: {app.kubernetes.io/part-of: shunter}
+resources:
+  - operator.yaml
+  - operator-roles.yaml
+  - user-roles.yaml
+  - public.yaml

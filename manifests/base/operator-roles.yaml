@@ -1,0 +1,84 @@
+# What the operator does in a namespace that it serves. It cannot read Secrets.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: shunter-operator
+rules:
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainjobs, trainingruntimes]
+    verbs: [get, list, watch, patch]
+  # Making a TrainJob the controller of its Jobs takes update on its finalizers.
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [trainjobs/status, trainjobs/finalizers]
+    verbs: [update]
+  - apiGroups: [batch]
+    resources: [jobs]
+    verbs: [get, list, watch, create, patch, delete]
+  - apiGroups: [""]
+    resources: [services, persistentvolumeclaims]
+    verbs: [get, list, watch, create, delete]
+  - apiGroups: [""]
+    resources: [configmaps]
+    verbs: [get, list, watch, create]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  # The end of a failed pod's log becomes the job's message.
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [list, watch, create]
+  - apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh]
+    resources: [podgroups]
+    verbs: [create, patch, delete]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: shunter-operator
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: shunter-operator}
+subjects:
+  - {kind: ServiceAccount, name: shunter-operator, namespace: kubeflow-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: shunter-operator-runtimes
+rules:
+  # patch removes the finalizer that Kubeflow Trainer leaves on runtimes.
+  - apiGroups: [trainer.kubeflow.org]
+    resources: [clustertrainingruntimes]
+    verbs: [get, list, watch, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: shunter-operator-runtimes
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: shunter-operator-runtimes}
+subjects:
+  - {kind: ServiceAccount, name: shunter-operator, namespace: kubeflow-system}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: shunter-operator-lease
+  namespace: kubeflow-system
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [shunter-operator]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: shunter-operator-lease
+  namespace: kubeflow-system
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: shunter-operator-lease}
+subjects:
+  - {kind: ServiceAccount, name: shunter-operator, namespace: kubeflow-system}

@@ -1,0 +1,14 @@
+# For the operator's namespace, if it denies traffic by default.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: shunter-operator
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: shunter-operator}
+  policyTypes: [Ingress, Egress]
+  ingress:
+    - ports: [{port: health, protocol: TCP}]
+  egress:
+    # The API server, which no selector can name.
+    - ports: [{port: 443, protocol: TCP}, {port: 6443, protocol: TCP}]

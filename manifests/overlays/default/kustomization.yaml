@@ -1,0 +1,14 @@
+# Serves every namespace.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - namespace.yaml
+  - ../../crds
+  - ../../base
+  - ../../../runtimes/generated
+# Add newName to each for your registry. This also reaches the images inside the runtimes.
+images:
+  - {name: localhost/shunter-operator, newTag: 0.1.0}
+  - {name: localhost/shunter-initializer, newTag: 0.1.0}
+  - {name: localhost/shunter-trainer, newTag: 0.1.0}
+  - {name: localhost/shunter-trainer-cpu, newTag: 0.1.0}

@@ -1,0 +1,29 @@
+# Serves only the namespace below, which must exist, and has no rights in any other.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: training
+resources:
+  - ../../crds
+  - ../../base
+  - ../../../runtimes/generated
+  - binding.yaml
+patches:
+  - target: {kind: ClusterRoleBinding, name: ^shunter-operator$}
+    patch: |
+      apiVersion: rbac.authorization.k8s.io/v1
+      kind: ClusterRoleBinding
+      metadata: {name: shunter-operator}
+      $patch: delete
+  - target: {kind: Deployment}
+    patch: |
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: "--namespace=$(POD_NAMESPACE)"}
+  # It changes nothing outside its namespace, not even Kubeflow's leftover finalizers.
+  - target: {kind: ClusterRole, name: shunter-operator-runtimes}
+    patch: |
+      - {op: replace, path: /rules/0/verbs, value: [get, list, watch]}
+# Add newName to each for your registry. This also reaches the images inside the runtimes.
+images:
+  - {name: localhost/shunter-operator, newTag: 0.1.0}
+  - {name: localhost/shunter-initializer, newTag: 0.1.0}
+  - {name: localhost/shunter-trainer, newTag: 0.1.0}
+  - {name: localhost/shunter-trainer-cpu, newTag: 0.1.0}

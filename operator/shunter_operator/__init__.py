@@ -1,0 +1,1 @@
+"""Shunter on Kubernetes: watches, caches, and carries out what `shunter.lifecycle` decides."""

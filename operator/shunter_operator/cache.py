@@ -1,0 +1,155 @@
+"""The last known state of each watched object, and which TrainJobs care about it."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from shunter.api.model import Manifest
+from shunter.api.names import TRAINJOB_LABEL
+from shunter_operator.kinds import BY_NAME, EVENT, TRAINJOB, Kind
+
+_REMEMBERED_DELETIONS = 10_000
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V", bound=Hashable)
+
+
+class JobKey(NamedTuple):
+    namespace: str
+    name: str
+
+
+class Address(NamedTuple):
+    kind: Kind
+    namespace: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    uid: str
+    version: int
+    group: str
+    """The name of the TrainJob whose label it has. For an event, the UID of what it is about."""
+    state: Any
+
+
+class Index(Generic[K, V]):
+    """Sets by key, which hold on to no key whose set is empty."""
+
+    def __init__(self) -> None:
+        self._sets: dict[K, set[V]] = {}
+
+    def __getitem__(self, key: K) -> list[V]:
+        return list(self._sets.get(key, ()))
+
+    def add(self, key: K, value: V) -> None:
+        self._sets.setdefault(key, set()).add(value)
+
+    def discard(self, key: K, value: V) -> None:
+        self._sets.get(key, set()).discard(value)
+        if not self._sets.get(key, True):
+            del self._sets[key]
+
+
+class Cache:
+    """Watches, lists and the answers to writes all feed it, in any order. The newest wins."""
+
+    def __init__(self, wake: Callable[[JobKey], None]) -> None:
+        self._wake = wake
+        self._entries: dict[Address, Entry] = {}
+        self._groups: Index[tuple[Kind, str, str], Address] = Index()
+        self._readers: Index[Address, JobKey] = Index()
+        self._read_by: Index[JobKey, Address] = Index()
+        self._deleted: OrderedDict[str, None] = OrderedDict()
+
+    def put(self, kind: Kind, body: Manifest) -> None:
+        address, metadata = _address(kind, body), body["metadata"]
+        version, old = int(metadata["resourceVersion"]), self._entries.get(address)
+        if metadata["uid"] in self._deleted or (old and old.version >= version):
+            return
+        if (state := kind.project(body)) is None:
+            return
+        group = state.uid if kind is EVENT else metadata.get("labels", {}).get(TRAINJOB_LABEL, "")
+        if old:
+            self._groups.discard((kind, address.namespace, old.group), address)
+        self._entries[address] = entry = Entry(metadata["uid"], version, group, state)
+        self._groups.add((kind, address.namespace, group), address)
+        if not old or old.state != state:
+            self._notify(address, entry)
+
+    def remove(self, kind: Kind, body: Manifest) -> None:
+        address, uid = _address(kind, body), body["metadata"]["uid"]
+        if (entry := self._entries.get(address)) and entry.uid == uid:
+            self.evict(address)
+        self._deleted[uid] = None
+        if len(self._deleted) > _REMEMBERED_DELETIONS:
+            self._deleted.popitem(last=False)
+
+    def evict(self, address: Address) -> None:
+        if entry := self._entries.pop(address, None):
+            self._groups.discard((address.kind, address.namespace, entry.group), address)
+            self._notify(address, entry)
+
+    def evict_unlisted(self, candidates: Iterable[Address], listed: set[str], version: int) -> None:
+        """What a list at `version` lacks has been deleted, unless it is newer than the list."""
+        for address in candidates:
+            entry = self._entries.get(address)
+            if entry and entry.uid not in listed and entry.version <= version:
+                self.evict(address)
+
+    def entry(self, address: Address) -> Entry | None:
+        return self._entries.get(address)
+
+    def addresses(self, kind: Kind) -> list[Address]:
+        return [address for address in self._entries if address.kind is kind]
+
+    def group(self, kind: Kind, namespace: str, group: str) -> list[Address]:
+        return self._groups[kind, namespace, group]
+
+    def children(self, kind: Kind, job: JobKey) -> list[Any]:
+        addresses = sorted(self.group(kind, *job), key=lambda address: address.name)
+        return [self._entries[address].state for address in addresses]
+
+    def warning(self, namespace: str, uid: str) -> str | None:
+        entries = [self._entries[address] for address in self.group(EVENT, namespace, uid)]
+        return max(entries, key=lambda entry: entry.version).state.message if entries else None
+
+    def read(self, address: Address, reader: JobKey) -> Any:
+        """Also wakes `reader` when that object appears, changes or goes."""
+        self._readers.add(address, reader)
+        self._read_by.add(reader, address)
+        entry = self._entries.get(address)
+        return entry and entry.state
+
+    def forget_reads(self, reader: JobKey) -> None:
+        for address in self._read_by[reader]:
+            self._readers.discard(address, reader)
+            self._read_by.discard(reader, address)
+
+    def _notify(self, address: Address, entry: Entry) -> None:
+        if address.kind is EVENT:
+            about = Address(
+                BY_NAME.get(entry.state.kind, EVENT), address.namespace, entry.state.name
+            )
+            if about.kind is not EVENT and (subject := self._entries.get(about)):
+                self._notify(about, subject)
+            return
+        if owner := address.name if address.kind is TRAINJOB else entry.group:
+            self._wake(JobKey(address.namespace, owner))
+        for reader in self._readers[address]:
+            self._wake(reader)
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """A function as the `ByName` that `Observed` takes."""
+
+    find: Callable[[str], Any]
+
+    def get(self, key: str, /) -> Any:
+        return self.find(key)
+
+
+def _address(kind: Kind, body: Manifest) -> Address:
+    return Address(kind, body["metadata"].get("namespace", ""), body["metadata"]["name"])

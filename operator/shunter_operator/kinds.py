@@ -1,0 +1,91 @@
+"""The kinds of object that the operator watches, and what it keeps of each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from shunter.api.model import Manifest
+from shunter.api.names import API_VERSION, TRAINJOB_LABEL
+from shunter.lifecycle import projections
+
+# The Warning events that explain why a Job has no pods, a pod does not start or a claim is unbound.
+_TELLING_REASONS = (
+    "FailedCreate",
+    "FailedMount",
+    "FailedAttachVolume",
+    "FailedCreatePodSandBox",
+    "ProvisioningFailed",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Kind:
+    api_version: str
+    name: str
+    project: Callable[[Manifest], Any] = lambda body: None
+    labels: str = ""
+    fields: str = ""
+
+    @property
+    def plural(self) -> str:
+        return f"{self.name.lower()}s"
+
+    @property
+    def namespaced(self) -> bool:
+        return not self.name.startswith("Cluster")
+
+    def path(self, namespace: str | None, name: str = "") -> str:
+        root = "/api" if self.api_version == "v1" else "/apis"
+        scope = f"/namespaces/{namespace}" if namespace and self.namespaced else ""
+        # Dots too: a name such as ".." comes from a TrainJob, and must stay a name.
+        last = f"/{quote(name, safe='').replace('.', '%2E')}" if name else ""
+        return f"{root}/{self.api_version}{scope}/{self.plural}{last}"
+
+
+@dataclass(frozen=True, slots=True)
+class WarningEvent:
+    kind: str
+    name: str
+    uid: str
+    message: str
+
+
+def _train_job(body: Manifest) -> Manifest:
+    metadata = {key: value for key, value in body["metadata"].items() if key != "managedFields"}
+    # The rest can be large, and is not ours.
+    metadata["annotations"] = {
+        key: value
+        for key, value in metadata.get("annotations", {}).items()
+        if key.startswith("shunter/")
+    }
+    return {**body, "metadata": metadata}
+
+
+def _warning(body: Manifest) -> WarningEvent | None:
+    if body.get("reason") not in _TELLING_REASONS:
+        return None
+    about = body["involvedObject"]
+    kind, name, uid = (about.get(key, "") for key in ("kind", "name", "uid"))
+    return WarningEvent(kind, name, uid, body.get("message", ""))
+
+
+def _generation(body: Manifest) -> int:
+    """A runtime is read afresh when a job needs it. Its watch only wakes the jobs that wait."""
+    return int(body["metadata"]["generation"])
+
+
+TRAINJOB = Kind(API_VERSION, "TrainJob", _train_job)
+JOB = Kind("batch/v1", "Job", projections.job_state, labels=TRAINJOB_LABEL)
+POD = Kind("v1", "Pod", projections.pod_state, labels=TRAINJOB_LABEL)
+SERVICE = Kind("v1", "Service", projections.child_state, labels=TRAINJOB_LABEL)
+SNAPSHOT = Kind("v1", "ConfigMap", projections.snapshot_state, labels=TRAINJOB_LABEL)
+CLAIM = Kind("v1", "PersistentVolumeClaim", projections.claim_state)
+EVENT = Kind("v1", "Event", _warning, fields="type=Warning")
+RUNTIMES = [
+    Kind(API_VERSION, n, _generation) for n in ("TrainingRuntime", "ClusterTrainingRuntime")
+]
+
+CHILDREN = [JOB, POD, SERVICE, SNAPSHOT, CLAIM]
+WATCHED = [*RUNTIMES, *CHILDREN, EVENT, TRAINJOB]
+BY_NAME = {kind.name: kind for kind in WATCHED}

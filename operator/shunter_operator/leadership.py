@@ -1,0 +1,77 @@
+"""One replica works at a time, behind a Lease. A Lease does not fence, so writes stay guarded."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from datetime import UTC, datetime
+
+from shunter.api.model import Manifest
+from shunter_operator.api_server import TROUBLE, ApiServer
+from shunter_operator.kinds import Kind
+
+log = logging.getLogger(__name__)
+_LEASE, _NAME = Kind("coordination.k8s.io/v1", "Lease"), "shunter-operator"
+_DURATION_SECONDS, _GIVE_UP_SECONDS, _RETRY_SECONDS = 15, 10, 2
+
+
+class LostLeadership(Exception):
+    pass
+
+
+class Leadership:
+    def __init__(self, api: ApiServer, namespace: str, identity: str) -> None:
+        self._api, self._namespace, self._identity = api, namespace, identity
+        self._path = _LEASE.path(namespace, _NAME)
+        # Clocks differ between machines, so expiry counts from when we last saw the Lease change.
+        self._seen: Manifest | None = None
+        self._seen_at = 0.0
+
+    async def acquire(self) -> None:
+        log.info("waiting for the Lease as %s", self._identity)
+        while not await self._try():
+            await asyncio.sleep(_RETRY_SECONDS)
+        log.info("leading")
+
+    async def hold(self) -> None:
+        """Raises before another replica can take over."""
+        while True:
+            try:
+                async with asyncio.timeout(_GIVE_UP_SECONDS):
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    while not await self._try():
+                        await asyncio.sleep(1)
+            except TimeoutError:
+                raise LostLeadership("could not renew the Lease") from None
+
+    async def release(self) -> None:
+        with contextlib.suppress(*TROUBLE):
+            async with asyncio.timeout(_RETRY_SECONDS):
+                lease = await self._api.find(self._path)
+                if lease and lease["spec"].get("holderIdentity") == self._identity:
+                    await self._api.request("PUT", self._path, lease | {"spec": {}})
+
+    async def _try(self) -> bool:
+        spec = {
+            "holderIdentity": self._identity,
+            "leaseDurationSeconds": _DURATION_SECONDS,
+            "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+        }
+        try:
+            if not (lease := await self._api.find(self._path)):
+                new = {"metadata": {"name": _NAME}, "spec": spec}
+                await self._api.request("POST", _LEASE.path(self._namespace), new)
+            elif self._is_free(lease["spec"]):
+                await self._api.request("PUT", self._path, lease | {"spec": spec})
+            else:
+                return False
+        except TROUBLE as error:
+            log.warning("cannot write the Lease: %r", error)
+            return False
+        return True
+
+    def _is_free(self, spec: Manifest) -> bool:
+        if spec != self._seen:
+            self._seen, self._seen_at = spec, time.monotonic()
+        expired = time.monotonic() - self._seen_at > _DURATION_SECONDS
+        return expired or spec.get("holderIdentity") in (None, "", self._identity)

@@ -1,0 +1,105 @@
+"""Runs Shunter's operator, in a pod or against $KUBECONFIG."""
+
+import argparse
+import asyncio
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Coroutine
+from secrets import token_hex
+from typing import Any
+
+from aiohttp import web
+from kubernetes.config import ConfigException
+
+from shunter_operator.api_server import TROUBLE, ApiError, ApiServer, load_credentials
+from shunter_operator.cache import Cache
+from shunter_operator.leadership import Leadership, LostLeadership
+from shunter_operator.reconciler import Reconciler
+from shunter_operator.watches import Watches
+from shunter_operator.work_queue import WorkQueue
+
+log = logging.getLogger(__name__)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="shunter-operator", description=__doc__)
+    parser.add_argument("--namespace", "-n", help="serve only this namespace")
+    parser.add_argument("--lease-namespace", help="work only while holding a Lease there")
+    parser.add_argument("--health-port", type=int, help="answer /healthz on this port")
+    parser.add_argument("--workers", type=int, default=16, help="jobs reconciled at once (16)")
+    options = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("kopf").setLevel(logging.WARNING)
+    try:
+        asyncio.run(_run(options))
+    except ConfigException as error:
+        sys.exit(f"error: no cluster is configured ({error}); set KUBECONFIG")
+    except (*TROUBLE, LostLeadership) as error:
+        if isinstance(error, ApiError) and error.code == 404:
+            sys.exit("error: the CRDs are missing; kubectl apply --server-side -k manifests/crds")
+        sys.exit(f"error: {error or repr(error)}")
+
+
+async def _run(options: argparse.Namespace) -> None:
+    credentials, identity = load_credentials(), f"{socket.gethostname()}-{token_hex(3)}"
+    api, stop = ApiServer(credentials), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    leadership = options.lease_namespace and Leadership(api, options.lease_namespace, identity)
+    try:
+        if options.health_port:
+            await _serve_health(options.health_port)
+        if leadership:
+            await _until_first(leadership.acquire(), stop.wait())
+        if not stop.is_set():
+            holding = [leadership.hold()] if leadership else []
+            await _until_first(_operate(api, credentials, identity, options), stop.wait(), *holding)
+    finally:
+        if leadership:
+            await leadership.release()
+        await api.close()
+
+
+async def _operate(
+    api: ApiServer, credentials: Any, identity: str, options: argparse.Namespace
+) -> None:
+    queue = WorkQueue()
+    cache = Cache(queue.add)
+    watches = Watches(api, cache, options.namespace)
+    await watches.list_all()  # kopf cannot say when its own first lists are done
+    log.info("ready")
+    await _until_first(
+        # First, because on SIGTERM kopf waits five seconds for any task that is younger than it.
+        queue.serve(Reconciler(api, cache, watches), options.workers),
+        watches.list_periodically(),
+        watches.watch(credentials, identity),
+    )
+
+
+async def _until_first(*coroutines: Coroutine[Any, Any, object]) -> None:
+    """Runs them all until one ends, and passes on its error."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    for task in done:
+        if not task.cancelled():
+            task.result()
+
+
+async def _serve_health(port: int) -> None:
+    """A standby answers too, or a rolling update would wait for it for ever."""
+
+    async def healthy(request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    application = web.Application()
+    application.router.add_get("/healthz", healthy)
+    runner = web.AppRunner(application, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, port=port).start()

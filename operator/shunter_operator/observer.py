@@ -1,0 +1,89 @@
+"""Gathers the facts about one TrainJob, from the cache where that is safe."""
+
+import asyncio
+from dataclasses import replace
+from typing import Any
+
+from shunter.api.model import Manifest, parse
+from shunter.api.status import TrainJobStatus
+from shunter.lifecycle.diagnosis import LOG_BYTES, LOG_LINES, pods_to_read
+from shunter.lifecycle.observed import Observed, PodState, Refusal
+from shunter.lifecycle.reconcile import claims_to_read
+from shunter.planning.snapshot import snapshot_name
+from shunter_operator.api_server import TROUBLE, ApiServer
+from shunter_operator.cache import Address, Cache, JobKey, Lookup
+from shunter_operator.kinds import BY_NAME, CLAIM, JOB, POD, SERVICE, SNAPSHOT, Kind
+
+_LOG_SECONDS = 5
+
+
+class Observer:
+    def __init__(self, api: ApiServer, cache: Cache) -> None:
+        self._api, self._cache = api, cache
+
+    async def live_runtime(self, key: JobKey, body: Manifest) -> Manifest | None:
+        """Reads, from the API server, what a job without a snapshot is about to be bound to."""
+        reference = body["spec"]["runtimeRef"]
+        kind = BY_NAME[reference["kind"]]
+        self._cache.read(
+            Address(kind, key.namespace if kind.namespaced else "", reference["name"]), key
+        )
+        runtime = await self._api.find(kind.path(key.namespace, reference["name"]))
+        if runtime:
+            for name in claims_to_read(body, runtime):
+                await self.refresh(Address(CLAIM, key.namespace, name))
+        return runtime
+
+    async def refresh(self, address: Address) -> None:
+        if body := await self._api.find(address.kind.path(address.namespace, address.name)):
+            self._cache.put(address.kind, body)
+        else:
+            self._cache.evict(address)
+
+    async def observe(
+        self, key: JobKey, body: Manifest, strangers: set[Address], refusal: Refusal | None
+    ) -> Observed:
+        """`strangers` have names that the job wants, but not the label that we watch."""
+        jobs = [
+            *self._cache.children(JOB, key),
+            *(self._read(JOB, key, address.name) for address in strangers if address.kind is JOB),
+        ]
+        observed = Observed(
+            status=parse(TrainJobStatus, body.get("status", {})),
+            jobs={job.name: job for job in jobs if job},
+            pods=self._cache.children(POD, key),
+            claims=Lookup(lambda name: self._read(CLAIM, key, name)),
+            services=Lookup(lambda name: self._read(SERVICE, key, name)),
+            own_claims=self._cache.children(CLAIM, key),
+            own_services=self._cache.children(SERVICE, key),
+            snapshot=self._read(SNAPSHOT, key, snapshot_name(key.name)),
+            warnings=Lookup(lambda uid: self._cache.warning(key.namespace, uid)),
+            refusal=refusal,
+        )
+        if not (failed := pods_to_read(observed)):
+            return observed
+        logs = await asyncio.gather(*(self._log_tail(key.namespace, pod) for pod in failed))
+        by_uid = {pod.uid: log for pod, log in zip(failed, logs, strict=True)}
+        return replace(
+            observed, pods=[replace(p, log=by_uid.get(p.uid, "")) for p in observed.pods]
+        )
+
+    def _read(self, kind: Kind, key: JobKey, name: str) -> Any:
+        return self._cache.read(Address(kind, key.namespace, name), key)
+
+    async def _log_tail(self, namespace: str, pod: PodState) -> str:
+        assert pod.exit
+        query: dict[str, str | int] = {
+            "container": pod.exit.container,
+            "previous": str(pod.exit.restarted).lower(),
+            "tailLines": LOG_LINES,
+            "limitBytes": LOG_BYTES,
+        }
+        try:
+            async with asyncio.timeout(_LOG_SECONDS):
+                log = await self._api.send(
+                    "GET", f"{POD.path(namespace, pod.name)}/log", None, query
+                )
+        except TROUBLE:
+            return ""  # its node may be gone; the exit code still says something
+        return log.decode(errors="replace")

@@ -1,0 +1,133 @@
+"""One pass over one TrainJob: observe, decide, write the status, act."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+
+from shunter.api.model import Manifest
+from shunter.api.status import Reason, TrainJobStatus
+from shunter.lifecycle.announcements import announcements
+from shunter.lifecycle.decision import Action, Apply, Create, Decision
+from shunter.lifecycle.observed import Refusal
+from shunter.lifecycle.reconcile import is_ours, reconcile
+from shunter_operator.api_server import ApiError, ApiServer
+from shunter_operator.cache import Address, Cache, JobKey
+from shunter_operator.kinds import BY_NAME, TRAINJOB
+from shunter_operator.observer import Observer
+from shunter_operator.watches import Watches
+from shunter_operator.writer import Writer
+
+log = logging.getLogger(__name__)
+_POLL_SECONDS = 5.0
+# A watch can lose a deletion, so a job that waits for one also asks.
+_AWAITING_DELETION = (Reason.WAITING_FOR_NAME, Reason.WAITING_FOR_POD, Reason.RESTARTING)
+
+
+@dataclass
+class Setbacks:
+    """What the API server said to earlier passes. After a restart it simply says so again."""
+
+    uid: str
+    refusal: Refusal | None = None
+    strangers: set[Address] = field(default_factory=set)
+    next_poll: float | None = None
+
+
+class Reconciler:
+    def __init__(self, api: ApiServer, cache: Cache, watches: Watches) -> None:
+        self._cache, self._watches = cache, watches
+        self._observer, self._writer = Observer(api, cache), Writer(api, cache)
+        self._setbacks: dict[JobKey, Setbacks] = {}
+
+    async def __call__(self, key: JobKey) -> float | None:
+        self._cache.forget_reads(key)
+        entry = self._cache.entry(Address(TRAINJOB, *key))
+        if not entry or not is_ours(entry.state):
+            self._setbacks.pop(key, None)
+            return None
+        if key not in self._setbacks or self._setbacks[key].uid != entry.uid:
+            self._setbacks[key] = Setbacks(entry.uid)
+        setbacks, body = self._setbacks[key], entry.state
+
+        before, decision = await self._decide(key, body, setbacks)
+        if decision.status != before and not await self._record(key, body, before, decision.status):
+            return _POLL_SECONDS
+        delays = [await self._act(key, body, decision.actions, setbacks)]
+        if decision.wake_at:
+            delays.append((decision.wake_at - datetime.now(UTC)).total_seconds())
+        if decision.status.reason in _AWAITING_DELETION:
+            setbacks.next_poll = setbacks.next_poll or time.monotonic() + _POLL_SECONDS
+            delays.append(setbacks.next_poll - time.monotonic())
+        if decision.status.ending:
+            self._cache.forget_reads(key)
+            del self._setbacks[key]
+        return min((delay for delay in delays if delay is not None), default=None)
+
+    async def _decide(
+        self, key: JobKey, body: Manifest, setbacks: Setbacks
+    ) -> tuple[TrainJobStatus, Decision]:
+        if setbacks.next_poll and setbacks.next_poll <= time.monotonic():
+            await self._watches.list_children(key)
+            for address in setbacks.strangers:
+                await self._observer.refresh(address)
+            setbacks.next_poll = None
+        observed = await self._observer.observe(key, body, setbacks.strangers, setbacks.refusal)
+        runtime = None
+        if not observed.status.ending and not observed.snapshot:
+            runtime = await self._observer.live_runtime(key, body)
+        return observed.status, reconcile(body, runtime, observed, datetime.now(UTC))
+
+    async def _record(
+        self, key: JobKey, body: Manifest, before: TrainJobStatus, status: TrainJobStatus
+    ) -> bool:
+        try:
+            await self._writer.write_status(body, status)
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
+            await self._observer.refresh(Address(TRAINJOB, *key))  # which wakes the job again
+            return False
+        if (status.phase, status.reason) != (before.phase, before.reason):
+            log.info("%s/%s: %s: %s", *key, status.phase, status.message)
+        for news in announcements(before, status):
+            await self._writer.announce(body, news)
+        return True
+
+    async def _act(
+        self, key: JobKey, body: Manifest, actions: Sequence[Action], setbacks: Setbacks
+    ) -> float | None:
+        """Stops at the first setback. Returns in how many seconds to decide again, if need be."""
+        refusal, delay = None, None
+        for action in actions:
+            try:
+                await self._writer.act(body, action)
+            except ApiError as error:
+                if isinstance(action, Create | Apply) and error.code in (400, 403, 404, 413, 422):
+                    refusal, delay = _refusal(action.manifest, error), _POLL_SECONDS
+                elif error.code in (404, 409):
+                    await self._catch_up(key, action, setbacks)
+                    delay = 1.0
+                else:
+                    raise
+                break
+        is_news = (refusal is None) != (setbacks.refusal is None)
+        setbacks.refusal = refusal
+        return 0.0 if is_news else delay
+
+    async def _catch_up(self, key: JobKey, action: Action, setbacks: Setbacks) -> None:
+        """The object is not as the cache had it."""
+        if isinstance(action, Create):
+            kind, name = action.manifest["kind"], action.manifest["metadata"]["name"]
+            setbacks.strangers.add(address := Address(BY_NAME[kind], key.namespace, name))
+            await self._observer.refresh(address)
+        else:
+            await self._watches.list_children(key)
+
+
+def _refusal(manifest: Manifest, error: ApiError) -> Refusal:
+    message = f'cannot create {manifest["kind"]} "{manifest["metadata"]["name"]}": {error}'
+    # A quota or a policy may change. A manifest that does not validate never will.
+    by_policy = error.code in (403, 404) or "denied" in str(error)
+    return Refusal(message=message, permanent=not by_policy)

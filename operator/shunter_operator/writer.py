@@ -1,0 +1,80 @@
+"""The operator's writes. Each is guarded, because caches lag and names are reused."""
+
+import contextlib
+from datetime import UTC, datetime
+
+from shunter.api.model import Manifest
+from shunter.api.names import API_VERSION
+from shunter.api.status import TrainJobStatus, timestamp
+from shunter.lifecycle.announcements import Announcement
+from shunter.lifecycle.decision import Action, Apply, Create, Delete, SetProcessCount, SuspendJob
+from shunter_operator.api_server import TROUBLE, ApiError, ApiServer
+from shunter_operator.cache import Cache
+from shunter_operator.kinds import BY_NAME, EVENT, JOB, TRAINJOB, Kind
+
+_MANAGER = "shunter"
+
+
+class Writer:
+    """Answers go into the cache at once, so that no decision is made without them."""
+
+    def __init__(self, api: ApiServer, cache: Cache) -> None:
+        self._api, self._cache = api, cache
+
+    async def write_status(self, job: Manifest, status: TrainJobStatus) -> None:
+        metadata = {key: job["metadata"][key] for key in ("name", "uid", "resourceVersion")}
+        body = {"apiVersion": API_VERSION, "kind": "TrainJob", "metadata": metadata}
+        path = f"{TRAINJOB.path(job['metadata']['namespace'], metadata['name'])}/status"
+        written = await self._api.request("PUT", path, body | {"status": status.manifest()})
+        self._cache.put(TRAINJOB, written)
+
+    async def announce(self, job: Manifest, news: Announcement) -> None:
+        identity = {key: job["metadata"][key] for key in ("name", "namespace", "uid")}
+        now = timestamp(datetime.now(UTC))
+        event = {
+            "metadata": {"generateName": f"{identity['name']}-"},
+            "involvedObject": {"apiVersion": API_VERSION, "kind": "TrainJob", **identity},
+            "type": news.type,
+            "reason": news.reason,
+            "message": news.message,
+            "source": {"component": _MANAGER},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }
+        with contextlib.suppress(*TROUBLE):  # the status has it already
+            await self._api.request("POST", EVENT.path(identity["namespace"]), event)
+
+    async def act(self, job: Manifest, action: Action) -> None:
+        namespace = job["metadata"]["namespace"]
+        match action:
+            case Create(manifest):
+                kind = BY_NAME[manifest["kind"]]
+                path = kind.path(namespace)
+                created = await self._api.request("POST", path, manifest, fieldValidation="Strict")
+                self._cache.put(kind, created)
+            case Apply(manifest):
+                await self._apply(namespace, manifest)
+            case Delete(kind_name, name, uid):
+                options = {"preconditions": {"uid": uid}, "propagationPolicy": "Background"}
+                await self._api.request("DELETE", BY_NAME[kind_name].path(namespace, name), options)
+            case SuspendJob(name, uid):
+                changes = {"metadata": {"uid": uid}, "spec": {"suspend": True}}
+                self._cache.put(JOB, await self._api.patch(JOB.path(namespace, name), changes))
+            case SetProcessCount(count):
+                guard = {"uid": job["metadata"]["uid"]}
+                path = TRAINJOB.path(namespace, job["metadata"]["name"])
+                edit = {"metadata": guard, "spec": {"trainer": {"numProcPerNode": count}}}
+                self._cache.put(TRAINJOB, await self._api.patch(path, edit))
+
+    async def _apply(self, namespace: str, manifest: Manifest) -> None:
+        kind = Kind(manifest["apiVersion"], manifest["kind"])
+        path = kind.path(namespace, manifest["metadata"]["name"])
+        query = {"fieldManager": _MANAGER, "force": "true"}
+        try:
+            await self._api.send("PATCH", path, manifest, query, "application/apply-patch+yaml")
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            problem = f"the cluster has no {kind.api_version} {kind.name}"
+            raise ApiError(404, f"{problem}; install its scheduler, and the job goes on") from None
