@@ -13,9 +13,9 @@
 set -euo pipefail
 [ $# -ge 2 ] || { sed -n '2,12s/^# \?//p' "$0" >&2; exit 2; }
 HERE=$(dirname "$(realpath "$0")") WORK=$(realpath -m "$2")
-ROOT=$(realpath "$HERE/../..") GATEWAY=10.200.0.1 VOLUMES=32
+ROOT=$(realpath "$HERE/../..") GATEWAY=10.200.0.1 VOLUMES=64
 BIN=$ROOT/.tools/bin NETWORK=shunter-$(echo "$WORK" | cksum | cut -d' ' -f1)
-export API_PORT=${API_PORT:-16443} PATH=$PATH:/usr/sbin:/sbin
+export API_PORT=${API_PORT:-16443} PATH=$BIN:$PATH:/usr/sbin:/sbin
 # shellcheck source=hack/cluster/processes.sh
 . "$HERE/processes.sh"
 

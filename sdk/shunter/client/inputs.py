@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
+from shunter.api.errors import Unsupported
 from shunter.client.results import Runtime
 
 
@@ -143,6 +144,23 @@ class S3DatasetInitializer(_S3Initializer):
 
 class S3ModelInitializer(_S3Initializer):
     pass
+
+
+@dataclass
+class DataCacheInitializer:
+    """Here so that a script that uses it is told that `cache://` is not supported."""
+
+    storage_uri: str
+    metadata_loc: str
+    num_data_nodes: int
+    head_cpu: str | None = None
+    head_mem: str | None = None
+    worker_cpu: str | None = None
+    worker_mem: str | None = None
+    iam_role: str | None = None
+
+    def __post_init__(self) -> None:
+        raise Unsupported("DataCacheInitializer", "cache:// is not supported; use hf:// or s3://")
 
 
 @dataclass

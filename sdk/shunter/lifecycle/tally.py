@@ -60,7 +60,7 @@ class Tally:
 
     def jobs_status(self) -> list[StepStatus]:
         counts = {step.name: self._counts(step) for step in self.plan.steps}
-        for step in self._waiting_for_ready_trainer():
+        for step in self._behind_ready_trainer():
             counts[step.name].ready = len(step.jobs) - counts[step.name].succeeded
         return list(counts.values())
 
@@ -85,10 +85,10 @@ class Tally:
         ready = {job.name for job in self.unfinished_jobs(step) if job.ready and not job.suspended}
         return (self.finished | ready).issuperset(step.job_names)
 
-    def _waiting_for_ready_trainer(self) -> list[Step]:
+    def _behind_ready_trainer(self) -> list[Step]:
         """Kueue evicts a job that is not all ready in time, and `exporter` is ready last."""
         trainer = next((step for step in self.plan.steps if step.role is Role.TRAINER), None)
-        if not trainer or self.is_done(trainer):
+        if not trainer or self.plan.job.spec.suspend:
             return []
         if not self._is_met(Dependency(name=trainer.name, status="Ready")):
             return []
@@ -97,4 +97,4 @@ class Tally:
         for name in TopologicalSorter(graph).static_order():
             if graph[name] & behind:
                 behind.add(name)
-        return [s for s in self.plan.steps if s.name in behind and not self.is_due(s)]
+        return [s for s in self.plan.steps if s.name in behind and s is not trainer]

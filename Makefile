@@ -1,0 +1,111 @@
+# `make help` lists the targets.
+PYTHON ?= python3
+# Where pip can get PyTorch's CPU build, if it does not find one by itself. See docs/development.md.
+TORCH_CPU_INDEX ?=
+REGISTRY ?= localhost
+OVERLAY ?= default
+BUILDER ?= docker
+
+VERSION := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' sdk/shunter/api/version.py)
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --disable-pip-version-check
+KUBECTL := PATH="$$PATH:$(CURDIR)/.tools/bin" kubectl
+IMAGES := operator initializer trainer trainer-cpu
+
+.DEFAULT_GOAL := help
+.PHONY: help install run test lint acceptance test-images generate lock tools node-packages \
+	cluster-up cluster-down wheel images push deploy undeploy
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 16
+
+install: .venv/.installed ## Set up .venv
+
+run: install ## Fine-tune a small model on this machine, and question it before and after
+	$(BIN)/shunter run --local --replace examples/first-run/trainjob.yaml --output output
+	@$(BIN)/python examples/first-run/ask.py output
+
+test: lint tools ## Lint, type-check and test
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+acceptance: install tools ## The long checks, with real weights
+	$(BIN)/pytest -m acceptance -s
+
+test-images: install tools ## Build the images with buildah, and run a job with them
+	$(BIN)/pytest -m images
+
+generate: install ## Write the CRDs and the runtimes again
+	$(BIN)/python -m hack.generate
+
+lock: install ## Write the lock files again
+	$(PIP) install --quiet uv
+	$(BIN)/python -m hack.lock
+
+cluster-up: install tools ## Start a test cluster with Shunter's CRDs and runtimes
+	@hack/cluster/cluster.sh up .cluster
+	@export KUBECONFIG=.cluster/admin.kubeconfig; \
+	$(KUBECTL) apply --server-side -k manifests/crds >/dev/null && \
+	$(KUBECTL) wait --for condition=Established crd --all >/dev/null && \
+	$(KUBECTL) apply --server-side -k runtimes/generated >/dev/null
+	@echo "Then start the operator: $(BIN)/shunter-operator"
+
+cluster-down: ## Stop it
+	hack/cluster/cluster.sh down .cluster
+
+node-packages: ## Install the Debian packages that the test cluster's nodes need (as root)
+	@dpkg -s $$(cat hack/cluster/debian-packages.txt) >/dev/null 2>&1 || { apt-get update -q && \
+	DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends \
+		$$(cat hack/cluster/debian-packages.txt); }
+
+wheel: install
+	rm -f build/wheels/shunter-*.whl
+	$(BIN)/python -m build --wheel --no-isolation --outdir build/wheels
+
+images: wheel $(IMAGES:%=image-%) ## Build the images as REGISTRY/shunter-NAME:VERSION
+
+image-%: wheel
+	$(BUILDER) build $(BUILD_FLAGS) -f images/$(*:-cpu=).Dockerfile --build-arg LOCK=$* \
+		$(if $(and $(TORCH_CPU_INDEX),$(findstring cpu,$*)),--build-arg PIP_EXTRA_INDEX_URL=$(TORCH_CPU_INDEX)) \
+		-t $(REGISTRY)/shunter-$*:$(VERSION) .
+
+push: ## Push them
+	for image in $(IMAGES); do $(BUILDER) push $(REGISTRY)/shunter-$$image:$(VERSION) || exit; done
+
+# kubectl looks up every kind before it applies anything, so the CRDs must go first.
+deploy: ## Install OVERLAY on the current cluster, with the images of REGISTRY
+	$(KUBECTL) apply --server-side --force-conflicts -k manifests/crds
+	$(KUBECTL) wait --for condition=Established -k manifests/crds
+	mkdir -p build/deploy
+	{ echo "resources: [../../manifests/overlays/$(OVERLAY)]"; echo "images:"; for image in $(IMAGES); do \
+		echo "- {name: localhost/shunter-$$image, newName: '$(REGISTRY)/shunter-$$image'}"; \
+	done; } >build/deploy/kustomization.yaml
+	$(KUBECTL) apply --server-side --force-conflicts -k build/deploy
+
+undeploy: ## Remove the operator. CRDs, runtimes, jobs and claims stay
+	$(KUBECTL) delete --all-namespaces -l app.kubernetes.io/part-of=shunter \
+		deployments,serviceaccounts,configmaps,roles,rolebindings,clusterroles,clusterrolebindings
+
+tools: .tools/.installed $(if $(CI),node-packages)
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys, ensurepip; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "Shunter needs Python 3.11 or later with venv (on Debian: apt-get install python3-venv)."; \
+		echo "If yours is not $(PYTHON), name it: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(PIP) install --quiet $(TORCH_CPU_INDEX:%=--index-url %) $$(grep -o '^torch==[^ ]*' constraints.txt)
+	$(PIP) install --quiet --constraint constraints.txt --editable ".[dev]"
+	@touch $@
+
+.tools/.installed: hack/cluster/conda-packages.txt
+	@command -v micromamba >/dev/null || { \
+		echo "The tests need micromamba, to install Kubernetes and an S3 server from conda-forge."; \
+		echo "Get it from https://mamba.readthedocs.io, or with: brew install micromamba"; exit 1; }
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.tools" --override-channels \
+		--channel conda-forge --file $<
+	@touch $@

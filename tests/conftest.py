@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest_plugins = ["tests.support.s3", "tests.support.cluster", "tests.support.tiny"]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# No test may use the developer's cluster, credentials or cloud.
+for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_CA_BUNDLE"]:
+    del os.environ[name]
+os.environ.update(
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    HF_HUB_DISABLE_TELEMETRY="1",
+    KUBECONFIG="/no/kubeconfig",
+)
+
+
+@pytest.fixture(autouse=True)
+def shunter_home(tmp_path_factory, monkeypatch):
+    from shunter.backends.local.backend import LocalBackend
+
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("SHUNTER_HOME", str(home))
+    backend = LocalBackend()
+    yield home
+    for run in home.glob("runs/*"):
+        backend.stop(run.name)

@@ -1,0 +1,129 @@
+import lupa
+import pytest
+import yaml
+
+from shunter.api.version import VERSION
+from tests.support.builders import runtime, step, train_job
+from tests.support.cluster import NO_NODE, Namespace, Operator
+from tests.support.commands import ROOT, TOOLS, eventually, run
+
+
+def rendered(overlay):
+    text = run(TOOLS / "kubectl", "kustomize", overlay, check=True).stdout
+    return list(yaml.safe_load_all(text))
+
+
+def containers_in(value):
+    if isinstance(value, dict):
+        if "image" in value and "name" in value:
+            yield value
+        value = list(value.values())
+    for item in value if isinstance(value, list) else []:
+        yield from containers_in(item)
+
+
+@pytest.mark.parametrize("overlay", ["default", "one-namespace"])
+def test_an_overlay_reaches_every_image_and_each_container_has_limits(tmp_path, overlay):
+    (tmp_path / "repository").symlink_to(ROOT)
+    folder = ROOT / "manifests/overlays" / overlay
+    images = yaml.safe_load((folder / "kustomization.yaml").read_text())["images"]
+    assert {image["newTag"] for image in images} == {VERSION}
+    assert all(
+        image["name"].removeprefix("localhost/") in (ROOT / "docs/administration.md").read_text()
+        for image in images
+    )
+    moved = [{"name": image["name"], "newName": "mirror/x", "newTag": "t"} for image in images]
+    mine = {"resources": [f"repository/manifests/overlays/{overlay}"], "images": moved}
+    (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(mine))
+    objects = [item for item in rendered(tmp_path) if item["kind"] != "CustomResourceDefinition"]
+    containers = list(containers_in(objects))
+    assert (len(containers), {c["image"] for c in containers}) == (7, {"mirror/x:t"})
+    for side in ("requests", "limits"):
+        assert all(c["resources"][side].keys() == {"cpu", "memory"} for c in containers)
+
+
+def test_who_may_do_what(namespace, cluster):
+    def may(kubeconfig, *action):
+        return (
+            run(TOOLS / "kubectl", "--kubeconfig", kubeconfig, "auth", "can-i", *action).stdout
+            == "yes\n"
+        )
+
+    editor, viewer = namespace.user_kubeconfig("edit"), namespace.user_kubeconfig("view")
+    assert may(editor, "create", "trainjobs")
+    assert may(viewer, "list", "trainjobs")
+    assert may(viewer, "list", "clustertrainingruntimes")
+    assert not may(viewer, "create", "trainjobs")
+    assert not may(editor, "update", "trainjobs", "--subresource=status")
+    assert not may(cluster.kubeconfig_of("kubeflow-system", "shunter-operator"), "get", "secrets")
+
+
+def test_one_namespace_mode_needs_no_right_in_any_other(namespace, cluster, operator, tmp_path):
+    namespace.kubectl("create", "serviceaccount", "own")
+    account = f"--serviceaccount={namespace.name}:own"
+    namespace.kubectl("create", "rolebinding", "own", "--clusterrole=shunter-operator", account)
+    kubeconfig, other = cluster.kubeconfig_of(namespace.name, "own"), Namespace(cluster)
+    with operator.down():
+        own = Operator(kubeconfig, tmp_path / "log", "--namespace", namespace.name).start()
+        try:
+            for each in (other, namespace):
+                each.apply(runtime(step("node", pod=NO_NODE)), train_job())
+            namespace.finish("node")
+            namespace.wait(phase="Complete")
+            assert other.status() == {}
+            other.delete("TrainJob", "job")
+        finally:
+            own.stop()
+
+
+def test_a_standby_takes_over_from_a_leader_that_stops_or_dies(
+    namespace, cluster, operator, tmp_path
+):
+    kubeconfig = cluster.kubeconfig_of("kubeflow-system", "shunter-operator")
+    replicas = [
+        Operator(kubeconfig, tmp_path / n, "--lease-namespace=kubeflow-system") for n in "ab"
+    ]
+    first, second = replicas
+    with operator.down():
+        try:
+            first.start()
+            second.start(until="waiting")
+            namespace.apply(runtime(step("node", pod=NO_NODE)), train_job())
+            (pod,) = eventually(lambda: namespace.pods("node"))
+            assert "leading" not in second.log.read_text()
+            first.process.terminate()
+            assert first.process.wait(30) == 0
+            eventually(lambda: "ready" in second.log.read_text())
+            first.start(until="waiting")
+            second.stop()
+            namespace.finish("node")
+            namespace.wait(phase="Complete")
+            assert namespace.names("Pod") == [pod["metadata"]["name"]]
+        finally:
+            for replica in filter(lambda replica: replica.process, replicas):
+                replica.stop()
+
+
+def test_the_network_policies_are_valid(namespace):
+    for path in (ROOT / "manifests/extras").glob("network-*.yaml"):
+        namespace.kubectl("apply", "-f", path)
+    assert len(namespace.kubectl("get", "networkpolicies", "-o", "name").stdout.split()) == 3
+
+
+@pytest.mark.parametrize(
+    ("condition", "health"),
+    [
+        (None, "Progressing"),
+        ("Complete", "Healthy"),
+        ("Failed", "Degraded"),
+        ("Suspended", "Suspended"),
+    ],
+)
+def test_argo_cd_health(condition, health):
+    (script,) = yaml.safe_load((ROOT / "manifests/extras/argocd-health.yaml").read_text())[
+        "data"
+    ].values()
+    lua = lupa.LuaRuntime()
+    job = {"status": {"conditions": [{"type": condition, "status": "True"}]}} if condition else {}
+    lua.globals().obj = lua.table_from(job, recursive=True)
+    assert lua.execute(script)["status"] == health

@@ -1,0 +1,66 @@
+import re
+
+import pytest
+
+from shunter.api.errors import InvalidInput
+from shunter.api.settings import Settings, parse_settings
+from tests.support.commands import ROOT
+
+
+def test_the_later_entry_wins():
+    assert parse_settings(["epochs=1", "epochs = 3"]).epochs == 3
+
+
+def test_values_as_kubeflows_sdk_and_people_write_them():
+    settings = parse_settings(
+        [
+            "shuffle=False",
+            "dtype=BF16",
+            "optimizer.lr=1e-4",
+            "model.lora_attn_modules=['q_proj', output_proj]",
+            "model.apply_lora_to_mlp=false",
+            "model.use_dora=False",
+            "dataset.column_map={'input': 'q', output: 007}",
+            "dataset.new_system_prompt=a=b, c",
+        ]
+    )
+    assert (settings.shuffle, settings.dtype, settings.learning_rate) == (False, "bf16", 1e-4)
+    assert settings.lora_modules == ["o_proj", "q_proj"]
+    assert settings.column_map == {"input": "q", "output": "007"}
+    assert settings.new_system_prompt == "a=b, c"
+
+
+@pytest.mark.parametrize(
+    ("entry", "lora"),
+    [("epochs=1", False), ("model.use_dora=False", False), ("model.lora_rank=8", True)],
+)
+def test_any_lora_key_chooses_lora(entry, lora):
+    assert parse_settings([entry]).uses_lora is lora
+
+
+@pytest.mark.parametrize(
+    ("entries", "expected"),
+    [
+        ("epoch=2", 'unknown key "epoch"; did you mean "epochs"?'),
+        ("lr=2", 'did you mean "optimizer.lr"?'),
+        ("--epochs", "is not key=value"),
+        ("epochs=0", "epochs must be greater than or equal to 1"),
+        ("epochs=two", "epochs must be a valid integer"),
+        ("optimizer.lr=nan", "optimizer.lr must be a finite number"),
+        ("model.lora_dropout=1.5", "model.lora_dropout must be less than 1"),
+        ("model.lora_attn_modules=[qproj]", "must be 'q_proj'"),
+        ("model.lora_attn_modules=[] model.apply_lora_to_mlp=false", "is empty"),
+        ("dataset.column_map={", "must look like"),
+        ("model.quantize_base=True", "not available"),
+        ("parallel.tensor=2", "not available"),
+    ],
+)
+def test_bad_settings(entries, expected):
+    with pytest.raises(InvalidInput, match=re.escape(expected)):
+        parse_settings(entries.split())
+
+
+def test_every_key_is_in_the_manual():
+    manual = (ROOT / "docs/fine-tuning.md").read_text()
+    keys = [field.alias or name for name, field in Settings.model_fields.items()]
+    assert [key for key in keys if f"`{key}`" not in manual] == []

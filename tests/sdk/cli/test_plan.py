@@ -1,0 +1,55 @@
+import json
+import sys
+
+import pytest
+import yaml
+
+from tests.support.builders import train_job
+from tests.support.commands import ROOT, run, shunter, write_yaml
+
+
+@pytest.mark.parametrize(("form", "load"), [("json", json.loads), ("yaml", yaml.safe_load)])
+def test_a_list_of_every_object_without_secrets(tmp_path, form, load):
+    env = [
+        {"name": "ACCESS_TOKEN", "value": "abc"},
+        {"name": "HTTPS_PROXY", "value": "http://a:hunter2@p"},
+    ]
+    job = train_job(runtime="finetune", initializer={"model": {"env": env}})
+    printed = shunter("plan", write_yaml(tmp_path, job), "-o", form, check=True).stdout
+    kinds = [item["kind"] for item in load(printed)["items"]]
+    assert kinds == ["ConfigMap", "PersistentVolumeClaim", "Service", *["Job"] * 5]
+    assert "abc" not in printed.replace("abcdef", "")
+    assert "hunter2" not in printed
+
+
+def test_the_summary_resolves_a_relative_address():
+    summary = shunter("plan", ROOT / "examples/first-run/trainjob.yaml", check=True).stdout
+    assert f"fetch file://{ROOT}/examples/first-run/facts.jsonl" in summary
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (
+            ["plan", "job.yaml"],
+            'spec.runtimeRef.name: there is no runtime "finetun"; did you mean "finetune"?',
+        ),
+        (["run", "--local", "job.yaml"], 'did you mean "finetune"?'),
+        (["plan", "absent.yaml"], "absent.yaml: cannot be read"),
+        (["status", "absent"], 'there is no job "absent" on this machine'),
+        (["delete", "--local", ".."], 'there is no job ".."'),
+    ],
+)
+def test_refused_input_is_one_line_and_exit_status_2(tmp_path, arguments, expected):
+    write_yaml(tmp_path, train_job(runtime="finetun"))
+    done = shunter(*arguments, cwd=tmp_path)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert expected in done.stderr
+
+
+def test_the_sdk_and_the_command_load_nothing_heavy():
+    heavy = "{'torch', 'kopf', 'kubernetes', 'transformers'} & set(sys.modules)"
+    assert (
+        run(sys.executable, "-c", f"import sys, shunter.cli.app; print({heavy})").stdout
+        == "set()\n"
+    )

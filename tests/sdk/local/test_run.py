@@ -1,0 +1,149 @@
+import json
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from shunter.backends.local.mounts import rewrite_paths
+from shunter.backends.local.processes import marked_processes
+from tests.support.builders import runtime, step, train_job
+from tests.support.commands import BIN, eventually, shunter, write_yaml
+
+# One child leaves the session, as the workers of torchrun do.
+STUBBORN = "setsid sleep 600 & echo $! >> pids; echo $$$$ >> pids; sleep 600"
+
+
+def run_local(folder, *steps, flags=(), job=None, **jobset):
+    path = write_yaml(folder, job or train_job(), runtime(*steps, **jobset))
+    return shunter("run", "--local", path, *flags)
+
+
+def status():
+    return json.loads(shunter("status", "job", "-o", "json").stdout or "{}").get("status", {})
+
+
+def alive(folder):
+    pids = [int(pid) for pid in (folder / "pids").read_text().split()]
+    return [p for p in pids if psutil.pid_exists(p) and psutil.Process(p).status() != "zombie"]
+
+
+def start_stubborn(folder):
+    path = write_yaml(folder, train_job(trainer={"numNodes": 2}), runtime(step("node", STUBBORN)))
+    process = subprocess.Popen([BIN / "shunter", "run", "--local", path], stdout=subprocess.DEVNULL)
+    eventually(lambda: (folder / "pids").exists() and len(alive(folder)) == 4)
+    return process
+
+
+def test_steps_share_the_volume_in_order_and_the_results_are_delivered(tmp_path):
+    steps = [
+        step("dataset-initializer", "sleep 0.3; echo data > /workspace/a", claim=True),
+        step(
+            "model-initializer",
+            "echo model > $TARGET",
+            claim=True,
+            container={"env": [{"name": "TARGET", "value": "/workspace/b"}]},
+        ),
+        step(
+            "node",
+            "cd /workspace; mkdir output; cat a b > output/both; echo '[1/1 steps] fine'",
+            ["dataset-initializer", "model-initializer"],
+            claim=True,
+        ),
+    ]
+    done = run_local(tmp_path, *steps, flags=["--output", tmp_path / "out"])
+    assert done.returncode == 0, done.output
+    assert (tmp_path / "out/both").read_text() == "data\nmodel\n"
+    assert "node: [####################] 1/1 steps, fine" in done.stdout
+    assert done.stdout.endswith(f"The results are in {tmp_path / 'out'}\n")
+    assert shunter("list").stdout.splitlines()[1].split()[:3] == ["job", "test", "Complete"]
+    assert shunter("logs", "job").stdout == "[1/1 steps] fine\n"
+    assert shunter("delete", "job").returncode == 0
+    assert shunter("list", "--local").stdout == "No jobs on this machine\n"
+    assert (tmp_path / "out/both").exists()
+
+
+def test_a_failed_step_gives_its_own_error_and_ends_the_others(tmp_path):
+    failing = step("bad", "until [ -s pids ]; do sleep 0.1; done; echo the disk is odd; exit 3")
+    done = run_local(tmp_path, failing, step("other", STUBBORN), step("node", "touch ran", ["bad"]))
+    assert done.returncode == 1
+    assert "bad failed: exit code 3, after: the disk is odd" in status()["message"] in done.stderr
+    assert (alive(tmp_path), (tmp_path / "ran").exists()) == ([], False)
+    assert shunter("logs", "job").stdout == "the disk is odd\n"
+
+
+def test_a_program_that_is_not_here(tmp_path):
+    done = run_local(tmp_path, step("node", container={"command": ["no-such-program"]}))
+    assert (done.returncode, "Traceback" in done.output) == (1, False)
+    assert "No such file or directory: 'no-such-program'" in done.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_ctrl_c_leaves_no_process_behind(tmp_path, number):
+    process = start_stubborn(tmp_path)
+    process.send_signal(number)
+    process.send_signal(number)
+    assert (process.wait(60), alive(tmp_path)) == (128 + number, [])
+    assert (status()["phase"], status()["reason"]) == ("Failed", "Interrupted")
+
+
+def test_a_killed_runner_is_noticed_and_cleaned_up_after(tmp_path):
+    process = start_stubborn(tmp_path)
+    uid = json.loads(shunter("status", "job", "-o", "json").stdout)["metadata"]["uid"]
+    marked_processes(f"runner/{uid}", with_children=False)[0].kill()
+    assert (process.wait(60), alive(tmp_path)) == (1, [])
+
+
+def test_suspend_stops_the_processes_and_resume_starts_them(tmp_path):
+    process = start_stubborn(tmp_path)
+    shunter("suspend", "job", check=True)
+    eventually(lambda: not alive(tmp_path) and status()["phase"] == "Suspended")
+    shunter("resume", "job", check=True)
+    eventually(lambda: len(alive(tmp_path)) == 4)
+    shunter("delete", "job", check=True)
+    assert (process.wait(60) != 0, alive(tmp_path)) == (True, [])
+
+
+def test_nothing_is_overwritten_without_replace(tmp_path):
+    node = step(
+        "node", "mkdir -p /workspace/output/model; touch /workspace/output/summary.json", claim=True
+    )
+    output = ["--output", tmp_path / "out"]
+    assert run_local(tmp_path, node, flags=output).returncode == 0
+    assert 'a job "job" exists' in run_local(tmp_path, node).stderr
+    assert (
+        "out/model exists" in run_local(tmp_path, node, flags=output, job=train_job("new")).stderr
+    )
+    assert run_local(tmp_path, node, flags=[*output, "--replace"]).returncode == 0
+
+
+def test_a_restart_policy_and_init_containers(tmp_path):
+    first = {"initContainers": [{"name": "i", "command": ["sh", "-c", "echo x >> tries"]}]}
+    node = step("node", "test $(wc -l < tries) = 3", pod=first)
+    assert run_local(tmp_path, node, failurePolicy={"maxRestarts": 2}).returncode == 0
+    assert status()["restarts"] == 2
+
+
+def test_variables_are_resolved_as_in_a_pod(tmp_path, shunter_home):
+    (shunter_home / "secrets/s").mkdir(parents=True)
+    (shunter_home / "secrets/s/k").write_text("from a secret\n")
+    env = [
+        {"name": "A", "valueFrom": {"secretKeyRef": {"name": "s", "key": "k"}}},
+        {"name": "B", "value": "$(A); $(nope) $$(A) `id`"},
+    ]
+    command = ["printf", "%s|", "$(B)", "$(PET_NODE_RANK)", "$(PET_MASTER_ADDR)"]
+    run_local(tmp_path, job=train_job(trainer={"env": env, "command": command}))
+    assert shunter("logs", "job").stdout == "from a secret; $(nope) $(A) `id`|0|127.0.0.1|\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("/workspace", "/w"),
+        ("a=/workspace/x:/workspace/model/y", "a=/w/x:/m/y"),
+        ("file:///workspace/x", "file:///w/x"),
+        ("/workspaces /home/workspace ./workspace s3://workspace/x", None),
+    ],
+)
+def test_only_whole_paths_are_rewritten(text, expected):
+    assert rewrite_paths(text, {"/workspace": "/w", "/workspace/model": "/m"}) == (expected or text)

@@ -1,0 +1,108 @@
+import pytest
+
+from shunter.api.errors import InvalidInput
+from shunter.planning.initializer_claim import ExistingClaim, MissingClaim
+from tests.support.builders import (
+    chain,
+    claim,
+    container_of,
+    planned,
+    pod_of,
+    pod_patch,
+    runtime,
+    step,
+    train_job,
+)
+
+SHARED, SINGLE = ExistingClaim(["ReadWriteMany"], {}), ExistingClaim(["ReadWriteOnce"], {})
+KEPT = ExistingClaim(["ReadWriteMany"], {"shunter/kept": "true"})
+ALL = dict.fromkeys(["fsx", "initializer-job", "initializer"], SHARED)
+
+
+def finetune(**fields):
+    return train_job(runtime="finetune", **fields)
+
+
+@pytest.mark.parametrize(
+    "declared", [None, runtime(*chain(claim=True))], ids=["policy", "claimName"]
+)
+@pytest.mark.parametrize(
+    ("annotations", "existing", "name", "folder"),
+    [
+        ({"shunter/claim": "fsx"}, ALL, "fsx", "job-uid"),
+        ({}, ALL, "initializer-job", None),
+        ({}, {"initializer-job": KEPT}, "initializer-job", "job-uid"),
+        ({}, {"initializer": SHARED}, "initializer", "job-uid"),
+        ({}, {}, "initializer-job", None),
+    ],
+)
+def test_which_claim(declared, annotations, existing, name, folder):
+    plan = planned(finetune(annotations=annotations), declared, existing)
+    assert (plan.mounted_claims, bool(plan.claims)) == ({name}, not existing)
+    for each in plan.steps:
+        mounts = container_of(plan, each.name)["volumeMounts"]
+        assert [m.get("subPath") for m in mounts if m["name"] == "initializer"] == [folder]
+
+
+def test_a_recorded_choice_stands():
+    job = finetune() | {"status": {"claim": {"name": "initializer-job", "created": True}}}
+    assert planned(job, claims={"initializer": SHARED}).mounted_claims == {"initializer-job"}
+
+
+def test_a_named_claim_is_never_created():
+    with pytest.raises(MissingClaim):
+        planned(finetune(annotations={"shunter/claim": "fsx"}))
+
+
+def test_annotations_shape_our_claim_and_a_runtimes_are_defaults():
+    defaults = {"shunter/storage-class": "fast", "shunter/storage-size": "1Gi"}
+    job = train_job(annotations={"shunter/storage-size": "9Gi", "shunter/keep-claim": "True"})
+    (made,) = planned(job, runtime(*chain(claim=True), annotations=defaults)).claims
+    assert made["spec"]["storageClassName"] == "fast"
+    assert made["spec"]["resources"]["requests"] == {"storage": "9Gi"}
+    assert "ownerReferences" not in made["metadata"]
+
+
+def test_several_nodes_need_read_write_many():
+    plan = planned(finetune(trainer={"numNodes": 2}))
+    assert plan.claims[0]["spec"]["accessModes"] == ["ReadWriteMany"]
+    assert "affinity" not in pod_of(plan, "node")
+    with pytest.raises(InvalidInput, match="2 nodes need a ReadWriteMany claim"):
+        planned(finetune(trainer={"numNodes": 2}), claims={"initializer": SINGLE})
+
+
+def test_on_a_read_write_once_claim_the_cpu_steps_go_where_the_trainer_can():
+    trainer = {"resourcesPerNode": {"limits": {"nvidia.com/gpu": 1}}}
+    patch = pod_patch("node", nodeSelector={"pool": "gpu"})
+    plan = planned(finetune(trainer=trainer, runtimePatches=[patch]))
+    for each in plan.steps:
+        template = each.jobs[0]["spec"]["template"]
+        pod = template["spec"]
+        assert pod["nodeSelector"] == {"pool": "gpu"}
+        assert [toleration["key"] for toleration in pod["tolerations"]] == ["nvidia.com/gpu"]
+        (term,) = pod["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+        assert (
+            term["labelSelector"]["matchLabels"].items() <= template["metadata"]["labels"].items()
+        )
+
+
+def test_other_claims_are_mounted_as_written():
+    volumes = [{"name": "initializer", "persistentVolumeClaim": {"claimName": "mine"}}]
+    job = train_job(runtimePatches=[pod_patch("node", volumes=volumes)])
+    plan = planned(job, runtime(step("node", claim=True)))
+    assert (plan.claim, plan.claims, plan.mounted_claims) == (None, [], {"mine"})
+
+
+@pytest.mark.parametrize(("policy", "owned"), [("Delete", True), ("Retain", False)])
+def test_claim_templates(policy, owned):
+    node = step("node", container={"volumeMounts": [{"name": "scratch", "mountPath": "/s"}]})
+    policies = [{"templates": [claim("scratch")], "retentionPolicy": {"whenDeleted": policy}}]
+    plan = planned(train_job(), runtime(step("a"), node, volumeClaimPolicies=policies))
+    assert plan.mounted_claims == {plan.claims[0]["metadata"]["name"]} == {"scratch-job"}
+    assert ("ownerReferences" in plan.claims[0]["metadata"]) is owned
+    assert "volumes" not in pod_of(plan, "a")
+
+
+def test_a_template_that_nothing_mounts():
+    with pytest.raises(InvalidInput, match='no container mounts "x"'):
+        planned(train_job(), runtime(volumeClaimPolicies=[{"templates": [claim("x")]}]))

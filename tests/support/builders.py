@@ -1,0 +1,108 @@
+"""Small TrainJobs and runtimes, as a user would write them."""
+
+from shunter.api.catalogue import shipped_runtime
+from shunter.api.model import parse
+from shunter.api.names import ANCESTOR_LABEL, API_VERSION
+from shunter.api.runtime import Runtime
+from shunter.api.trainjob import TrainJob
+from shunter.planning.plan import plan
+
+WORKSPACE = {"name": "initializer", "mountPath": "/workspace"}
+INITIALIZER_CLAIM = {"name": "initializer", "persistentVolumeClaim": {"claimName": "initializer"}}
+
+
+def train_job(name="job", runtime="test", annotations=None, **spec):
+    reference = {"name": runtime}
+    if runtime == "test":
+        reference["kind"] = "TrainingRuntime"
+    return {
+        "apiVersion": API_VERSION,
+        "kind": "TrainJob",
+        "metadata": {"name": name, "annotations": annotations or {}},
+        "spec": {"runtimeRef": reference, **spec},
+    }
+
+
+def step(name, script="true", after=(), claim=False, pod=None, job=None, container=None, **fields):
+    """`after` holds names, or (name, status) pairs."""
+    role = {"node": "trainer"}.get(name, name)
+    main = {"name": name, "image": "localhost/busybox:test", "command": ["sh", "-c", script]}
+    spec = {"restartPolicy": "Never", "terminationGracePeriodSeconds": 1, "containers": [main]}
+    if claim:
+        main["volumeMounts"], spec["volumes"] = [WORKSPACE], [INITIALIZER_CLAIM]
+    main.update(container or {})
+    pairs = [(entry, "Complete") if isinstance(entry, str) else entry for entry in after]
+    return {
+        "name": name,
+        **({"dependsOn": [{"name": n, "status": s} for n, s in pairs]} if pairs else {}),
+        "template": {
+            "metadata": {"labels": {ANCESTOR_LABEL: role}},
+            "spec": {"backoffLimit": 0, **(job or {}), "template": {"spec": spec | (pod or {})}},
+        },
+        **fields,
+    }
+
+
+def runtime(*steps, name="test", policy=None, pod_group=None, annotations=None, **jobset):
+    spec = {
+        "mlPolicy": {"torch": {}} if policy is None else policy or None,
+        "podGroupPolicy": pod_group,
+        "template": {"spec": {"replicatedJobs": list(steps or [step("node")]), **jobset}},
+    }
+    return {
+        "apiVersion": API_VERSION,
+        "kind": "TrainingRuntime",
+        "metadata": {"name": name, "annotations": annotations or {}},
+        "spec": {key: value for key, value in spec.items() if value is not None},
+    }
+
+
+def chain(**options):
+    """Two initializers, and a trainer that waits for both."""
+    first = ["dataset-initializer", "model-initializer"]
+    return [*(step(name, **options) for name in first), step("node", after=first, **options)]
+
+
+def pod_patch(step_name, manager="example.com/test", **pod):
+    job = {"name": step_name, "template": {"spec": {"template": {"spec": pod}}}}
+    return {
+        "manager": manager,
+        "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": [job]}}},
+    }
+
+
+def claim(name, *modes, **spec):
+    return {
+        "apiVersion": "v1",
+        "kind": "PersistentVolumeClaim",
+        "metadata": {"name": name},
+        "spec": {
+            "accessModes": list(modes or ["ReadWriteMany"]),
+            "resources": {"requests": {"storage": "1Gi"}},
+            **spec,
+        },
+    }
+
+
+def planned(job, runtime_body=None, claims=None):
+    job["metadata"] |= {"uid": "uid", "creationTimestamp": "2026-01-01T00:00:00Z"}
+    name = job["spec"]["runtimeRef"]["name"]
+    chosen = parse(Runtime, runtime_body) if runtime_body else shipped_runtime(name)
+    return plan(parse(TrainJob, job), chosen or parse(Runtime, runtime()), claims)
+
+
+def job_of(plan, step_name):
+    return next(step for step in plan.steps if step.name == step_name).jobs[0]
+
+
+def pod_of(plan, step_name):
+    return job_of(plan, step_name)["spec"]["template"]["spec"]
+
+
+def container_of(plan, step_name):
+    return pod_of(plan, step_name)["containers"][0]
+
+
+def env_of(plan, step_name):
+    entries = container_of(plan, step_name).get("env", [])
+    return {entry["name"]: entry.get("value", entry.get("valueFrom")) for entry in entries}

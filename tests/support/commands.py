@@ -1,0 +1,74 @@
+"""Running Shunter's programs as a user does."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).parent.parent.parent
+TOOLS = ROOT / ".tools/bin"
+BIN = Path(sys.executable).parent
+
+
+def run(*command, env=None, check=False, **options):
+    done = subprocess.run(
+        [str(word) for word in command],
+        env=os.environ | {name: str(value) for name, value in (env or {}).items()},
+        capture_output=True,
+        text=True,
+        **options,
+    )
+    done.output = done.stdout + done.stderr
+    assert not check or done.returncode == 0, done.output
+    return done
+
+
+def shunter(*arguments, **options):
+    return run(BIN / "shunter", *arguments, **options)
+
+
+def write_yaml(folder, *documents):
+    path = folder / "job.yaml"
+    path.write_text(yaml.safe_dump_all(documents))
+    return path
+
+
+def read_metrics(results, key="loss"):
+    return [json.loads(line)[key] for line in (results / "metrics.jsonl").read_text().splitlines()]
+
+
+def eventually(probe, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (value := probe()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.1)
+    return value
+
+
+def free_ports(count):
+    """In a row, and below the range that outgoing connections use."""
+
+    def is_free(port):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                return False
+        return True
+
+    starts = range(10_000 + os.getpid() % 400 * 20, 20_000, count)
+    return next(
+        ports for start in starts if all(map(is_free, ports := range(start, start + count)))
+    )
+
+
+def unavailable(reason):
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)

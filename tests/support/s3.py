@@ -1,0 +1,90 @@
+"""A real S3 server on loopback."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+
+import boto3
+import pytest
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from tests.support.commands import TOOLS, eventually, free_ports
+
+KEY_ID, SECRET_KEY, BUCKET = "test-key-id", "test-secret-key", "training"
+
+
+@dataclass
+class S3Server:
+    port: int
+
+    @property
+    def endpoint(self):
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def env(self):
+        return {"ENDPOINT": self.endpoint, "ACCESS_KEY_ID": KEY_ID, "SECRET_ACCESS_KEY": SECRET_KEY}
+
+    def __post_init__(self):
+        self.client = boto3.client(
+            "s3",
+            endpoint_url=self.endpoint,
+            aws_access_key_id=KEY_ID,
+            aws_secret_access_key=SECRET_KEY,
+            region_name="us-east-1",
+            config=Config(retries={"total_max_attempts": 1}),
+        )
+
+    def put(self, key, content):
+        self.client.put_object(Bucket=BUCKET, Key=key, Body=content)
+        return f"s3://{BUCKET}/{key}"
+
+    def put_folder(self, prefix, folder):
+        for path in filter(lambda path: path.is_file(), folder.iterdir()):
+            self.put(f"{prefix}/{path.name}", path.read_bytes())
+        return f"s3://{BUCKET}/{prefix}"
+
+    def is_ready(self):
+        try:
+            if not self.client.list_buckets()["Buckets"]:
+                self.client.create_bucket(Bucket=BUCKET)
+            return self.put("ready", b"yes")
+        except (BotoCoreError, ClientError):
+            return False
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s3")
+    credentials = [{"accessKey": KEY_ID, "secretKey": SECRET_KEY}]
+    identity = {
+        "name": "test",
+        "credentials": credentials,
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [
+        f"{part}.port{grpc}"
+        for part in ("s3", "master", "volume", "filer")
+        for grpc in ("", ".grpc")
+    ]
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
+    command = [TOOLS / "weed", "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json"]
+    command += [
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-master.telemetry=false",
+        "-s3.port.iceberg=0",
+    ]
+    command += ["-master.volumeSizeLimitMB=256", "-volume.max=32", "-master.electionTimeout=1s"]
+    command += [f"-{name}={port}" for name, port in ports.items()]
+    with (folder / "weed.log").open("w") as log:
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+    try:
+        server = S3Server(ports["s3.port"])
+        eventually(server.is_ready)
+        yield server
+    finally:
+        process.kill()
+        process.wait()

@@ -1,0 +1,99 @@
+"""A real model, small enough to train in a test, and data for it. The data is model-written."""
+
+import json
+
+import pytest
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+# Answers differ a lot in length, so a mean of means would not match the mean over tokens.
+ROWS = [
+    {"instruction": f"Count to {n}.", "input": "", "output": " ".join(map(str, range(1, n + 1)))}
+    for n in (3, 17, 1, 9, 25, 2, 12, 6, 20, 4, 14)
+]
+
+
+def save_tokenizer(folder, template=CHATML):
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({piece: n for n, piece in enumerate(alphabet)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(["<|im_start|>", "<|im_end|>"])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>")
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return tokenizer
+
+
+def save_model(folder, family="llama", **changes):
+    """The vocabulary is odd, so that two ranks hold shards of unequal size."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    shape = {"vocab_size": 259, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+    shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+    shape |= {"max_position_embeddings": 512, "initializer_range": 0.2, "tie_word_embeddings": True}
+    shape |= {"pad_token_id": None, "bos_token_id": None, "eos_token_id": 257}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def save_rows(path, rows=ROWS):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def plain_loss(model, tokenizer, rows):
+    """transformers' own loss on a padded batch, with the prompts masked."""
+    import torch
+    from torch.nn.utils.rnn import pad_sequence
+
+    inputs, labels = [], []
+    for row in rows:
+        question = "\n\n".join(filter(None, [row["instruction"], row["input"]]))
+        turns = [{"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
+        turns.append({"role": "assistant", "content": row["output"]})
+        tokens = tokenizer.apply_chat_template(turns)["input_ids"]
+        inputs.append(torch.tensor(tokens))
+        labels.append(torch.tensor([-100] * len(prompt) + tokens[len(prompt) :]))
+    return model(
+        input_ids=pad_sequence(inputs, batch_first=True),
+        attention_mask=pad_sequence([torch.ones_like(t) for t in inputs], batch_first=True),
+        labels=pad_sequence(labels, batch_first=True, padding_value=-100),
+    ).loss
+
+
+def assert_adapter_matches_model(base, results):
+    import torch
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    tokens = torch.arange(5, 45)[None]
+    with torch.no_grad():
+        merged, report = AutoModelForCausalLM.from_pretrained(
+            results / "model", output_loading_info=True
+        )
+        original = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        before = original(tokens).logits
+        adapted = PeftModel.from_pretrained(original, results / "adapter")(tokens).logits
+        after = merged(tokens).logits
+    gap, change = (after - adapted).abs().max().item(), (after - before).abs().max().item()
+    assert not any(report.values())
+    assert gap < 1e-3
+    assert change > 0.1
+    return gap, change
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("tiny-model"))
