@@ -90,7 +90,7 @@ class ApiServer:
         try:
             return await self.request("GET", path)
         except ApiError as error:
-            if error.code in (400, 404):  # 400: nothing can have such a name
+            if error.code == 404:
                 return None
             raise
 

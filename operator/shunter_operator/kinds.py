@@ -1,12 +1,12 @@
 """The kinds of object that the operator watches, and what it keeps of each."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote
 
 from shunter.api.model import Manifest
-from shunter.api.names import API_VERSION, TRAINJOB_LABEL
+from shunter.api.names import API_VERSION, OBJECT_NAME, TRAINJOB_LABEL
 from shunter.lifecycle import projections
 
 # The Warning events that explain why a Job has no pods, a pod does not start or a claim is unbound.
@@ -38,9 +38,14 @@ class Kind:
     def path(self, namespace: str | None, name: str = "") -> str:
         root = "/api" if self.api_version == "v1" else "/apis"
         scope = f"/namespaces/{namespace}" if namespace and self.namespaced else ""
-        # Dots too: a name such as ".." comes from a TrainJob, and must stay a name.
-        last = f"/{quote(name, safe='').replace('.', '%2E')}" if name else ""
-        return f"{root}/{self.api_version}{scope}/{self.plural}{last}"
+        if name and not is_object_name(name):
+            raise ValueError(f"{name!r} would lead out of the namespace's path")
+        return f"{root}/{self.api_version}{scope}/{self.plural}/{name}".removesuffix("/")
+
+
+def is_object_name(name: str) -> bool:
+    """Escaping is not enough: the API server resolves a %2F and a .. in a path."""
+    return bool(re.fullmatch(OBJECT_NAME, name))
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from shunter.lifecycle.reconcile import claims_to_read
 from shunter.planning.snapshot import snapshot_name
 from shunter_operator.api_server import TROUBLE, ApiServer
 from shunter_operator.cache import Address, Cache, JobKey, Lookup
-from shunter_operator.kinds import BY_NAME, CLAIM, JOB, POD, SERVICE, SNAPSHOT, Kind
+from shunter_operator.kinds import BY_NAME, CLAIM, JOB, POD, SERVICE, SNAPSHOT, Kind, is_object_name
 
 _LOG_SECONDS = 5
 
@@ -25,6 +25,8 @@ class Observer:
         """Reads, from the API server, what a job without a snapshot is about to be bound to."""
         reference = body["spec"]["runtimeRef"]
         kind = BY_NAME[reference["kind"]]
+        if not is_object_name(reference["name"]):
+            return None
         self._cache.read(
             Address(kind, key.namespace if kind.namespaced else "", reference["name"]), key
         )

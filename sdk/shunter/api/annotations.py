@@ -7,6 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from shunter.api.errors import InvalidInput, Unsupported, suggestion
 from shunter.api.model import parse
+from shunter.api.names import OBJECT_NAME
 from shunter.api.quantity import amount
 
 PREFIX = "shunter/"
@@ -18,7 +19,6 @@ _RESERVED = (
     "max-restarts",
     "stall-timeout",
 )
-_OBJECT_NAME = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
 
 
 def _positive(size: str) -> str:
@@ -30,8 +30,8 @@ def _positive(size: str) -> str:
 class Annotations(BaseModel):
     model_config = ConfigDict(alias_generator=lambda name: PREFIX + name.replace("_", "-"))
 
-    claim: str | None = Field(None, pattern=_OBJECT_NAME, max_length=253)
-    storage_class: str | None = Field(None, pattern=f"^$|{_OBJECT_NAME}", max_length=253)
+    claim: str | None = Field(None, pattern=OBJECT_NAME, max_length=253)
+    storage_class: str | None = Field(None, pattern=f"^$|{OBJECT_NAME}", max_length=253)
     storage_size: Annotated[str, AfterValidator(_positive)] | None = None
     keep_claim: bool | None = None
 

@@ -19,6 +19,7 @@ POD_INDEX_LABEL = "batch.kubernetes.io/job-completion-index"
 # On everything that Shunter makes, so that watches can leave out a real JobSet's children.
 TRAINJOB_LABEL = "shunter/trainjob"
 
+OBJECT_NAME = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
 TRAINER_CONTAINER = "node"
 INITIALIZER_VOLUME = "initializer"
 MASTER_PORT = 29500

@@ -45,11 +45,11 @@ def job_state(body: Manifest) -> JobState:
 def pod_state(body: Manifest) -> PodState:
     labels, status = _labels(body), body.get("status", {})
     containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
-    causes = [
-        status,
+    waits = [
         *(c for c in status.get("conditions", []) if c["type"] == "PodScheduled"),
         *(container.get("state", {}).get("waiting", {}) for container in containers),
     ]
+    causes = [status] if status.get("phase") == "Failed" else waits
     cause: Manifest = next((cause for cause in causes if cause.get("reason")), {})
     return PodState(
         **_identity(body),
