@@ -5,6 +5,8 @@ TORCH_CPU_INDEX ?=
 REGISTRY ?= localhost
 OVERLAY ?= default
 BUILDER ?= docker
+# For `make acceptance`: the Self-Instruct seed tasks, in Alpaca format.
+export SEED_TASKS ?= ../shared/data/self_instruct_seed.alpaca.json
 
 VERSION := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' sdk/shunter/api/version.py)
 BIN := .venv/bin
@@ -67,7 +69,7 @@ wheel: install
 	rm -f build/wheels/shunter-*.whl
 	$(BIN)/python -m build --wheel --no-isolation --outdir build/wheels
 
-images: wheel $(IMAGES:%=image-%) ## Build the images as REGISTRY/shunter-NAME:VERSION
+images: $(IMAGES:%=image-%) ## Build the images as REGISTRY/shunter-NAME:VERSION
 
 image-%: wheel
 	$(BUILDER) build $(BUILD_FLAGS) -f images/$(*:-cpu=).Dockerfile --build-arg LOCK=$* \

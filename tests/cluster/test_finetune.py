@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 import shunter
 from shunter.options import TrainerArgs
-from tests.support.cluster_finetune import ARGS, local_losses, s3_job, s3_secret
+from tests.support.cluster_finetune import ARGS, local_losses, s3_job, s3_secret, upload
 from tests.support.commands import eventually, read_metrics
 from tests.support.s3 import KEY_ID, SECRET_KEY
 from tests.support.tiny import save_rows
@@ -13,11 +13,7 @@ from tests.support.tiny import save_rows
 
 @pytest.fixture(scope="module")
 def sources(s3, tiny_model, tmp_path_factory):
-    rows = save_rows(tmp_path_factory.mktemp("data") / "rows.jsonl")
-    return {
-        "model": s3.put_folder("tiny", tiny_model),
-        "dataset": s3.put("rows.jsonl", rows.read_bytes()),
-    }
+    return upload(s3, tiny_model, save_rows(tmp_path_factory.mktemp("data") / "rows.jsonl"))
 
 
 @pytest.fixture(scope="module")
@@ -31,7 +27,7 @@ def test_kubectl_apply_on_two_nodes_equals_one_local_process(
     namespace, cluster, s3, sources, expected
 ):
     namespace.restrict()
-    namespace.apply(s3_secret(cluster, s3), s3_job(sources, ARGS, numNodes=2))
+    namespace.apply(s3_secret(cluster, s3), s3_job(sources, ARGS, nodes=2))
     namespace.wait(phase="Complete", seconds=300)
     results = namespace.volume("initializer-job") / "output"
     assert read_metrics(results) == expected

@@ -1,16 +1,26 @@
 """The two-node fine-tuning job that several tests run."""
 
-from tests.support.builders import train_job
-from tests.support.commands import read_metrics, shunter, write_yaml
+import yaml
+
+from tests.support.commands import ROOT, read_metrics, shunter, write_yaml
 
 ARGS = ["max_steps=10", "global_batch_size=5", "batch_size=2", "optimizer.lr=1e-3"]
 
 
-def s3_job(sources, args, **trainer):
-    initializer = {
-        kind: {"storageUri": uri, "secretRef": {"name": "s3"}} for kind, uri in sources.items()
+def upload(s3, model, data):
+    return {
+        "model": s3.put_folder(model.name, model),
+        "dataset": s3.put(data.name, data.read_bytes()),
     }
-    return train_job(runtime="finetune", initializer=initializer, trainer={"args": args, **trainer})
+
+
+def s3_job(sources, args, nodes):
+    job = yaml.safe_load((ROOT / "examples/two-nodes.yaml").read_text())
+    job["metadata"]["name"] = "job"
+    job["spec"]["trainer"] = {"args": args, "numNodes": nodes}
+    for kind, address in sources.items():
+        job["spec"]["initializer"][kind]["storageUri"] = address
+    return job
 
 
 def s3_secret(cluster, s3):
@@ -19,7 +29,7 @@ def s3_secret(cluster, s3):
 
 
 def local_losses(folder, s3, sources, args):
-    path = write_yaml(folder, s3_job(sources, args))
+    path = write_yaml(folder, s3_job(sources, args, nodes=1))
     env = s3.env | {"SHUNTER_HOME": folder / "home"}
     shunter("run", "--local", path, "--output", folder / "out", env=env, check=True)
     return read_metrics(folder / "out")
