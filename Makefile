@@ -12,6 +12,7 @@ VERSION := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' sdk/shunter/api/version.p
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 KUBECTL := PATH="$$PATH:$(CURDIR)/.tools/bin" kubectl
+CRDS := $(foreach kind,trainjobs trainingruntimes clustertrainingruntimes,crd/$(kind).trainer.kubeflow.org)
 IMAGES := operator initializer trainer trainer-cpu
 
 .DEFAULT_GOAL := help
@@ -53,7 +54,7 @@ cluster-up: install tools ## Start a test cluster with Shunter's CRDs and runtim
 	@hack/cluster/cluster.sh up .cluster
 	@export KUBECONFIG=.cluster/admin.kubeconfig; \
 	$(KUBECTL) apply --server-side -k manifests/crds >/dev/null && \
-	$(KUBECTL) wait --for condition=Established crd --all >/dev/null && \
+	$(KUBECTL) wait --for condition=Established $(CRDS) >/dev/null && \
 	$(KUBECTL) apply --server-side -k runtimes/generated >/dev/null
 	@echo "Then start the operator: $(BIN)/shunter-operator"
 
@@ -82,7 +83,7 @@ push: ## Push them
 # kubectl looks up every kind before it applies anything, so the CRDs must go first.
 deploy: ## Install OVERLAY on the current cluster, with the images of REGISTRY
 	$(KUBECTL) apply --server-side --force-conflicts -k manifests/crds
-	$(KUBECTL) wait --for condition=Established -k manifests/crds
+	$(KUBECTL) wait --for condition=Established $(CRDS)
 	mkdir -p build/deploy
 	{ echo "resources: [../../manifests/overlays/$(OVERLAY)]"; echo "images:"; for image in $(IMAGES); do \
 		echo "- {name: localhost/shunter-$$image, newName: '$(REGISTRY)/shunter-$$image'}"; \

@@ -60,10 +60,9 @@ def archives(tmp_path_factory):
         cwd=ROOT,
         check=True,
     )
-    # The CUDA image would be gigabytes, so the CPU one takes its name too.
-    for name, image in {**dict(zip(IMAGES, IMAGES, strict=True)), "trainer": "trainer-cpu"}.items():
-        target = f"docker-archive:{work}/{name}.tar:{REGISTRY}/shunter-{name}:{VERSION}"
-        run(*buildah, "push", f"{REGISTRY}/shunter-{image}:{VERSION}", target, check=True)
+    for image in IMAGES:
+        name = f"{REGISTRY}/shunter-{image}:{VERSION}"
+        run(*buildah, "push", name, f"docker-archive:{work}/{image}.tar:{name}", check=True)
     yield sorted(work.glob("*.tar"))
     shutil.rmtree(work)
 
@@ -85,6 +84,7 @@ def test_the_deployment_completes_a_job_while_it_is_replaced(archives, s3, tiny_
         namespace.restrict()
         sources = upload(s3, tiny_model, save_rows(tmp_path / "rows.jsonl"))
         job = s3_job(sources, [*ARGS, "model.lora_rank=4", "max_steps=400"], nodes=2)
+        job["spec"]["trainer"]["image"] = f"{REGISTRY}/shunter-trainer-cpu:{VERSION}"
         namespace.apply(s3_secret(cluster, s3), job)
         namespace.wait(phase="Training", reason="StepRunning", seconds=300)
         trainers = {pod["metadata"]["uid"] for pod in namespace.pods("node")}

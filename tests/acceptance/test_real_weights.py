@@ -60,9 +60,7 @@ def test_an_epoch_of_the_seed_tasks(tmp_path, seed_tasks, base):
             for folder in (base, results / "model")
         )
     gap, change = assert_adapter_matches_model(base, results)
-    print(
-        f"step 1: {losses[0]:.7f}, transformers: {before:.7f}, the same rows afterwards: {after:.4f}"
-    )
+    print(f"step 1: {losses[0]:.7f}, transformers: {before:.7f}, after training: {after:.4f}")
     print(f"first 5 steps: {mean(losses[:5]):.4f}, last 5: {mean(losses[-5:]):.4f}")
     print(f"logits: adapter to model {gap:.1e}, model to base {change:.2f}")
     print(f"{summary['tokens_seen'] / summary['seconds']:.0f} tokens/s")
@@ -81,7 +79,6 @@ def test_two_nodes_equal_one_local_process(
     namespace.apply(s3_secret(cluster, s3), s3_job(sources, args, nodes=2))
     namespace.wait(phase="Complete", seconds=900)
     losses = read_metrics(namespace.volume("initializer-job") / "output")
-    print(
-        f"\nlargest difference: {max(abs(a - b) for a, b in zip(losses, expected, strict=True)):.1e}"
-    )
+    largest = max(abs(ours - local) for ours, local in zip(losses, expected, strict=True))
+    print(f"\nlargest difference: {largest:.1e}")
     assert (len(losses), losses) == (10, pytest.approx(expected, abs=1e-4))
