@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from shunter.api.errors import InvalidInput
 from shunter.api.log_lines import ERROR_PREFIX, Progress
-from shunter.api.secrecy import is_secret_name, redact_text
+from shunter.api.secrecy import redact_text, secret_values
 
 log = logging.getLogger("shunter")
 
@@ -24,8 +24,7 @@ class StepError(Exception):
 
 class _Redacting(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        secrets = [value for name, value in os.environ.items() if is_secret_name(name)]
-        return redact_text(super().format(record), secrets)
+        return redact_text(super().format(record), secret_values(os.environ))
 
 
 def run_step(work: Callable[[], None], log_file: Path | None = None) -> NoReturn:

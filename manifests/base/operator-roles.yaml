@@ -15,8 +15,12 @@ rules:
     resources: [jobs]
     verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
-    resources: [services, persistentvolumeclaims]
+    resources: [services]
     verbs: [get, list, watch, create, delete]
+  # patch lets go of a claim when shunter/keep-claim is added to its job.
+  - apiGroups: [""]
+    resources: [persistentvolumeclaims]
+    verbs: [get, list, watch, create, patch, delete]
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, watch, create]

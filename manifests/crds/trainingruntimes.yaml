@@ -376,10 +376,45 @@ spec:
                                               items:
                                                 type: object
                                                 x-kubernetes-preserve-unknown-fields: true
+                                                properties:
+                                                  key:
+                                                    type: string
                                               type: array
                                             affinity:
                                               type: object
                                               x-kubernetes-preserve-unknown-fields: true
+                                              properties:
+                                                nodeAffinity:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                podAffinity:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    requiredDuringSchedulingIgnoredDuringExecution:
+                                                      items:
+                                                        type: object
+                                                        x-kubernetes-preserve-unknown-fields: true
+                                                      type: array
+                                                    preferredDuringSchedulingIgnoredDuringExecution:
+                                                      items:
+                                                        type: object
+                                                        x-kubernetes-preserve-unknown-fields: true
+                                                      type: array
+                                                podAntiAffinity:
+                                                  type: object
+                                                  x-kubernetes-preserve-unknown-fields: true
+                                                  properties:
+                                                    requiredDuringSchedulingIgnoredDuringExecution:
+                                                      items:
+                                                        type: object
+                                                        x-kubernetes-preserve-unknown-fields: true
+                                                      type: array
+                                                    preferredDuringSchedulingIgnoredDuringExecution:
+                                                      items:
+                                                        type: object
+                                                        x-kubernetes-preserve-unknown-fields: true
+                                                      type: array
                                             securityContext:
                                               type: object
                                               x-kubernetes-preserve-unknown-fields: true

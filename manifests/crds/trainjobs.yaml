@@ -340,10 +340,45 @@ spec:
                                                       affinity:
                                                         type: object
                                                         x-kubernetes-preserve-unknown-fields: true
+                                                        properties:
+                                                          nodeAffinity:
+                                                            type: object
+                                                            x-kubernetes-preserve-unknown-fields: true
+                                                          podAffinity:
+                                                            type: object
+                                                            x-kubernetes-preserve-unknown-fields: true
+                                                            properties:
+                                                              requiredDuringSchedulingIgnoredDuringExecution:
+                                                                items:
+                                                                  type: object
+                                                                  x-kubernetes-preserve-unknown-fields: true
+                                                                type: array
+                                                              preferredDuringSchedulingIgnoredDuringExecution:
+                                                                items:
+                                                                  type: object
+                                                                  x-kubernetes-preserve-unknown-fields: true
+                                                                type: array
+                                                          podAntiAffinity:
+                                                            type: object
+                                                            x-kubernetes-preserve-unknown-fields: true
+                                                            properties:
+                                                              requiredDuringSchedulingIgnoredDuringExecution:
+                                                                items:
+                                                                  type: object
+                                                                  x-kubernetes-preserve-unknown-fields: true
+                                                                type: array
+                                                              preferredDuringSchedulingIgnoredDuringExecution:
+                                                                items:
+                                                                  type: object
+                                                                  x-kubernetes-preserve-unknown-fields: true
+                                                                type: array
                                                       tolerations:
                                                         items:
                                                           type: object
                                                           x-kubernetes-preserve-unknown-fields: true
+                                                          properties:
+                                                            key:
+                                                              type: string
                                                         maxItems: 128
                                                         type: array
                                                       schedulingGates:
@@ -559,6 +594,9 @@ spec:
                       items:
                         type: object
                         x-kubernetes-preserve-unknown-fields: true
+                        properties:
+                          key:
+                            type: string
                       type: array
                     schedulingGates:
                       items:
@@ -716,10 +754,45 @@ spec:
                         affinity:
                           type: object
                           x-kubernetes-preserve-unknown-fields: true
+                          properties:
+                            nodeAffinity:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            podAffinity:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                requiredDuringSchedulingIgnoredDuringExecution:
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                preferredDuringSchedulingIgnoredDuringExecution:
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                            podAntiAffinity:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                requiredDuringSchedulingIgnoredDuringExecution:
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                preferredDuringSchedulingIgnoredDuringExecution:
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
                         tolerations:
                           items:
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
+                            properties:
+                              key:
+                                type: string
                           type: array
                         schedulingGates:
                           items:

@@ -61,12 +61,13 @@ class Cache:
         self._groups: Index[tuple[Kind, str, str], Address] = Index()
         self._readers: Index[Address, JobKey] = Index()
         self._read_by: Index[JobKey, Address] = Index()
-        self._deleted: OrderedDict[str, None] = OrderedDict()
+        self._deleted: OrderedDict[str, int] = OrderedDict()
 
     def put(self, kind: Kind, body: Manifest) -> None:
         address, metadata = _address(kind, body), body["metadata"]
         version, old = int(metadata["resourceVersion"]), self._entries.get(address)
-        if metadata["uid"] in self._deleted or (old and old.version >= version):
+        # By version, since an object that only lost our label also leaves the watch as deleted.
+        if version < self._deleted.get(metadata["uid"], 0) or (old and old.version >= version):
             return
         if (state := kind.project(body)) is None:
             return
@@ -82,7 +83,7 @@ class Cache:
         address, uid = _address(kind, body), body["metadata"]["uid"]
         if (entry := self._entries.get(address)) and entry.uid == uid:
             self.evict(address)
-        self._deleted[uid] = None
+        self._deleted[uid] = int(body["metadata"]["resourceVersion"])
         if len(self._deleted) > _REMEMBERED_DELETIONS:
             self._deleted.popitem(last=False)
 

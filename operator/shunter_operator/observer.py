@@ -37,9 +37,10 @@ class Observer:
         return runtime
 
     async def refresh(self, address: Address) -> None:
+        known = self._cache.entry(address)
         if body := await self._api.find(address.kind.path(address.namespace, address.name)):
             self._cache.put(address.kind, body)
-        else:
+        elif self._cache.entry(address) is known:  # else a watch has brought a newer one meanwhile
             self._cache.evict(address)
 
     async def observe(

@@ -5,16 +5,18 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 
 from shunter.api.model import Manifest
 from shunter.api.status import Reason, TrainJobStatus
 from shunter.lifecycle.announcements import announcements
-from shunter.lifecycle.decision import Action, Apply, Create, Decision
+from shunter.lifecycle.decision import Action, Apply, Create, Decision, changed
 from shunter.lifecycle.observed import Refusal
 from shunter.lifecycle.reconcile import is_ours, reconcile
+from shunter.planning.snapshot import snapshot_name
 from shunter_operator.api_server import ApiError, ApiServer
 from shunter_operator.cache import Address, Cache, JobKey
-from shunter_operator.kinds import BY_NAME, TRAINJOB
+from shunter_operator.kinds import BY_NAME, SNAPSHOT, TRAINJOB
 from shunter_operator.observer import Observer
 from shunter_operator.watches import Watches
 from shunter_operator.writer import Writer
@@ -73,11 +75,26 @@ class Reconciler:
             for address in setbacks.strangers:
                 await self._observer.refresh(address)
             setbacks.next_poll = None
-        observed = await self._observer.observe(key, body, setbacks.strangers, setbacks.refusal)
-        runtime = None
-        if not observed.status.ending and not observed.snapshot:
+        observe = partial(self._observer.observe, key, body, setbacks.strangers, setbacks.refusal)
+        observed, runtime = await observe(), None
+        status = observed.status
+        if not status.ending and any(job.failure for job in observed.jobs.values()):
+            await self._watches.list_children(key)  # the failed pod's own event may be yet to come
+            observed = await observe()
+        if not status.ending and not observed.snapshot and status.jobs_status:
+            # One that Kubeflow made lacks the label that we watch.
+            await self._observer.refresh(Address(SNAPSHOT, key.namespace, snapshot_name(key.name)))
+            observed = await observe()
+        if not status.ending and not observed.snapshot:
             runtime = await self._observer.live_runtime(key, body)
-        return observed.status, reconcile(body, runtime, observed, datetime.now(UTC))
+        try:
+            return status, reconcile(body, runtime, observed, datetime.now(UTC))
+        except Exception as error:
+            message = f"the operator failed on this job ({type(error).__name__}); see its log"
+            stuck = changed(status, reason=Reason.OPERATOR_ERROR.value, message=message)
+            if stuck != status and not status.ending:
+                await self._record(key, body, status, stuck)
+            raise
 
     async def _record(
         self, key: JobKey, body: Manifest, before: TrainJobStatus, status: TrainJobStatus
@@ -104,7 +121,7 @@ class Reconciler:
             try:
                 await self._writer.act(body, action)
             except ApiError as error:
-                if isinstance(action, Create | Apply) and error.code in (400, 403, 404, 413, 422):
+                if isinstance(action, Create | Apply) and error.code not in (409, 429):
                     refusal, delay = _refusal(action.manifest, error), _POLL_SECONDS
                 elif error.code in (404, 409):
                     await self._catch_up(key, action, setbacks)
@@ -128,6 +145,6 @@ class Reconciler:
 
 def _refusal(manifest: Manifest, error: ApiError) -> Refusal:
     message = f'cannot create {manifest["kind"]} "{manifest["metadata"]["name"]}": {error}'
-    # A quota or a policy may change. A manifest that does not validate never will.
-    by_policy = error.code in (403, 404) or "denied" in str(error)
-    return Refusal(message=message, permanent=not by_policy)
+    # A quota, a policy or a webhook's outage may pass. A manifest that is not valid stays so.
+    invalid = error.code in (400, 413, 422) and "denied" not in str(error)
+    return Refusal(message=message, permanent=invalid)

@@ -7,10 +7,19 @@ from shunter.api.model import Manifest
 from shunter.api.names import API_VERSION
 from shunter.api.status import TrainJobStatus, timestamp
 from shunter.lifecycle.announcements import Announcement
-from shunter.lifecycle.decision import Action, Apply, Create, Delete, SetProcessCount, SuspendJob
+from shunter.lifecycle.decision import (
+    Action,
+    Apply,
+    Create,
+    Delete,
+    KeepClaim,
+    SetProcessCount,
+    SuspendJob,
+)
+from shunter.planning.initializer_claim import KEPT_LABEL
 from shunter_operator.api_server import TROUBLE, ApiError, ApiServer
 from shunter_operator.cache import Cache
-from shunter_operator.kinds import BY_NAME, EVENT, JOB, TRAINJOB, Kind
+from shunter_operator.kinds import BY_NAME, CLAIM, EVENT, JOB, TRAINJOB, Kind
 
 _MANAGER = "shunter"
 
@@ -61,6 +70,10 @@ class Writer:
             case SuspendJob(name, uid):
                 changes = {"metadata": {"uid": uid}, "spec": {"suspend": True}}
                 self._cache.put(JOB, await self._api.patch(JOB.path(namespace, name), changes))
+            case KeepClaim(name, uid):
+                kept = {"uid": uid, "ownerReferences": None, "labels": {KEPT_LABEL: "true"}}
+                claim = await self._api.patch(CLAIM.path(namespace, name), {"metadata": kept})
+                self._cache.put(CLAIM, claim)
             case SetProcessCount(count):
                 guard = {"uid": job["metadata"]["uid"]}
                 path = TRAINJOB.path(namespace, job["metadata"]["name"])

@@ -5,6 +5,7 @@ metadata:
   name: finetune
   labels:
     trainer.kubeflow.org/framework: transformers
+    shunter/default-resources: "true"
 spec:
   mlPolicy:
     numNodes: 1

@@ -5,6 +5,7 @@ metadata:
   name: torch-distributed
   labels:
     trainer.kubeflow.org/framework: torch
+    shunter/default-resources: "true"
 spec:
   mlPolicy:
     numNodes: 1

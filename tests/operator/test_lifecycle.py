@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.builders import chain, claim, pod_patch, runtime, step, train_job
 from tests.support.cluster import NO_NODE
-from tests.support.commands import eventually
+from tests.support.commands import eventually, free_ports
 
 INITIALIZERS = ["job-dataset-initializer-0", "job-model-initializer-0"]
 
@@ -269,3 +269,56 @@ def test_what_kubeflow_left_behind_is_tidied(namespace):
     namespace.apply(recipe, train_job(trainer=trainer))
     eventually(lambda: namespace.get("TrainJob", "job")["spec"]["trainer"]["numProcPerNode"] == 3)
     eventually(lambda: "finalizers" not in namespace.get("TrainingRuntime", "test")["metadata"])
+
+
+def test_annotating_a_started_job(namespace):
+    namespace.apply(runtime(idle(claim=True)), train_job())
+    eventually(lambda: namespace.pods("node"))
+    namespace.kubectl("annotate", "trainjob", "job", "shunter/keepclaim=true")
+    eventually(lambda: 'did you mean "shunter/keep-claim"' in namespace.status()["message"])
+    namespace.finish("node")
+    namespace.wait(phase="Complete")
+    namespace.kubectl("annotate", "trainjob", "job", "shunter/keep-claim=true")
+    eventually(
+        lambda: (
+            "ownerReferences"
+            not in namespace.get("PersistentVolumeClaim", "initializer-job")["metadata"]
+        )
+    )
+
+
+def test_a_snapshot_without_our_label_still_counts(namespace, operator):
+    namespace.apply(runtime(idle("a"), idle(after=["a"])), train_job())
+    eventually(lambda: namespace.pods("a"))
+    with operator.down():
+        namespace.kubectl("label", "configmap", "job-runtime-snapshot", "shunter/trainjob-")
+        namespace.delete("TrainingRuntime", "test")
+    namespace.finish("a")
+    namespace.finish("node")
+    namespace.wait(phase="Complete")
+
+
+def test_a_webhook_that_is_down_reaches_the_status(namespace, cluster):
+    hook = {
+        "name": "down.example.com",
+        "clientConfig": {"url": f"https://127.0.0.1:{free_ports(1)[0]}"},
+        "rules": [
+            {
+                "apiGroups": ["batch"],
+                "apiVersions": ["v1"],
+                "resources": ["jobs"],
+                "operations": ["CREATE"],
+            }
+        ],
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": namespace.name}},
+        "sideEffects": "None",
+        "admissionReviewVersions": ["v1"],
+    }
+    path = "/apis/admissionregistration.k8s.io/v1/validatingwebhookconfigurations"
+    cluster.api.request("POST", path, {"metadata": {"name": namespace.name}, "webhooks": [hook]})
+    probe = ["create", "job", "probe", "--image=x", "--dry-run=server"]
+    eventually(lambda: namespace.kubectl(*probe, check=False).returncode)
+    namespace.apply(runtime(idle()), train_job())
+    assert "down.example.com" in namespace.wait(reason="TrainJobResourcesCreationFailed")["message"]
+    cluster.api.request("DELETE", f"{path}/{namespace.name}")
+    eventually(lambda: namespace.pods("node"))

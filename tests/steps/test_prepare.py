@@ -136,6 +136,8 @@ BAD = {
     "no-question": ('{"instruction": "", "output": "a"}', "has no question"),
     "columns": ('{"q": "a", "r": "b"}', "has the columns q, r"),
     "role": ('{"messages": [{"role": "bot"}]}', 'message 1: "role" must be one of'),
+    "history": ('{"instruction": "a", "output": "b", "history": [["c", "d"]]}', "not supported"),
+    "no-content": ('{"messages": [{"role": "user", "text": "a"}]}', "has no question"),
     "nested": ('{"instruction": "a", "output": {"b": 1}}', '"output" must be text'),
     "syntax": (LINES + '{"instruction": "a",}', "a.jsonl line 3 is not valid JSON"),
     "not-a-row": ("[1]", "must be an object"),
@@ -172,3 +174,33 @@ def test_a_model_that_cannot_train_is_refused_here(workspace, change, setting, e
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(StepError, match=expected):
         prepared(workspace, setting)
+
+
+def test_a_template_that_drops_the_system_message_and_ends_the_text(workspace):
+    turns = (
+        "{% for m in messages if m.role != 'system' %}[{{ m.role }}]{{ m.content }}.{% endfor %}"
+    )
+    ending = "{{ '[assistant]' if add_generation_prompt else eos_token }}"
+    save_tokenizer(workspace.model, turns + ending)
+    save_rows(workspace.dataset / "a.jsonl", [chat("yes or no", "yes", "c", "d") | {"system": "s"}])
+    assert prepared(workspace) == [
+        "[user]s\n\nyes or no.[assistant]«yes.»[user]c.[assistant]«d.<|im_end|>»"
+    ]
+
+
+def test_a_template_that_drops_reasoning(workspace):
+    save_tokenizer(
+        workspace.model, "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
+    )
+    save_rows(workspace.dataset / "a.jsonl", [chat("a", "<think>b</think>c")])
+    with pytest.raises(StepError, match="drops part of the answer"):
+        prepared(workspace)
+
+
+def test_a_mapped_column_is_read_once_and_wins(workspace):
+    row = {"instruction": "Greet.", "response": "Hi", "tags": [], **chat("x", "y")}
+    (workspace.dataset / "a.json").write_text(json.dumps(row))
+    assert (
+        prepared(workspace, "dataset.column_map={input: instruction, output: response}")
+        == EXPECTED[1:]
+    )

@@ -170,3 +170,9 @@ def test_the_exported_shards_are_the_trained_model(two, tiny_model, monkeypatch)
     list(train_steps(trained, store, DataOrder(len(store), settings), ALONE))
     exported = AutoModelForCausalLM.from_pretrained(workspace.output / "model")
     torch.testing.assert_close(exported.state_dict(), trained.state_dict(), atol=1e-4, rtol=0)
+
+
+def test_a_node_that_holds_gpus_never_trains_on_its_cpu(tmp_path):
+    ranks = {"RANK": "0", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+    env = ranks | {"SHUNTER_GPUS": 8, "CUDA_VISIBLE_DEVICES": "", "SHUNTER_WORKSPACE": tmp_path}
+    assert "holds 8 GPU(s)" in run(BIN / "python", "-m", "shunter_steps.train", env=env).stdout

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from shunter.api.status import TrainJobStatus
 from shunter.lifecycle.decide import decide
-from shunter.lifecycle.decision import Create, Delete, SuspendJob
+from shunter.lifecycle.decision import Apply, Create, Delete, SuspendJob
 from shunter.lifecycle.observed import JobFailure, Observed
 from shunter.lifecycle.projections import child_state, claim_state, job_state
 from tests.support.builders import planned
@@ -19,7 +19,7 @@ class Rehearsal:
         self.status, self.now = TrainJobStatus(), datetime(2026, 1, 1, tzinfo=UTC)
         self.objects = {kind: {} for kind in _STATES}
         self.jobs, self.claims = self.objects["Job"], self.objects["PersistentVolumeClaim"]
-        self.created, self.facts = [], {}
+        self.created, self.applied, self.facts = [], [], {}
 
     def decide(self):
         self.plan = planned(self.job, self.runtime)
@@ -52,6 +52,8 @@ class Rehearsal:
                 body = manifest | {"metadata": metadata | {"uid": f"uid-{len(self.created)}"}}
                 self.objects[kind][metadata["name"]] = state = _STATES[kind](body)
                 self.created.append(state)
+            case Apply(manifest):
+                self.applied.append(manifest)
             case Delete(kind, name, uid):
                 assert self.objects[kind].pop(name).uid == uid
             case SuspendJob(name):

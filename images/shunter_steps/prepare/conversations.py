@@ -1,8 +1,9 @@
 """Turns an Alpaca or `messages` row into a conversation."""
 
+from collections.abc import Mapping
 from typing import Any
 
-from shunter.api.settings import Settings
+from shunter.api.settings import Column, Settings
 from shunter_steps.prepare.rows import Row
 from shunter_steps.step import StepError
 
@@ -27,10 +28,15 @@ def conversation_of(row: Row, settings: Settings) -> Conversation | None:
     for column in settings.column_map.values():
         if column.strip().lower() not in columns:
             raise StepError(f'{row.place} has no column "{column}"; correct dataset.column_map')
-    columns |= {key: columns[name.strip().lower()] for key, name in settings.column_map.items()}
+    if settings.column_map:
+        columns = _renamed(columns, settings.column_map)
+    _refuse_unread(columns, row.place)
 
     if columns.get("messages") is not None:
         conversation = _from_messages(columns["messages"], row.place)
+        system = _text(columns.get("system"), f'{row.place}: "system"')
+        if system.strip() and conversation[0]["role"] != "system":
+            conversation.insert(0, {"role": "system", "content": system})
     elif "instruction" in columns or {"input", "output"} <= columns.keys():
         conversation = _from_alpaca(columns, row.place)
     else:
@@ -44,6 +50,20 @@ def conversation_of(row: Row, settings: Settings) -> Conversation | None:
         rest = [message for message in conversation if message["role"] != "system"]
         return [{"role": "system", "content": settings.new_system_prompt}, *rest]
     return conversation
+
+
+def _renamed(columns: dict[str, Any], column_map: Mapping[Column, str]) -> dict[str, Any]:
+    sources: dict[str, str] = {key: name.strip().lower() for key, name in column_map.items()}
+    replaced = {*sources.values(), *(["messages"] if "output" in sources else [])}
+    kept = {name: value for name, value in columns.items() if name not in replaced}
+    return kept | {key: columns[name] for key, name in sources.items()}
+
+
+def _refuse_unread(fields: dict[str, Any], place: str) -> None:
+    """Other trainers give these a meaning, so passing over them would train the wrong thing."""
+    for name in ("history", "tool_calls", "reasoning_content"):
+        if not _is_blank(fields.get(name)):
+            raise StepError(f'{place}: "{name}" is not supported; write it into "messages" as text')
 
 
 def _from_alpaca(columns: dict[str, Any], place: str) -> Conversation:
@@ -71,13 +91,18 @@ def _from_messages(messages: Any, place: str) -> Conversation:
         role = str(fields.get("role")).strip().lower()
         if role not in _ROLES:
             raise StepError(f'{where}: "role" must be one of {", ".join(_ROLES)}')
-        if fields.get("tool_calls"):
-            raise StepError(f'{where}: "tool_calls" is not supported; write the call as "content"')
+        _refuse_unread(fields, where)
+        if str(fields.get("weight")) in ("0", "0.0"):
+            raise StepError(f'{where}: "weight" is not supported; every answer is trained on')
         content = _text(fields.get("content"), f'{where}: "content"')
         if role == "assistant" and not content.strip():
             raise Unanswered(f'{where} has no answer; fill in "content" or remove the row')
+        if role == "user" and not content.strip():
+            raise StepError(f'{where} has no question; fill in "content" or remove the row')
         conversation.append({"role": role, "content": content})
-    if not any(message["role"] == "assistant" for message in conversation):
+    while conversation and conversation[-1]["role"] != "assistant":
+        conversation.pop()  # nothing is learnt from what follows the last answer
+    if not conversation:
         raise Unanswered(f'{place} has no answer; add an "assistant" message or remove the row')
     if conversation[0]["role"] == "assistant":
         raise StepError(f'{place} starts with an answer; put a "user" or "system" message first')

@@ -61,8 +61,9 @@ def _json_document(path: Path, file: TextIO, name: str) -> Iterator[Row]:
     document = _decode(file.read(), name, 1)
     if isinstance(document, dict):
         lists = [value for value in document.values() if isinstance(value, list)]
-        # {"data": [...]} wraps the rows, while {"messages": [...]} is one.
-        wraps = len(lists) == 1 and not any(_is_message(item) for item in lists[0][:1])
+        # {"data": [...]} wraps the rows, while {"messages": [...]} or {"tags": [...]} is one.
+        is_row = {"messages", "output"} & {key.strip().lower() for key in document}
+        wraps = len(lists) == 1 and not is_row and any(map(_could_be_row, lists[0][:1]))
         document = lists[0] if wraps else [document]
     if not isinstance(document, list):
         raise StepError(f"{name} must hold a list of rows")
@@ -70,8 +71,8 @@ def _json_document(path: Path, file: TextIO, name: str) -> Iterator[Row]:
         yield Row(f"{name} row {number}", value)
 
 
-def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and "role" in map(str.lower, item)
+def _could_be_row(item: Any) -> bool:
+    return isinstance(item, dict) and "role" not in map(str.lower, item)
 
 
 def _decode(text: str, name: str, first_line: int) -> Any:

@@ -1,6 +1,5 @@
 """Applies the model's chat template, and marks the tokens of the answers."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ _PLAIN_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
+_MARKER = "\ue000marker\ue000"
 
 
 def load_tokenizer(model: Path) -> Any:
@@ -36,9 +36,9 @@ def load_tokenizer(model: Path) -> Any:
 
 def tokenize(tokenizer: Any, conversation: Conversation, place: str) -> Example:
     try:
-        text = _render(tokenizer, conversation)
+        conversation, text = _whole_text(tokenizer, conversation, place)
         spans = [
-            _answer_span(tokenizer, conversation[: index + 1], text, place)
+            _answer_span(tokenizer, conversation, index, text, place)
             for index, message in enumerate(conversation)
             if message["role"] == "assistant"
         ]
@@ -60,18 +60,47 @@ def _render(tokenizer: Any, conversation: Conversation, *, prompt: bool = False)
     return text
 
 
-def _answer_span(tokenizer: Any, turns: Conversation, text: str, place: str) -> tuple[int, int]:
-    """Where the last of `turns` stands in `text`: all that the model writes after its prompt."""
-    prompt = _render(tokenizer, turns[:-1], prompt=True)
-    answered = _render(tokenizer, turns)
+def _whole_text(tokenizer: Any, conversation: Conversation, place: str) -> tuple[Conversation, str]:
+    """Renders the conversation, and sees to it that the template loses nothing of it."""
+    first, second, *rest = conversation
+    if (first["role"], second["role"]) == ("system", "user"):
+        # Gemma's template refuses a system message, and Mistral's drops it after an answer.
+        try:
+            kept = _MARKER in _render(tokenizer, _marked(conversation, 0))
+        except TemplateError:
+            kept = False
+        if not kept:
+            joined = f"{first['content']}\n\n{second['content']}"
+            conversation = [{"role": "user", "content": joined}, *rest]
+    text = _render(tokenizer, conversation)
+    if "".join(conversation[-1]["content"].split()) not in "".join(text.split()):
+        raise StepError(
+            f"{place}: the model's chat template drops part of the answer, such as its reasoning; "
+            "remove that part, or give the model a chat_template.jinja that keeps it"
+        )
+    return conversation, text
+
+
+def _marked(conversation: Conversation, index: int) -> Conversation:
+    return [m | {"content": _MARKER} if n == index else m for n, m in enumerate(conversation)]
+
+
+def _answer_span(
+    tokenizer: Any, conversation: Conversation, index: int, text: str, place: str
+) -> tuple[int, int]:
+    """Where an answer stands in `text`: all that the model writes after its prompt."""
+    prompt = _render(tokenizer, conversation[:index], prompt=True)
+    answered = _render(tokenizer, conversation[: index + 1])
     if text.startswith(answered) and answered.startswith(prompt):
         return len(prompt), len(answered)
-    # Some templates write a turn differently once another follows: Qwen3's drops its thinking.
-    # The prompt may also open a thought that the answer lacks.
-    start = len(os.path.commonprefix([prompt, text]))  # noqa: RUF071
-    answer = turns[-1]["content"].rpartition("</think>")[2].strip()
-    found = text.find(answer, start)
-    closing = answered[answered.rfind(answer) + len(answer) :]
-    if found < 0 or not text.startswith(closing, found + len(answer)):
+    # Some templates write a turn differently once another follows: Qwen3's drops its thinking and
+    # Phi-3's the end of text. So see where a marker lands in the answer's place.
+    marked = _marked(conversation, index)
+    before, _, after = _render(tokenizer, marked).partition(_MARKER)
+    closing = _render(tokenizer, marked[: index + 1]).partition(_MARKER)[2]
+    if not after.startswith(closing):
+        closing = closing.removesuffix(tokenizer.eos_token or "")
+    opening = prompt if text.startswith(prompt) else before
+    if not (text.startswith(opening) and text.endswith(after) and after.startswith(closing)):
         raise StepError(f"{place}: the model's chat template rewrites an answer; use one per row")
-    return start, found + len(answer) + len(closing)
+    return len(opening), len(text) - len(after) + len(closing)

@@ -27,7 +27,9 @@ def load_model(folder: Path, settings: Settings, dtype: torch.dtype, world: Worl
 
         inject_adapter_in_model(lora_config(settings), model, low_cpu_mem_usage=True)
     if settings.enable_activation_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable(
+            activation_checkpointing_kwargs={"use_reentrant": False}
+        )
     for parameter in model.parameters():
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)

@@ -52,6 +52,10 @@ def _attention(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """One call per example costs the sum of their squares; a mask would cost the sum's square."""
+    if query.is_cuda and (sliding_window or query.dtype == torch.float32):
+        # Flash attention takes neither, and the only other kernel for grouped heads is quadratic.
+        groups = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     outputs = []
     parts = (tensor.split(example_lengths, dim=2) for tensor in (query, key, value))
     for own_query, own_key, own_value in zip(*parts, strict=True):
@@ -67,7 +71,7 @@ def _attention(
             dropout_p=dropout,
             is_causal=window is None,
             scale=scaling,
-            enable_gqa=True,
+            enable_gqa=query.shape[1] != key.shape[1],
         )
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, dim=1), None

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from shunter.api.names import GPUS_VARIABLE
 from shunter_steps.step import StepError
 
 
@@ -40,6 +41,11 @@ def joined_world() -> Iterator[World]:
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
         dist.init_process_group("nccl", device_id=device)
+    elif gpus := os.environ.get(GPUS_VARIABLE):
+        raise StepError(
+            f"this node holds {gpus} GPU(s), but PyTorch {torch.__version__} cannot use them; "
+            "check that the image is the CUDA one and that the NVIDIA driver is new enough for it"
+        )
     else:
         device = torch.device("cpu")
         # Left alone, torch starts a thread for each core of the machine, whatever the pod's share.

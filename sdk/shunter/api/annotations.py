@@ -36,6 +36,17 @@ class Annotations(BaseModel):
     keep_claim: bool | None = None
 
 
+def without_faulty(annotations: Mapping[str, str]) -> tuple[dict[str, str], list[InvalidInput]]:
+    sound, faults = {}, []
+    for key, value in annotations.items():
+        try:
+            read_annotations({key: value})
+            sound[key] = value
+        except InvalidInput as fault:
+            faults.append(fault)
+    return sound, faults
+
+
 def read_annotations(annotations: Mapping[str, str]) -> Annotations:
     known = [str(field.alias) for field in Annotations.model_fields.values()]
     for key in annotations:

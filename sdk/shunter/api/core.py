@@ -74,14 +74,29 @@ class Container(OpenModel):
     security_context: Manifest | None = None
 
 
+class Toleration(OpenModel):
+    key: str | None = None
+
+
+class PodAffinity(OpenModel):
+    required_during_scheduling_ignored_during_execution: list[Manifest] | None = None
+    preferred_during_scheduling_ignored_during_execution: list[Manifest] | None = None
+
+
+class Affinity(OpenModel):
+    node_affinity: Manifest | None = None
+    pod_affinity: PodAffinity | None = None
+    pod_anti_affinity: PodAffinity | None = None
+
+
 class PodSpec(OpenModel):
     containers: Annotated[list[Container], Field(min_length=1)]
     init_containers: list[Container] | None = None
     volumes: list[Volume] | None = None
     restart_policy: Literal["Never", "OnFailure"] | None = None
     node_selector: dict[str, str] | None = None
-    tolerations: list[Manifest] | None = None
-    affinity: Manifest | None = None
+    tolerations: list[Toleration] | None = None
+    affinity: Affinity | None = None
     security_context: Manifest | None = None
 
 

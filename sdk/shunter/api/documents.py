@@ -73,8 +73,8 @@ def read_documents(path: Path) -> Iterator[Any]:
             "", f"is larger than {MAX_FILE_BYTES // 2**20} MiB; is it the right file?"
         )
     for document in load_yaml(content):
-        if isinstance(document, dict) and document.get("kind") == "List":
-            yield from document.get("items") or []
+        if isinstance(document, dict) and isinstance(document.get("items"), list):
+            yield from document["items"]
         elif document is not None:
             yield document
 
@@ -90,6 +90,10 @@ def load_yaml(content: bytes) -> list[Any]:
         raise InvalidInput(where, f"not valid YAML: {error.problem}{tabs}") from None
     except yaml.YAMLError:
         raise InvalidInput("", "is not UTF-8 text; save it as UTF-8") from None
+    except InvalidInput:
+        raise
+    except (ValueError, KeyError):  # from the constructors of numbers and booleans
+        raise InvalidInput("", "has a value that does not fit its YAML type; quote it") from None
 
 
 def _check_size(content: bytes) -> None:

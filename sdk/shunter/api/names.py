@@ -19,6 +19,9 @@ POD_INDEX_LABEL = "batch.kubernetes.io/job-completion-index"
 # On everything that Shunter makes, so that watches can leave out a real JobSet's children.
 TRAINJOB_LABEL = "shunter/trainjob"
 
+# On a runtime whose resources are mere defaults: a job's lone limit is its request too.
+DEFAULT_RESOURCES_LABEL = "shunter/default-resources"
+
 OBJECT_NAME = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
 TRAINER_CONTAINER = "node"
 INITIALIZER_VOLUME = "initializer"
@@ -30,6 +33,7 @@ DATASET_PATH = f"{WORKSPACE}/dataset"
 MODEL_PATH = f"{WORKSPACE}/model"
 OUTPUT_PATH = f"{WORKSPACE}/output"
 TRAINING_LOOP_MODULE = "shunter_steps.train"
+GPUS_VARIABLE = "SHUNTER_GPUS"
 INITIALIZER_MODULE = "shunter_steps.initialize"
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from shunter.api.core import EnvVar, NameRef, Volume, VolumeMount
+from shunter.api.core import Affinity, EnvVar, NameRef, Toleration, Volume, VolumeMount
 from shunter.api.model import Manifest, Model, immutable, keyed_by
 
 
@@ -22,8 +22,8 @@ class ContainerPatch(Model):
 
 class PodSpecPatch(Model):
     node_selector: dict[str, str] | None = None
-    affinity: Manifest | None = None
-    tolerations: list[Manifest] | None = Field(None, max_length=128)
+    affinity: Affinity | None = None
+    tolerations: list[Toleration] | None = Field(None, max_length=128)
     scheduling_gates: list[NameRef] | None = Field(None, max_length=16)
     service_account_name: str | None = Field(None, max_length=253, json_schema_extra=immutable())
     volumes: list[Volume] | None = Field(None, max_length=128, json_schema_extra=immutable())
@@ -86,7 +86,7 @@ class PodSpecOverride(Model):
     target_jobs: list[NameRef]
     service_account_name: str | None = None
     node_selector: dict[str, str] | None = None
-    tolerations: list[Manifest] | None = None
+    tolerations: list[Toleration] | None = None
     scheduling_gates: list[NameRef] | None = None
     volumes: list[Volume] | None = None
     containers: list[ContainerPatch] | None = None
@@ -96,8 +96,8 @@ class PodSpecOverride(Model):
 class OverriddenPodSpec(Model):
     service_account_name: str | None = None
     node_selector: dict[str, str] | None = None
-    affinity: Manifest | None = None
-    tolerations: list[Manifest] | None = None
+    affinity: Affinity | None = None
+    tolerations: list[Toleration] | None = None
     scheduling_gates: list[NameRef] | None = None
     image_pull_secrets: list[NameRef] | None = None
     volumes: list[Volume] | None = None

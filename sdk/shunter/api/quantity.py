@@ -21,7 +21,8 @@ def amount(quantity: object) -> Decimal:
 
 
 def _checked(quantity: object) -> object:
-    amount(quantity)
+    if amount(quantity) >= 2**63:
+        raise ValueError("is more than Kubernetes can count; check its unit")
     return quantity
 
 

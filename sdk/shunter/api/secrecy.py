@@ -1,19 +1,24 @@
 """Keeps credentials out of plans, statuses and events."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 HIDDEN = "<hidden>"
 _SECRET_NAME = re.compile(
     r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|KEY|KEY_ID|APIKEY)$", re.IGNORECASE
 )
-_SECRET_TEXT = re.compile(r"(?<=://)[^/\s:@]{0,256}:[^/\s]{1,512}(?=@)|\bhf_[A-Za-z0-9]{20,}")
+# Whatever stands before the @ of a URL, and Hub tokens. In hf:// an @ starts the revision.
+_SECRET_TEXT = re.compile(r"(?<=://)(?<!hf://)[^/\s\"]+(?=@)|\bhf_[A-Za-z0-9]{20,}")
 _SHORTEST_SECRET = 6  # hiding "1" or "true" wherever it occurs would garble a message
 
 
 def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
+
+
+def secret_values(variables: Mapping[str, str]) -> list[str]:
+    return [value for name, value in variables.items() if is_secret_name(name)]
 
 
 def secrets_in(manifest: Any) -> Iterator[str]:

@@ -52,6 +52,7 @@ class Reason(StrEnum):
     DEADLINE_EXCEEDED = "DeadlineExceeded"
     NOT_SUPPORTED = "TrainingRuntimeNotSupported"
     INVALID = "InvalidSpec"
+    OPERATOR_ERROR = "OperatorError"
     INTERRUPTED = "Interrupted"
 
 

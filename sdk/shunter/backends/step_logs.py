@@ -24,6 +24,9 @@ def step_logs(backend: Backend, name: str, step: str, *, follow: bool) -> Iterat
             yield from backend.logs(job, pod, follow=follow)
             return
         if not follow or job.status.ending:
+            peers = [name for name, p in pods.items() if step.startswith(f"{p.state.step}-")]
+            if peers and not pod:
+                raise NotFound("step", f'there is no pod "{step}"; use one of: {", ".join(peers)}')
             return
         time.sleep(_POLL_SECONDS)
         job = backend.job(name)

@@ -39,10 +39,12 @@ Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="On the
 Form = Annotated[Format | None, typer.Option("--output", "-o", help="Print the objects.")]
 
 
-def _backend(local: bool, namespace: str | None) -> Backend:
-    if local or not has_cluster():
-        return LocalBackend()
-    return open_backend(KubernetesBackendConfig(namespace=namespace))
+def _backend(local: bool, namespace: str | None, default: str | None = None) -> Backend:
+    if not local and has_cluster():
+        return open_backend(KubernetesBackendConfig(namespace=namespace or default))
+    if namespace:
+        raise InvalidInput("--namespace", "is for a cluster; drop --local, or set KUBECONFIG")
+    return LocalBackend()
 
 
 def _print_version(wanted: bool) -> None:
@@ -99,7 +101,7 @@ def run(
     if written and namespace and written != namespace:
         raise InvalidInput("metadata.namespace", f'is "{written}", not "{namespace}"; drop one')
     submission = Submission(given.job, given.runtimes, folder=given.folder)
-    raise typer.Exit(run_job(_backend(local, namespace or written), submission, output, replace))
+    raise typer.Exit(run_job(_backend(local, namespace, written), submission, output, replace))
 
 
 @app.command("list")

@@ -1,26 +1,44 @@
-"""`--output DIR`: a copy of a local run's results that outlives the run."""
+"""`--output DIR`: a copy of a local run's results. Only an earlier such copy is ever replaced."""
 
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 from shunter.api.errors import InvalidInput
+from shunter.backends.local.run_folder import read_stored, write_stored
 
-_RESULTS = ("model", "adapter", "metrics.jsonl", "summary.json", "tensorboard", "logs")
+_RECORD = ".shunter-results.json"
+_USUAL_RESULTS = ("model", "adapter", "metrics.jsonl", "summary.json", "tensorboard", "logs")
 
 
-def check_destination(folder: Path, *, replace: bool) -> None:
-    taken = [name for name in _RESULTS if (folder / name).exists()]
-    if taken and not (replace and (folder / "summary.json").exists()):
-        fix = "or pass --replace" if (folder / "summary.json").exists() else "or move that away"
-        raise InvalidInput("--output", f"{folder / taken[0]} exists; choose another folder, {fix}")
+def check_destination(
+    folder: Path, *, replace: bool, names: Iterable[str] = _USUAL_RESULTS
+) -> None:
     nearest = next(path for path in [folder, *folder.absolute().parents] if path.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InvalidInput("--output", f"{nearest} is not a folder that you can write to")
+    earlier = _delivered(folder)
+    for name in names:
+        if name not in earlier and os.path.lexists(folder / name):
+            raise InvalidInput("--output", f"{folder / name} exists; choose another folder")
+    if earlier and not replace:
+        problem = f"{folder} holds an earlier run's results"
+        raise InvalidInput("--output", f"{problem}; choose another folder, or pass --replace")
 
 
-def deliver(results: Path, folder: Path) -> None:
-    # An earlier run's adapter must not stay beside this run's model.
-    for path in (folder / name for name in _RESULTS):
-        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-    shutil.copytree(results, folder, dirs_exist_ok=True)
+def deliver(results: Path, folder: Path, *, replace: bool) -> None:
+    names = sorted(path.name for path in results.iterdir())
+    check_destination(folder, replace=replace, names=names)
+    for path in (folder / name for name in _delivered(folder)):
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    folder.mkdir(parents=True, exist_ok=True)
+    write_stored(folder / _RECORD, {"names": names})
+    for name in names:
+        copy = shutil.copytree if (results / name).is_dir() else shutil.copy2
+        copy(results / name, folder / name)
+
+
+def _delivered(folder: Path) -> set[str]:
+    recorded = read_stored(folder / _RECORD).get("names", [])
+    return {path.name for path in folder.glob("*") if path.name in recorded}

@@ -1,12 +1,14 @@
 """Follows a job to its end, and shows it on a board."""
 
 import contextlib
+import os
 import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
 
 from shunter.api.log_lines import ERROR_PREFIX, LAUNCHER_REPORT, parse_progress
+from shunter.api.secrecy import redact_text, secret_values, secrets_in
 from shunter.api.status import Reason
 from shunter.backends.base import Backend, BackendError, Pod, StoredJob
 from shunter.cli.board import Board
@@ -66,7 +68,7 @@ class Follower:
 
     def _read(self, job: StoredJob, pod: Pod) -> None:
         """Leaves out what a failure prints: the status has its cause, and `logs` the rest."""
-        in_traceback = False
+        in_traceback, secrets = False, [*secrets_in(job.body), *secret_values(os.environ)]
         with contextlib.suppress(BackendError, OSError):
             for line in self._backend.logs(job, pod, follow=True):
                 if ERROR_PREFIX in line or LAUNCHER_REPORT.match(line):
@@ -74,7 +76,7 @@ class Follower:
                 body = line.partition("]: ")[2] if line.startswith("[rank") else line
                 in_traceback = body.startswith("Traceback (") or (in_traceback and body[:1] == " ")
                 if not in_traceback:
-                    self._lines.put((pod.state.step, line))
+                    self._lines.put((pod.state.step, redact_text(line, secrets)))
 
     def _show_lines(self, until: float) -> None:
         with contextlib.suppress(queue.Empty):

@@ -49,11 +49,11 @@ def run_job(backend: Backend, submission: Submission, output: Path | None, repla
             complain(f"The log: shunter logs{flag} {name}")
             return 1
         return 2
-    _announce_results(backend, job, output)
+    _announce_results(backend, job, output, replace)
     return 0
 
 
-def _announce_results(backend: Backend, job: StoredJob, output: Path | None) -> None:
+def _announce_results(backend: Backend, job: StoredJob, output: Path | None, replace: bool) -> None:
     results = backend.results(job)
     say(f"{job.name} is complete")
     if results and not isinstance(backend, LocalBackend):
@@ -61,7 +61,11 @@ def _announce_results(backend: Backend, job: StoredJob, output: Path | None) -> 
         say(f"The model is on {results}/model" if exports else f"The results are on {results}")
     elif results and Path(results).is_dir():
         if output:
-            deliver(Path(results), output)
+            try:
+                deliver(Path(results), output, replace=replace)
+            except (InvalidInput, OSError):
+                say(f"The results are in {results}")
+                raise
         folder = output or Path(results)
         has_model = (folder / "model").is_dir()
         say(f"The model is in {folder / 'model'}" if has_model else f"The results are in {folder}")

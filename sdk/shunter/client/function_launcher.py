@@ -1,6 +1,6 @@
 """Runs a CustomTrainer's function. Its source is sent as `python -c`, so it needs no Shunter.
 
-Arguments: "torch" or "plain", the function's source, and the packages to install.
+Arguments: "torch" or "plain", and the function's source. The runtime's own args follow, unread.
 """
 
 import os
@@ -12,12 +12,12 @@ import tempfile
 import venv
 
 
-def main(launcher: str, source: str, *packages: str) -> None:
+def main(launcher: str, source: str) -> None:
     folder = tempfile.mkdtemp(prefix="shunter-", dir=os.environ.get("SHUNTER_SCRATCH"))
     script, python = os.path.join(folder, "train_function.py"), sys.executable
     with open(script, "w", encoding="utf-8") as file:
         file.write(source)
-    if packages:
+    if packages := os.environ.get("SHUNTER_PACKAGES", "").splitlines():
         # A layer over this environment: what is installed counts, and is never changed.
         layer = os.path.join(folder, "env")
         venv.create(layer, symlinks=True)
@@ -28,10 +28,10 @@ def main(launcher: str, source: str, *packages: str) -> None:
         python = os.path.join(layer, "bin", "python")
         os.environ["PATH"] = os.path.dirname(python) + os.pathsep + os.environ.get("PATH", "")
         if subprocess.call([python, "-m", "pip", "install", "--quiet", "--", *packages]):
-            sys.exit("shunter: error: pip could not install " + " ".join(packages))
+            sys.exit("shunter: error: pip could not install packages_to_install; see the log")
     module = ["-m", "torch.distributed.run"] if launcher == "torch" else []
     os.execv(python, [python, *module, script])
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:3])

@@ -3,7 +3,8 @@
 import random
 import re
 import string
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from secrets import token_hex
 from typing import Any
 
@@ -15,7 +16,7 @@ from shunter.api.secrecy import is_secret_name, redact_text
 from shunter.api.trainjob import TrainJob
 from shunter.backends.base import Submission
 from shunter.client.builtin import setting_words
-from shunter.client.functions import function_command
+from shunter.client.functions import ARGUMENTS_VARIABLE, function_command, function_variables
 from shunter.client.inputs import (
     BaseInitializer,
     BuiltinTrainer,
@@ -46,12 +47,19 @@ def build_submission(
         downloads = vars(initializer).items()
         spec["initializer"] = {kind: _download(source) for kind, source in downloads if source}
     body = {"apiVersion": API_VERSION, "kind": "TrainJob", "metadata": {"name": name}, "spec": spec}
+    program = _program(spec)
     for option in options:
         if not callable(option):
             raise InvalidInput("options", "must come from shunter.options, such as Name(...)")
         option(body)
+    if isinstance(trainer, CustomTrainer) and _program(spec) != program:
+        raise InvalidInput("options", "cannot set a function's command or args; use func_args")
     secrets = _move_secrets(body)
     return Submission(parse(TrainJob, body), secrets=secrets)
+
+
+def _program(spec: Manifest) -> list[object]:
+    return [spec.get("trainer", {}).get(field) for field in ("command", "args")]
 
 
 def _trainer(trainer: Trainer, runtime: Runtime, initializer: Initializer | None) -> Manifest:
@@ -77,9 +85,7 @@ def _trainer(trainer: Trainer, runtime: Runtime, initializer: Initializer | None
             raise InvalidInput("trainer", f"{problem}; use a BuiltinTrainer, or torch-distributed")
         policy = runtime.spec.ml_policy
         command = function_command(trainer, distributed=bool(policy and policy.torch))
-        if trainer.packages_to_install and trainer.pip_index_urls:
-            first, *others = trainer.pip_index_urls
-            variables |= {"PIP_INDEX_URL": first, "PIP_EXTRA_INDEX_URL": " ".join(others)}
+        variables |= function_variables(trainer)
     return {
         "image": trainer.image or None,
         "command": command,
@@ -115,12 +121,26 @@ def _move_secrets(body: Manifest) -> dict[str, dict[str, str]]:
     # The suffix keeps it apart from an earlier namesake's, which may not be collected yet.
     secret = f"{body['metadata']['name']}-credentials-{token_hex(3)}"
     keys = {}
-    sections = {"trainer": body["spec"].get("trainer", {}), **body["spec"].get("initializer", {})}
-    for section, fields in sections.items():
-        for variable in fields.get("env") or []:
-            value = variable.get("value", "")
-            if value and (is_secret_name(variable["name"]) or redact_text(value) != value):
-                key = re.sub(r"[^\w.-]", "_", f"{section}.{variable['name']}", flags=re.ASCII)
-                keys[key] = variable.pop("value")
-                variable["valueFrom"] = {"secretKeyRef": {"name": secret, "key": key}}
+    body["spec"] = deepcopy(body["spec"])  # a patch's variables are still the caller's own
+    for number, variable in enumerate(_variables(body["spec"])):
+        if _holds_secret(variable.get("name", ""), variable.get("value") or ""):
+            key = re.sub(r"[^\w.-]", "_", f"{number}.{variable['name']}", flags=re.ASCII)
+            keys[key] = variable.pop("value")
+            variable["valueFrom"] = {"secretKeyRef": {"name": secret, "key": key}}
     return {secret: keys} if keys else {}
+
+
+def _variables(value: Any) -> Iterator[Manifest]:
+    if isinstance(value, dict):
+        if isinstance(value.get("env"), list):
+            yield from value["env"]
+        value = [item for key, item in value.items() if key != "env"]
+    for item in value if isinstance(value, list) else []:
+        yield from _variables(item)
+
+
+def _holds_secret(name: str, value: object) -> bool:
+    if not isinstance(value, str) or not value:
+        return False
+    names = re.findall(r"'(\w+)': '", value) if name == ARGUMENTS_VARIABLE else [name]
+    return any(map(is_secret_name, names)) or redact_text(value) != value

@@ -4,6 +4,7 @@ from datetime import datetime
 
 from shunter.api import names
 from shunter.api.model import Manifest
+from shunter.api.runtime import ReplicatedJob
 from shunter.api.runtime import Runtime as StoredRuntime
 from shunter.backends.base import Backend, StoredJob
 from shunter.backends.step_logs import newest_pods
@@ -24,10 +25,15 @@ from shunter.planning.tune_command import TUNE_RUN
 _DEVICES = ("nvidia.com/", "amd.com/", "aws.amazon.com/neuron", "google.com/tpu", "cpu")
 
 
+def _role_step(runtime: StoredRuntime | None, role: names.Role) -> ReplicatedJob | None:
+    jobs = runtime.spec.template.spec.replicated_jobs if runtime else []
+    return next((job for job in jobs if role_of(job) is role), None)
+
+
 def role_container(runtime: StoredRuntime, role: names.Role) -> Manifest:
     """Empty if the runtime has no such step."""
-    jobs = (job for job in runtime.spec.template.spec.replicated_jobs if role_of(job) is role)
-    containers = (c for job in jobs for c in job.template.spec.template.spec.containers)
+    step = _role_step(runtime, role)
+    containers = step.template.spec.template.spec.containers if step else []
     return next((c.manifest() for c in containers if c.name == role.container), {})
 
 
@@ -47,7 +53,8 @@ def runs_training_loop(runtime: StoredRuntime) -> bool:
 
 def runtime_view(runtime: StoredRuntime) -> Runtime:
     container, framework = role_container(runtime, names.Role.TRAINER), framework_of(runtime)
-    nodes = (runtime.spec.ml_policy and runtime.spec.ml_policy.num_nodes) or 1
+    policy, step = runtime.spec.ml_policy, _role_step(runtime, names.Role.TRAINER)
+    nodes = (policy.num_nodes if policy else step and step.template.spec.parallelism) or 1
     device, count = _device(container.get("resources", {}))
     builtin = framework == "torchtune" or runs_training_loop(runtime)
     trainer = RuntimeTrainer(
@@ -75,8 +82,9 @@ def job_view(backend: Backend, job: StoredJob) -> TrainJob:
     steps = [
         Step(label, p.state.phase, p.state.name, *_device(p.resources)) for label, p in pods.items()
     ]
+    trainer = _role_step(stored, names.Role.TRAINER)
     nodes_up = sum(
-        pod.state.step == names.TRAINER_CONTAINER
+        pod.state.step == (trainer.name if trainer else names.TRAINER_CONTAINER)
         and pod.state.phase in ("Running", "Succeeded")
         and not pod.state.terminating
         for pod in pods.values()

@@ -41,7 +41,15 @@ class SetProcessCount:
     count: int | None
 
 
-Action = Create | Apply | Delete | SuspendJob | SetProcessCount
+@dataclass(frozen=True)
+class KeepClaim:
+    """Let a claim outlive its job."""
+
+    name: str
+    uid: str
+
+
+Action = Create | Apply | Delete | SuspendJob | KeepClaim | SetProcessCount
 
 
 @dataclass(frozen=True)

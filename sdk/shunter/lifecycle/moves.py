@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from shunter.api.model import Manifest
 from shunter.api.status import Phase, Reason
 from shunter.lifecycle.decision import Action, Apply, Create, Delete, Note, SuspendJob
 from shunter.lifecycle.groundwork import lay_groundwork, name_in_use
@@ -48,5 +49,14 @@ def _start(tally: Tally, step: Step) -> Iterator[Action | Note]:
             yield Note(Reason.WAITING_FOR_POD, f"waiting for the old pods of {step.name} to stop")
         else:
             if step.in_pod_group and tally.plan.pod_group and not tally.plan.job.spec.suspend:
-                yield Apply(tally.plan.pod_group)
+                yield Apply(_without_finished(tally, tally.plan.pod_group))
             yield Create(for_attempt(manifest, tally.attempt))
+
+
+def _without_finished(tally: Tally, group: Manifest) -> Manifest:
+    """After a resume or a restart, a member that has finished does not come back."""
+    jobs = (job for step in tally.plan.steps if step.in_pod_group for job in step.jobs)
+    pods = sum(
+        j["spec"]["parallelism"] for j in jobs if j["metadata"]["name"] not in tally.finished
+    )
+    return group | {"spec": group["spec"] | {"minMember": pods}}

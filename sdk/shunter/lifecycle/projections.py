@@ -44,7 +44,10 @@ def job_state(body: Manifest) -> JobState:
 
 def pod_state(body: Manifest) -> PodState:
     labels, status = _labels(body), body.get("status", {})
+    # A sidecar is killed when its pod ends, which says nothing of why that ended.
+    sidecars = {c["name"] for c in body["spec"].get("initContainers", []) if c.get("restartPolicy")}
     containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+    workers = [container for container in containers if container["name"] not in sidecars]
     waits = [
         *(c for c in status.get("conditions", []) if c["type"] == "PodScheduled"),
         *(container.get("state", {}).get("waiting", {}) for container in containers),
@@ -60,7 +63,7 @@ def pod_state(body: Manifest) -> PodState:
         phase=status.get("phase", "Pending"),
         reason=cause.get("reason", ""),
         message=cause.get("message", ""),
-        exit=next(filter(None, map(_bad_exit, containers)), None),
+        exit=next(filter(None, map(_bad_exit, workers)), None),
     )
 
 

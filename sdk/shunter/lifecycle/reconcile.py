@@ -1,10 +1,9 @@
 """`plan` and `decide` for a TrainJob as the API server stores it, which may not be valid."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
 
-from shunter.api.annotations import read_annotations
+from shunter.api.annotations import read_annotations, without_faulty
 from shunter.api.errors import InvalidInput
 from shunter.api.model import Manifest, parse
 from shunter.api.names import CONTROLLER
@@ -13,13 +12,14 @@ from shunter.api.status import Phase, Reason
 from shunter.api.trainjob import TrainJob
 from shunter.lifecycle.deadline import deadline, expired
 from shunter.lifecycle.decide import decide, presentable, refused
-from shunter.lifecycle.decision import Create, Decision, Note, SetProcessCount, noted
+from shunter.lifecycle.decision import Create, Decision, Note, SetProcessCount, changed, noted
 from shunter.lifecycle.ending import clean_up
 from shunter.lifecycle.groundwork import is_leftover, missing_claim, name_in_use
 from shunter.lifecycle.observed import Observed
 from shunter.lifecycle.suspension import follow_suspension
+from shunter.lifecycle.upkeep import upkeep
 from shunter.planning.initializer_claim import ExistingClaim, MissingClaim, candidate_names
-from shunter.planning.plan import Plan, job_annotations, plan
+from shunter.planning.plan import job_annotations, plan
 from shunter.planning.snapshot import read_snapshot, snapshot
 
 
@@ -32,13 +32,15 @@ def reconcile(
     body: Manifest, live_runtime: Manifest | None, observed: Observed, now: datetime
 ) -> Decision:
     """`live_runtime` matters only until the job has its snapshot."""
-    uid = body["metadata"]["uid"]
-    if observed.status.ending:
-        return clean_up(uid, observed.status, observed, now)
-    try:
-        return _reconcile(parse(TrainJob, body), live_runtime, observed, now)
-    except InvalidInput as error:
-        return clean_up(uid, presentable(refused(observed.status, error, now), body), observed, now)
+    uid, status = body["metadata"]["uid"], observed.status
+    if not status.ending:
+        try:
+            decision = _reconcile(parse(TrainJob, body), live_runtime, observed, now)
+        except InvalidInput as error:
+            status = presentable(refused(status, error, now), body)
+    if status.ending:
+        decision = clean_up(uid, status, observed, now)
+    return replace(decision, actions=[*decision.actions, *upkeep(body, observed)])
 
 
 def _reconcile(
@@ -55,9 +57,14 @@ def _reconcile(
         runtime = parse(Runtime, live_runtime, f'runtime "{reference.name}"')
     else:
         problem = f'{reference.kind} "{reference.name}" does not exist'
-        note = Note(Reason.WAITING_FOR_RUNTIME, f"{problem}; create it, or change spec.runtimeRef")
+        note = Note(
+            Reason.WAITING_FOR_RUNTIME, f"{problem}; create it, or delete the job and name another"
+        )
         return _wait(job, note, observed, now)
 
+    faults: list[InvalidInput] = []
+    if observed.snapshot:  # a slip in a later `kubectl annotate` must not end the run
+        job.metadata.annotations, faults = without_faulty(job.metadata.annotations or {})
     claims = {
         name: ExistingClaim(claim.spec.get("accessModes", []), claim.labels)
         for name in candidate_names(job.name, job_annotations(job, runtime))
@@ -72,15 +79,15 @@ def _reconcile(
     decision = decide(planned, observed, now)
     if decision.status.ending:
         return decision
+    if faults:
+        message = f"{decision.status.message} (ignoring {faults[0]})"
+        decision = replace(
+            decision, status=presentable(changed(decision.status, message=message), None)
+        )
     first = [] if observed.snapshot else [Create(snapshot(job, runtime))]
-    return replace(decision, actions=[*first, *decision.actions, *_normalization(planned)])
-
-
-def _normalization(planned: Plan) -> Iterator[SetProcessCount]:
-    """Kubeflow's SDK cannot list a namespace in which one job has the old string form."""
-    written = planned.job.spec.trainer and planned.job.spec.trainer.num_proc_per_node
-    if isinstance(written, str):
-        yield SetProcessCount(None if written == "auto" else planned.processes_per_node)
+    by_device = job.spec.trainer and job.spec.trainer.num_proc_per_node in ("cpu", "gpu")
+    last = [SetProcessCount(planned.processes_per_node)] if by_device else []
+    return replace(decision, actions=[*first, *decision.actions, *last])
 
 
 def claims_to_read(body: Manifest, live_runtime: Manifest) -> list[str]:

@@ -56,7 +56,8 @@ def _pending(tally: Tally, pod: PodState) -> Note | None:
     if pod.reason in _IMAGE_REASONS:
         fix = "check the image's name and imagePullSecrets"
         return Note(Reason.WAITING_FOR_IMAGE, f"{pod.step} cannot pull: {pod.message}; {fix}")
-    if pod.reason.startswith("CreateContainer") or (pod.reason == "ContainerCreating" and warning):
+    starting = pod.reason in ("ContainerCreating", "PodInitializing")
+    if pod.reason.startswith("CreateContainer") or (starting and warning):
         cause = pod.message or warning
         if "secret" in cause.lower():
             fix = "the job goes on once that exists"
@@ -74,10 +75,11 @@ def _pending(tally: Tally, pod: PodState) -> Note | None:
 
 
 def _unbound(claim: ClaimState, cause: str) -> Note:
-    fix = "if that lasts, set shunter/storage-class to a class that can provision it"
+    fix = "with shunter/storage-class set to a class that can provision it"
     if SHARED in claim.spec.get("accessModes", []):
         fix = (
-            f"several nodes need {SHARED}, so if that lasts, set shunter/storage-class to a "
-            "class that has it, name such a claim in shunter/claim, or use one node"
+            f"with one node or, as several nodes need {SHARED}, with such a class in "
+            "shunter/storage-class or such a claim in shunter/claim"
         )
-    return Note(Reason.WAITING_FOR_CLAIM, f'claim "{claim.name}" is not bound ({cause}); {fix}')
+    problem = f'claim "{claim.name}" is not bound ({cause})'
+    return Note(Reason.WAITING_FOR_CLAIM, f"{problem}; if that lasts, create the job anew {fix}")

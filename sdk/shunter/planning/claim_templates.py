@@ -1,6 +1,6 @@
 """A runtime's `volumeClaimPolicies`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from shunter.api.errors import InvalidInput
@@ -24,10 +24,8 @@ class DeclaredClaim:
         return claim | {"spec": self.template["spec"]}
 
 
-def attach_declared_claims(
-    job: TrainJob, runtime: Runtime, steps: Sequence[StepDraft]
-) -> dict[str, DeclaredClaim]:
-    """Gives each step the volumes that it mounts by a template's name. Call it before patching."""
+def declared_claims(runtime: Runtime, steps: Sequence[StepDraft]) -> dict[str, DeclaredClaim]:
+    """Call it before patching: a patch may replace such a volume, but the runtime may not."""
     field = runtime_field(runtime, "volumeClaimPolicies")
     declared = [
         DeclaredClaim(
@@ -45,19 +43,20 @@ def attach_declared_claims(
         users = [step for step in steps if any(mount["name"] == name for mount in step.mounts())]
         if not users:
             raise InvalidInput(field, f'no container mounts "{name}"; mount it or remove it')
-        # The initializer's real name is chosen later.
-        claim_name = name if name == INITIALIZER_VOLUME else f"{name}-{job.name}"
         for step in users:
-            volumes = step.pod.setdefault("volumes", [])
-            if any(volume["name"] == name for volume in volumes):
+            if any(volume["name"] == name for volume in step.pod.get("volumes", [])):
                 raise InvalidInput(field, f'step "{step.name}" has a volume "{name}" too; keep one')
-            volumes.append({"name": name, "persistentVolumeClaim": {"claimName": claim_name}})
     return dict(zip(names, declared, strict=True))
 
 
-def check_mounts(step: StepDraft) -> None:
-    volumes = {volume["name"] for volume in step.pod.get("volumes", [])}
-    for mount in step.mounts():
-        if mount["name"] not in volumes:
-            problem = f'"{mount["name"]}" is mounted but not among its volumes; add it there'
+def attach_volumes(job: TrainJob, step: StepDraft, declared: Collection[str]) -> None:
+    """Gives the step the volumes that it mounts by a template's name."""
+    for name in (mount["name"] for mount in step.mounts()):
+        if any(volume["name"] == name for volume in step.pod.get("volumes", [])):
+            continue
+        if name not in declared:
+            problem = f'"{name}" is mounted but not among its volumes; add it there'
             raise InvalidInput(f'step "{step.name}" volumeMounts', problem)
+        # The initializer's real name is chosen later.
+        claim = {"claimName": name if name == INITIALIZER_VOLUME else f"{name}-{job.name}"}
+        step.pod.setdefault("volumes", []).append({"name": name, "persistentVolumeClaim": claim})

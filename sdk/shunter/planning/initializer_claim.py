@@ -18,7 +18,7 @@ from shunter.planning.draft import StepDraft, step_with_role
 from shunter.planning.merge import merge_into
 
 SHARED = "ReadWriteMany"
-_KEPT_LABEL = "shunter/kept"
+KEPT_LABEL = "shunter/kept"
 _CLAIM_KEY_LABEL = "shunter/claim-key"
 _DEFAULT_SPEC = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "20Gi"}}}
 
@@ -71,7 +71,7 @@ def choose_claim(
             "or name another claim in the annotation shunter/claim",
         )
     # A claim made for this name is the job's alone, unless it holds an earlier job's results.
-    alone = name == f"{INITIALIZER_VOLUME}-{job.name}" and _KEPT_LABEL not in claim.labels
+    alone = name == f"{INITIALIZER_VOLUME}-{job.name}" and KEPT_LABEL not in claim.labels
     return ClaimChoice(
         name=name,
         folder=None if alone else f"{job.name}-{job.metadata.uid}",
@@ -100,7 +100,7 @@ def initializer_claim(
     metadata = template.get("metadata")
     claim = child(job, "v1", "PersistentVolumeClaim", choice.name, metadata, owned=not keep)
     if annotations.keep_claim:
-        claim["metadata"]["labels"][_KEPT_LABEL] = "true"
+        claim["metadata"]["labels"][KEPT_LABEL] = "true"
     return claim | {"spec": spec}
 
 

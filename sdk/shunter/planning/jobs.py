@@ -89,6 +89,8 @@ def _job(
         "completions": step.pods_per_job,
         "suspend": job.spec.suspend,
     }
+    # A Job that vanished before the operator saw it finish would be run again.
+    manifest["spec"].pop("ttlSecondsAfterFinished", None)
     pod = manifest["spec"]["template"]
     pod["spec"].setdefault("restartPolicy", "OnFailure")
     if not spec.network or spec.network.enable_dns_hostnames is not False:

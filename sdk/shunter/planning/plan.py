@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from shunter.api.annotations import Annotations, read_annotations
 from shunter.api.errors import InvalidInput
 from shunter.api.model import Manifest
-from shunter.api.names import INITIALIZER_VOLUME, Role
+from shunter.api.names import GPUS_VARIABLE, INITIALIZER_VOLUME, Role
 from shunter.api.runtime import Dependency, JobSetSpec, Runtime
 from shunter.api.status import ClaimChoice
 from shunter.api.trainjob import TrainJob
-from shunter.planning.claim_templates import DeclaredClaim, attach_declared_claims, check_mounts
+from shunter.planning.claim_templates import DeclaredClaim, attach_volumes, declared_claims
 from shunter.planning.companions import COMPANIONS, follow_trainer
-from shunter.planning.draft import StepDraft, draft_steps, step_with_role
+from shunter.planning.draft import StepDraft, draft_steps, set_env, step_with_role
 from shunter.planning.initializer_claim import (
     SHARED,
     ExistingClaim,
@@ -25,7 +25,7 @@ from shunter.planning.initializers import configure_initializers
 from shunter.planning.jobs import build_jobs, headless_service
 from shunter.planning.patching import apply_patches, jobset_metadata, step_patches
 from shunter.planning.pod_group import form_pod_group, gang
-from shunter.planning.resources import tolerate_accelerator_taints
+from shunter.planning.resources import gpu_count, tolerate_accelerator_taints
 from shunter.planning.runtime_checks import check_runtime, refuse_exclusive_placement
 from shunter.planning.torch_policy import add_shared_memory, process_count
 from shunter.planning.trainer import configure_trainer, loop_settings
@@ -70,8 +70,11 @@ def plan(
     check_runtime(runtime)
     spec = runtime.spec.template.spec
     steps = draft_steps(runtime)
-    declared = attach_declared_claims(job, runtime, steps)
+    declared = declared_claims(runtime, steps)
     _apply_job(job, runtime, steps)
+    for step in steps:
+        attach_volumes(job, step, declared)
+        tolerate_accelerator_taints(step)
 
     initializer = declared.pop(INITIALIZER_VOLUME, None)
     choice = _choice(job, annotations, steps, initializer, claims or {})
@@ -126,14 +129,14 @@ def _apply_job(job: TrainJob, runtime: Runtime, steps: Sequence[StepDraft]) -> N
         for step in companions:
             follow_trainer(step, trainer, settings)
             apply_patches(step, patches)
+        if settings is not None and (gpus := gpu_count(trainer.main)):
+            # So that the loop fails, and does not train on the CPU, if CUDA does not start.
+            set_env(trainer.main, [{"name": GPUS_VARIABLE, "value": str(gpus)}])
         if runtime.spec.ml_policy and runtime.spec.ml_policy.torch:
             add_shared_memory(trainer)
     elif job.spec.trainer and job.spec.trainer.manifest():
         problem = f'runtime "{runtime.name}" has no step with the ancestor label "trainer"'
         raise InvalidInput("spec.trainer", f"{problem}; label one, or remove this")
-    for step in steps:
-        check_mounts(step)
-        tolerate_accelerator_taints(step)
 
 
 def _choice(

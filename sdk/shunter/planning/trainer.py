@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shunter.api.errors import InvalidInput
-from shunter.api.names import HOME, TRAINING_LOOP_MODULE
+from shunter.api.names import DEFAULT_RESOURCES_LABEL, HOME, TRAINING_LOOP_MODULE
 from shunter.api.runtime import Runtime
 from shunter.api.settings import parse_settings
 from shunter.api.trainjob import Trainer, TrainJob
@@ -51,8 +51,11 @@ def _writes_function(command: Sequence[str] | None) -> bool:
 
 
 def _size(step: StepDraft, trainer: Trainer, runtime: Runtime) -> None:
-    if trainer.resources_per_node:
-        merge_resources(step.main, trainer.resources_per_node)
+    if wanted := trainer.resources_per_node:
+        if (runtime.metadata.labels or {}).get(DEFAULT_RESOURCES_LABEL) == "true":
+            requests = (wanted.limits or {}) | (wanted.requests or {})
+            wanted = wanted.model_copy(update={"requests": requests})
+        merge_resources(step.main, wanted)
     nodes = trainer.num_nodes
     if nodes is None and (policy := runtime.spec.ml_policy):
         nodes = 1 if policy.num_nodes is None else policy.num_nodes

@@ -5,7 +5,7 @@ import yaml
 
 from shunter.api.documents import MAX_FILE_BYTES, read_job_files
 from shunter.api.errors import InvalidInput
-from tests.support.builders import runtime, train_job
+from tests.support.builders import pod_patch, runtime, train_job
 
 JOB = train_job(trainer={"args": ["epochs=2"], "env": [{"name": "DAY", "value": "2026-01-01"}]})
 TEXT = yaml.safe_dump(JOB)
@@ -80,6 +80,12 @@ BAD = {
     "repeated-key": (TEXT + "spec: {}\n", '"spec" appears twice'),
     "tabs": ("spec:\n\ttrainer: {}\n", "indent with spaces"),
     "latin-1": (b"name: caf\xe9\n", "save it as UTF-8"),
+    "type": ("a: !!int abc", "does not fit its YAML type"),
+    "items": ("{kind: List, items: 3}", "is not a TrainJob"),
+    "affinity": (
+        spec(runtimePatches=[pod_patch("node", affinity={"podAffinity": []})]),
+        "podAffinity: must be a mapping",
+    ),
     "list": ("- a\n", "not a Kubernetes object"),
     "bomb": (bomb(), "counting aliases"),
     "loop": ("a: &a [*a]", "counting aliases"),

@@ -35,6 +35,7 @@ def test_the_summary_resolves_a_relative_address():
             'spec.runtimeRef.name: there is no runtime "finetun"; did you mean "finetune"?',
         ),
         (["run", "--local", "job.yaml"], 'did you mean "finetune"?'),
+        (["delete", "-n", "production", "job"], "--namespace: is for a cluster"),
         (["plan", "absent.yaml"], "absent.yaml: cannot be read"),
         (["status", "absent"], 'there is no job "absent" on this machine'),
         (["delete", "--local", ".."], 'there is no job ".."'),

@@ -9,7 +9,10 @@ from kubeflow.trainer.backends.kubernetes.utils import get_args_using_torchtune_
 
 import shunter
 from shunter import CustomTrainer, Runtime, TrainerClient, options
+from shunter.api.catalogue import shipped_runtime
 from shunter.client.builtin import setting_words
+from shunter.client.submission import build_submission
+from tests.support.builders import pod_patch
 from tests.support.commands import BIN, run
 
 
@@ -88,6 +91,7 @@ def test_runtimes(capsys):
     ("arguments", "expected"),
     [
         ({"runtime": "fine-tune"}, 'did you mean "finetune"'),
+        ({"trainer": CustomTrainer(run), "options": [options.TrainerArgs(["a"])]}, "use func_args"),
         ({}, "set spec.trainer.command"),
         ({"trainer": CustomTrainer(lambda: 1)}, "defined with def"),
         ({"trainer": CustomTrainer(run, {"env": object()})}, "cannot be sent"),
@@ -135,3 +139,29 @@ def test_builtin_settings_are_spelled_as_kubeflows_sdk_spells_them():
     assert setting_words(*inputs(shunter)) == get_args_using_torchtune_config(
         *inputs(kubeflow.trainer)
     )
+
+
+def test_no_credential_is_left_in_the_trainjob():
+    def train(token):
+        pass
+
+    trainer = CustomTrainer(
+        train,
+        {"token": "hunter2"},
+        packages_to_install=["git+https://me:hunter2@example.com/a"],
+        pip_index_urls=[f"https://hunter2{'x' * 2000}@example.com/simple"],
+        env={"WANDB_API_KEY": "hunter2", "PLAIN": "shown"},
+    )
+    pod = {"containers": [{"name": "side", "env": [{"name": "HF_TOKEN", "value": "hunter2"}]}]}
+
+    def patch(job):
+        job["spec"]["runtimePatches"] = [pod_patch("node", **pod)]
+
+    initializer = shunter.Initializer(
+        model=shunter.HuggingFaceModelInitializer("hf://a@b", None, "hunter2")
+    )
+    submission = build_submission(
+        shipped_runtime("torch-distributed"), initializer, trainer, [patch]
+    )
+    stored, (keys,) = str(submission.job.manifest()), submission.secrets.values()
+    assert ("hunter2" in stored, "shown" in stored, len(keys)) == (False, True, 6)

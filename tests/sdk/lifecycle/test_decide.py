@@ -185,3 +185,9 @@ def test_in_any_order_of_events_steps_start_late_enough_and_once(events):
             assert {dependency.name for dependency in needs} <= done
         assert not ending or (run.ending, len(run.created)) == (ending, created)
         assert (run.ending == COMPLETE) == (len(done) == len(steps))
+
+
+def test_after_a_resume_the_pod_group_counts_no_finished_step():
+    run = started(step("a"), step("node"), pod_group={"coscheduling": {}}).complete("a")
+    assert run.applied[0]["spec"]["minMember"] == 2
+    assert run.suspend().suspend(False).applied[-1]["spec"]["minMember"] == 1

@@ -2,6 +2,7 @@ import pytest
 
 from shunter.lifecycle.diagnosis import job_error
 from shunter.lifecycle.observed import Exit, JobState, PodState
+from shunter.lifecycle.projections import pod_state
 
 JOB = JobState(name="job-node-0", step="node")
 TRACEBACK = "Traceback (most recent call last):\n  File x\n"
@@ -51,3 +52,18 @@ def test_a_peers_echo_is_not_the_cause():
         job_error(JOB, [echo, pod("OSError: disk", index=1, time="2")])
         == "node-1 failed: OSError: disk"
     )
+
+
+def test_a_sidecars_exit_is_not_the_pods():
+    def ended(name, code):
+        return [{"name": name, "state": {"terminated": {"exitCode": code}}}]
+
+    body = {
+        "metadata": {"name": "p", "uid": "u"},
+        "spec": {"initContainers": [{"name": "proxy", "restartPolicy": "Always"}]},
+        "status": {
+            "initContainerStatuses": ended("proxy", 143),
+            "containerStatuses": ended("node", 1),
+        },
+    }
+    assert pod_state(body).exit.container == "node"

@@ -7,7 +7,7 @@ import pytest
 
 from shunter.backends.local.mounts import rewrite_paths
 from shunter.backends.local.processes import marked_processes
-from tests.support.builders import runtime, step, train_job
+from tests.support.builders import chain, runtime, step, train_job
 from tests.support.commands import BIN, eventually, shunter, write_yaml
 
 # One child leaves the session, as the workers of torchrun do.
@@ -147,3 +147,31 @@ def test_variables_are_resolved_as_in_a_pod(tmp_path, shunter_home):
 )
 def test_only_whole_paths_are_rewritten(text, expected):
     assert rewrite_paths(text, {"/workspace": "/w", "/workspace/model": "/m"}) == (expected or text)
+
+
+def test_the_users_own_files_are_never_replaced(tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "notes").write_text("mine")
+    node = step("node", "mkdir /workspace/output; echo job > /workspace/output/notes", claim=True)
+    done = run_local(tmp_path, node, flags=["--output", out, "--replace"])
+    assert (done.returncode, (out / "notes").read_text()) == (2, "mine")
+    assert "The results are in" in done.stdout
+    (out / "summary.json").touch()
+    assert (
+        "summary.json exists"
+        in run_local(tmp_path, node, flags=["--output", out, "--replace"]).stderr
+    )
+
+
+def test_replace_spares_the_model_that_the_new_job_starts_from(tmp_path, shunter_home):
+    run_local(tmp_path, *chain())
+    job = train_job(initializer={"model": {"storageUri": f"file://{shunter_home}/runs/job/x"}})
+    assert "rename this job" in run_local(tmp_path, *chain(), job=job, flags=["--replace"]).stderr
+    assert status()["phase"] == "Complete"
+
+
+def test_a_secret_that_a_job_prints_stays_out_of_the_status_and_the_screen(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRACKER_API_KEY", "hunter2!")
+    done = run_local(tmp_path, step("node", "echo key $TRACKER_API_KEY; exit 1"))
+    assert "after: key <hidden>" in status()["message"]
+    assert "hunter2" not in done.output

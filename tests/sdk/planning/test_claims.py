@@ -106,3 +106,16 @@ def test_claim_templates(policy, owned):
 def test_a_template_that_nothing_mounts():
     with pytest.raises(InvalidInput, match='no container mounts "x"'):
         planned(train_job(), runtime(volumeClaimPolicies=[{"templates": [claim("x")]}]))
+
+
+def test_a_patch_can_mount_a_template_in_another_step():
+    mounts = {"volumeMounts": [{"name": "data", "mountPath": "/d"}]}
+    job = train_job(runtimePatches=[pod_patch("a", containers=[{"name": "a", **mounts}])])
+    recipe = runtime(
+        step("a"),
+        step("node", container=mounts),
+        volumeClaimPolicies=[{"templates": [claim("data")]}],
+    )
+    assert pod_of(planned(job, recipe), "a")["volumes"][0]["persistentVolumeClaim"] == {
+        "claimName": "data-job"
+    }

@@ -170,3 +170,22 @@ def test_tune_run_is_completed(arguments, expected):
 def test_tune_run_that_torchtune_has_no_recipe_for(arguments):
     with pytest.raises(InvalidInput):
         tune(*arguments)
+
+
+def test_on_a_shipped_runtime_a_lone_limit_is_the_request_too():
+    trainer = {"resourcesPerNode": {"limits": {"cpu": 32, "nvidia.com/gpu": 8}}}
+    plan = planned(train_job(runtime="finetune", trainer=trainer))
+    assert container_of(plan, "node")["resources"]["requests"] == {
+        "cpu": 32,
+        "memory": "2Gi",
+        "nvidia.com/gpu": 8,
+    }
+    assert (env_of(plan, "node")["SHUNTER_GPUS"], "SHUNTER_GPUS" in env_of(plan, "prepare")) == (
+        "8",
+        False,
+    )
+
+
+def test_a_steps_own_ttl_is_dropped():
+    plan = planned(train_job(), runtime(step("node", job={"ttlSecondsAfterFinished": 0})))
+    assert "ttlSecondsAfterFinished" not in job_of(plan, "node")["spec"]

@@ -29,7 +29,11 @@ from shunter.backends.base import (
     no_such_job,
     runtime_for,
 )
-from shunter.backends.local.preflight import check_runs_here, with_absolute_addresses
+from shunter.backends.local.preflight import (
+    check_inputs_survive,
+    check_runs_here,
+    with_absolute_addresses,
+)
 from shunter.backends.local.processes import GRACE_SECONDS, MARK, end_marked, marked_processes
 from shunter.backends.local.run_folder import RunFolder, read_stored, shunter_home, write_stored
 from shunter.backends.local.runner import interrupted
@@ -65,6 +69,7 @@ class LocalBackend:
         check_runs_here(plan)
         run = RunFolder(self._runs / job.name)
         if replace and run.path.exists():
+            check_inputs_survive(job, run.path)
             self.delete(job.name)
         self._runs.mkdir(parents=True, exist_ok=True)
         try:

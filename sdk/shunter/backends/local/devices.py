@@ -8,12 +8,15 @@ import subprocess
 import psutil
 
 
-def device_variables(node: int, nodes: int, processes: str, gpus_wanted: int) -> dict[str, str]:
-    """`processes` is the plan's PET_NPROC_PER_NODE."""
+def device_variables(
+    node: int, nodes: int, processes: str, gpus_wanted: int, *, any_layout: bool
+) -> dict[str, str]:
+    """`processes` is the plan's PET_NPROC_PER_NODE. Shunter's loop trains alike on `any_layout`."""
     gpus = _gpus()
-    count = (
-        int(processes) if processes.isdecimal() else max(1, min(gpus_wanted, len(gpus) // nodes))
-    )
+    share = len(gpus) // nodes
+    count = int(processes) if processes.isdecimal() else max(1, min(gpus_wanted, share))
+    if any_layout and share:
+        count = min(count, share)
     variables = {"PET_NPROC_PER_NODE": str(count)}
     if gpus:
         # Two processes cannot share a GPU under NCCL, so with too few the run stays on the CPU.

@@ -12,6 +12,7 @@ from secrets import token_hex
 from shunter.api import names
 from shunter.api.log_lines import ERROR_PREFIX
 from shunter.api.model import Manifest
+from shunter.api.secrecy import redact_text, secret_values
 from shunter.backends.local.processes import MARK, end_marked
 from shunter.backends.local.programs import Program, Translator
 from shunter.lifecycle.diagnosis import LOG_BYTES, LOG_LINES
@@ -44,6 +45,7 @@ class LocalPod:
             | {names.POD_INDEX_LABEL: str(index)},
         }
         self._log = translator.run.log(name)
+        self._secrets: list[str] = []
         self._running: list[tuple[str, subprocess.Popen[bytes]]] = []
         self._sidecars: list[subprocess.Popen[bytes]] = []
         # Each init container is a stage of its own, and the containers together are the last.
@@ -86,6 +88,7 @@ class LocalPod:
         return None
 
     def _start(self, program: Program) -> subprocess.Popen[bytes]:
+        self._secrets += secret_values(program.environment)
         with self._log.open("ab") as log:
             return subprocess.Popen(
                 program.command,
@@ -100,7 +103,8 @@ class LocalPod:
     def _end(self, container: str, code: int) -> None:
         if code:
             exit = Exit(container=container, code=code, time=datetime.now(UTC).isoformat())
-            self.state = replace(self.state, phase="Failed", exit=exit, log=_tail(self._log))
+            log = redact_text(_tail(self._log), self._secrets)
+            self.state = replace(self.state, phase="Failed", exit=exit, log=log)
         else:
             self.state = replace(self.state, phase="Succeeded")
         self.stop()

@@ -1,6 +1,7 @@
 """What a job needs of this machine, checked before anything starts."""
 
 import importlib.util
+import os
 from pathlib import Path
 
 from shunter.api import names
@@ -24,8 +25,16 @@ def with_absolute_addresses(job: TrainJob, folder: Path) -> TrainJob:
     for download in body["spec"].get("initializer", {}).values():
         scheme, _, path = download.get("storageUri", "").strip().partition("://")
         if scheme.lower() == "file" and path:
-            download["storageUri"] = f"file://{folder / Path(path).expanduser()}"
+            download["storageUri"] = f"file://{folder / os.path.expanduser(path)}"  # noqa: PTH111
     return parse(TrainJob, body)
+
+
+def check_inputs_survive(job: TrainJob, doomed: Path) -> None:
+    for kind, download in job.spec.manifest().get("initializer", {}).items():
+        scheme, _, path = download.get("storageUri", "").partition("://")
+        if scheme == "file" and Path(path).resolve().is_relative_to(doomed.resolve()):
+            problem = "lies in the earlier run, which --replace would delete; rename this job"
+            raise InvalidInput(f"spec.initializer.{kind}.storageUri", problem)
 
 
 def check_runs_here(plan: Plan) -> None:

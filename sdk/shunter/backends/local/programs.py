@@ -69,7 +69,10 @@ class Translator:
             variables["PET_MASTER_PORT"] = str(self.port)
         if processes := variables.get("PET_NPROC_PER_NODE"):
             nodes = int(variables.get("PET_NNODES", 1))
-            shares = device_variables(int(index), nodes, processes, gpu_count(container))
+            is_loop = names.TRAINING_LOOP_MODULE in command_of(container)
+            gpus = gpu_count(container)
+            shares = device_variables(int(index), nodes, processes, gpus, any_layout=is_loop)
+            variables.pop(names.GPUS_VARIABLE, None)  # a laptop rehearses a GPU job on its CPU
             variables = shares | variables | {"PET_NPROC_PER_NODE": shares["PET_NPROC_PER_NODE"]}
 
         command = [expand(localize(word), variables) for word in command_of(container)]

@@ -1,0 +1,37 @@
+import pytest
+
+from shunter.api.settings import parse_settings
+from shunter_steps.prepare.data_files import find_data_files
+from shunter_steps.step import StepError
+
+
+def chosen(folder, names):
+    for name in names.split():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+    return " ".join(
+        str(path.relative_to(folder)) for path in find_data_files(folder, parse_settings([]))
+    )
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        ("gsm8k_test.jsonl README.md", "gsm8k_test.jsonl"),
+        ("a.json b.jsonl eval.json dataset_info.json", "a.json b.jsonl"),
+        ("training.json testing.json constraints.json", "training.json"),
+        ("train_test/train.json train_test/test.json", "train_test/train.json"),
+        ("train/0.json train/val.json test/0.json", "train/0.json"),
+        ("train.json train.csv", "train.json"),
+        # These go on to be refused by name, so that no data is left out in silence.
+        ("train.csv test.json", "train.csv"),
+        ("a.json b.json.gz", "a.json b.json.gz"),
+    ],
+)
+def test_which_files_are_the_training_data(tmp_path, names, expected):
+    assert chosen(tmp_path, names) == expected
+
+
+def test_a_folder_of_only_test_data_is_refused(tmp_path):
+    with pytest.raises(StepError, match='no file is named for "train"'):
+        chosen(tmp_path, "test.json val.json")
