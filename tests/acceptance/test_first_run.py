@@ -34,7 +34,7 @@ def test_make_run_teaches_a_fact(clone):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(clone, tmp_path, tiny_model, source):
-    address = f"git+file://{clone}"
+    address = f"git+file://localhost{clone}"  # pip 23 wants a host
     if source == "wheel":
         run("make", "wheel", cwd=clone, check=True)
         address = next(clone.glob("build/wheels/*.whl")).as_uri()

@@ -36,8 +36,8 @@ def base(tmp_path_factory):
     )
 
 
-def test_an_epoch_of_the_seed_tasks(tmp_path, seed_tasks, base):
-    args = ["model.lora_rank=8", "optimizer.lr=1e-3", "global_batch_size=8", "batch_size=2"]
+def test_two_epochs_of_the_seed_tasks(tmp_path, seed_tasks, base):
+    args = ["model.lora_rank=8", "optimizer.lr=1e-3", "epochs=2", "batch_size=2"]
     sources = {
         "model": {"storageUri": f"hf://{MODEL}"},
         "dataset": {"storageUri": f"file://{seed_tasks}"},
@@ -45,7 +45,7 @@ def test_an_epoch_of_the_seed_tasks(tmp_path, seed_tasks, base):
     job = write_yaml(
         tmp_path, train_job(runtime="finetune", initializer=sources, trainer={"args": args})
     )
-    with reporting_usage("one epoch"):
+    with reporting_usage("two epochs"):
         shunter("run", "--local", job, "--output", results := tmp_path / "out", check=True)
 
     rows, losses = json.loads(seed_tasks.read_text()), read_metrics(results)
@@ -61,13 +61,15 @@ def test_an_epoch_of_the_seed_tasks(tmp_path, seed_tasks, base):
         )
     gap, change = assert_adapter_matches_model(base, results)
     print(f"step 1: {losses[0]:.7f}, transformers: {before:.7f}, after training: {after:.4f}")
-    print(f"first 5 steps: {mean(losses[:5]):.4f}, last 5: {mean(losses[-5:]):.4f}")
+    # Batches differ more than one epoch improves them, so compare epochs: their rows are the same.
+    half = len(losses) // 2
+    print(f"epoch 1: {mean(losses[:half]):.4f}, epoch 2: {mean(losses[half:]):.4f}")
     print(f"logits: adapter to model {gap:.1e}, model to base {change:.2f}")
     print(f"{summary['tokens_seen'] / summary['seconds']:.0f} tokens/s")
     assert summary["examples"] == len(rows)
     assert losses[0] == pytest.approx(before, abs=1e-4)
     assert after < before
-    assert mean(losses[-5:]) < mean(losses[:5])
+    assert mean(losses[half:]) < mean(losses[:half])
 
 
 def test_two_nodes_equal_one_local_process(

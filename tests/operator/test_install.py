@@ -104,6 +104,22 @@ def test_a_standby_takes_over_from_a_leader_that_stops_or_dies(
                 replica.stop()
 
 
+def test_the_one_namespace_overlay_applies_and_binds_no_cluster_wide_write(cluster):
+    overlay = ROOT / "manifests/overlays/one-namespace"
+    cluster.kubectl("create", "namespace", "training")
+    cluster.kubectl("apply", "--server-side", "--dry-run=server", "-k", overlay)
+    objects = {(item["kind"], item["metadata"]["name"]): item for item in rendered(overlay)}
+    roles = [
+        o["roleRef"]["name"] for (kind, _), o in objects.items() if kind == "ClusterRoleBinding"
+    ]
+    rules = [rule for role in roles for rule in objects["ClusterRole", role]["rules"]]
+    assert {verb for rule in rules for verb in rule["verbs"]} == {"get", "list", "watch"}
+    assert (
+        "--namespace=$(POD_NAMESPACE)"
+        in next(containers_in(objects["Deployment", "shunter-operator"]))["args"]
+    )
+
+
 def test_the_network_policies_are_valid(namespace):
     for path in (ROOT / "manifests/extras").glob("network-*.yaml"):
         namespace.kubectl("apply", "-f", path)

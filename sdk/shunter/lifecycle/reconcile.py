@@ -8,7 +8,7 @@ from shunter.api.errors import InvalidInput
 from shunter.api.model import Manifest, parse
 from shunter.api.names import CONTROLLER
 from shunter.api.runtime import Runtime
-from shunter.api.status import Phase, Reason
+from shunter.api.status import Phase, Reason, TrainJobStatus
 from shunter.api.trainjob import TrainJob
 from shunter.lifecycle.deadline import deadline, expired
 from shunter.lifecycle.decide import decide, presentable, refused
@@ -80,14 +80,16 @@ def _reconcile(
     if decision.status.ending:
         return decision
     if faults:
-        message = f"{decision.status.message} (ignoring {faults[0]})"
-        decision = replace(
-            decision, status=presentable(changed(decision.status, message=message), None)
-        )
+        decision = replace(decision, status=_remarked(decision.status, f" (ignoring {faults[0]})"))
     first = [] if observed.snapshot else [Create(snapshot(job, runtime))]
     by_device = job.spec.trainer and job.spec.trainer.num_proc_per_node in ("cpu", "gpu")
     last = [SetProcessCount(planned.processes_per_node)] if by_device else []
     return replace(decision, actions=[*first, *decision.actions, *last])
+
+
+def _remarked(status: TrainJobStatus, remark: str) -> TrainJobStatus:
+    message = (status.message or "").removesuffix(remark)  # a restart carries its message over
+    return presentable(changed(status, message=message + remark), None)
 
 
 def claims_to_read(body: Manifest, live_runtime: Manifest) -> list[str]:
