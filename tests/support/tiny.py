@@ -76,17 +76,21 @@ def plain_loss(model, tokenizer, rows):
 def assert_adapter_matches_model(base, results):
     import torch
     from peft import PeftModel
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokens = torch.arange(5, 45)[None]
+    # Real text: on arbitrary tokens, a real model's logits magnify fp32's rounding a hundredfold.
+    turns = [{"role": "user", "content": "Give three tips for staying healthy."}]
+    tokenizer = AutoTokenizer.from_pretrained(results / "model")
+    tokens = tokenizer.apply_chat_template(turns, return_tensors="pt")["input_ids"]
     with torch.no_grad():
         merged, report = AutoModelForCausalLM.from_pretrained(
             results / "model", output_loading_info=True
         )
         original = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
         before = original(tokens).logits
-        adapted = PeftModel.from_pretrained(original, results / "adapter")(tokens).logits
-        after = merged(tokens).logits
+        with_adapter = PeftModel.from_pretrained(original, results / "adapter")
+        adapted, after = with_adapter(tokens).logits, merged(tokens).logits
+    torch.testing.assert_close(merged.state_dict(), with_adapter.merge_and_unload().state_dict())
     gap, change = (after - adapted).abs().max().item(), (after - before).abs().max().item()
     assert not any(report.values())
     assert gap < 1e-3

@@ -61,7 +61,7 @@ class Board:
             self._bars.update(task, total=1, completed=0, note=state)
         if state != "running" and self._bars.tasks[task].started:
             self._bars.stop_task(task)
-        if not self._console.is_terminal and state not in ("waiting", "not run"):
+        if not self._console.is_terminal and state not in ("waiting", "unfinished"):
             self.say(f"{step}: {state}")
 
     def set_progress(self, step: str, progress: log_lines.Progress) -> None:

@@ -65,5 +65,5 @@ def print_status(backend: Backend, job: StoredJob) -> None:
 
 def step_state(job: StoredJob, step: StepStatus) -> str:
     states = {"failed": step.failed, "suspended": step.suspended, "running": step.active}
-    idle = "done" if step.succeeded else "not run" if job.status.ending else "waiting"
+    idle = "done" if step.succeeded else "unfinished" if job.status.ending else "waiting"
     return next((state for state, count in states.items() if count), idle)
