@@ -112,7 +112,8 @@ def test_nothing_is_overwritten_without_replace(tmp_path):
     assert run_local(tmp_path, node, flags=output).returncode == 0
     assert 'a job "job" exists' in run_local(tmp_path, node).stderr
     assert (
-        "out/model exists" in run_local(tmp_path, node, flags=output, job=train_job("new")).stderr
+        "earlier run's results"
+        in run_local(tmp_path, node, flags=output, job=train_job("new")).stderr
     )
     assert run_local(tmp_path, node, flags=[*output, "--replace"]).returncode == 0
 
