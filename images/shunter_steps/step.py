@@ -41,8 +41,15 @@ def run_step(work: Callable[[], None], log_file: Path | None = None) -> NoReturn
         work()
     except Exception as error:
         log.error("%s%s", ERROR_PREFIX, " ".join(_explain(error).split()))
-        sys.exit(1)
-    sys.exit(0)
+        _exit(1)
+    _exit(0)
+
+
+def _exit(code: int) -> NoReturn:
+    """Skips Python's teardown, in which gloo's threads can abort a step that has succeeded."""
+    logging.shutdown()
+    sys.stdout.flush()
+    os._exit(code)
 
 
 def _log_to(handler: logging.Handler) -> None:

@@ -24,6 +24,7 @@ def test_two_runs_of_two_nodes_side_by_side():
         dist.init_process_group("gloo")
         dist.all_reduce(value := torch.tensor([dist.get_rank() + 1]))
         print(value.item(), text)
+        dist.destroy_process_group()  # or gloo's threads can abort the exit
 
     client, text = TrainerClient(), "'\"$(HOME) $$ `id`\\"
     trainer = CustomTrainer(total, {"text": text}, num_nodes=2)
