@@ -18,7 +18,12 @@ from shunter.lifecycle.groundwork import is_leftover, missing_claim, name_in_use
 from shunter.lifecycle.observed import Observed
 from shunter.lifecycle.suspension import follow_suspension
 from shunter.lifecycle.upkeep import upkeep
-from shunter.planning.initializer_claim import ExistingClaim, MissingClaim, candidate_names
+from shunter.planning.initializer_claim import (
+    ExistingClaim,
+    MissingClaim,
+    candidate_names,
+    own_claim_name,
+)
 from shunter.planning.plan import job_annotations, plan
 from shunter.planning.snapshot import read_snapshot, snapshot
 
@@ -70,7 +75,7 @@ def _reconcile(
         for name in candidate_names(job.name, job_annotations(job, runtime))
         if (claim := observed.claims.get(name))
         # An earlier namesake's claim is about to go, but one that is named or shared is as it is.
-        and not (name == f"initializer-{job.name}" and is_leftover(claim, uid))
+        and not (name == own_claim_name(job.name) and is_leftover(claim, uid))
     }
     try:
         planned = plan(job, runtime, claims)

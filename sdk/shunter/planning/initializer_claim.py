@@ -33,10 +33,14 @@ class MissingClaim(LookupError):
     """`shunter/claim` names a claim that does not exist yet."""
 
 
+def own_claim_name(job_name: str) -> str:
+    return f"{INITIALIZER_VOLUME}-{job_name}"
+
+
 def candidate_names(job_name: str, annotations: Annotations) -> list[str]:
     if annotations.claim:
         return [annotations.claim]
-    return [f"{INITIALIZER_VOLUME}-{job_name}", INITIALIZER_VOLUME]
+    return [own_claim_name(job_name), INITIALIZER_VOLUME]
 
 
 def initializer_volumes(step: StepDraft) -> list[Manifest]:
@@ -71,7 +75,7 @@ def choose_claim(
             "or name another claim in the annotation shunter/claim",
         )
     # A claim made for this name is the job's alone, unless it holds an earlier job's results.
-    alone = name == f"{INITIALIZER_VOLUME}-{job.name}" and KEPT_LABEL not in claim.labels
+    alone = name == own_claim_name(job.name) and KEPT_LABEL not in claim.labels
     return ClaimChoice(
         name=name,
         folder=None if alone else f"{job.name}-{job.metadata.uid}",
