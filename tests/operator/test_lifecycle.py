@@ -132,6 +132,7 @@ def test_kueues_sequence(namespace):
     eventually(lambda: namespace.pods("node"))
     for selector in ({"flavor": "spot"}, {}):
         namespace.patch("job", suspend=True)
+        namespace.wait(phase="Suspended")
         eventually(lambda: active() == 0)
         assert namespace.live_pods("node") == []
         assert admit(nodeSelector=selector) == NO_NODE["nodeSelector"] | selector

@@ -25,12 +25,15 @@ def job_state(body: Manifest) -> JobState:
     # FailureTarget is as final as Failed, and comes while the pods' logs can still be read.
     failed = conditions.get("FailureTarget") or conditions.get("Failed")
     wanted = min(spec.get("parallelism", 1), spec.get("completions", spec.get("parallelism", 1)))
+    # Until the Job controller confirms a suspension, it may have made a pod that nobody has seen.
+    has_run = body["metadata"].get("generation", 1) > 1
+    stopping = has_run and spec.get("suspend") and "Suspended" not in conditions
     return JobState(
         **_identity(body),
         step=labels.get(names.STEP_LABEL, ""),
         attempt=_number(labels, names.ATTEMPT_LABEL),
         suspended=spec.get("suspend", False),
-        active=bool(status.get("active") or status.get("terminating")),
+        active=bool(status.get("active") or status.get("terminating") or stopping),
         ready=status.get("ready", 0) + status.get("succeeded", 0) >= wanted,
         complete="Complete" in conditions,
         failure=failed

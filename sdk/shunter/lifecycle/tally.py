@@ -66,8 +66,10 @@ class Tally:
 
     def _counts(self, step: Step) -> StepStatus:
         unfinished = self.unfinished_jobs(step)
-        # Kueue hands the quota on once nothing is active, so a pod that is still stopping counts.
-        active = {job.name for job in unfinished if job.active}
+        # Kueue hands the quota on once nothing is active, so a pod that is still stopping counts,
+        # and so does a Job that could yet start one.
+        suspending = self.plan.job.spec.suspend
+        active = {j.name for j in unfinished if j.active or (suspending and not j.suspended)}
         active |= (self.jobs_with_live_pods & set(step.job_names)) - self.finished
         return StepStatus(
             name=step.name,

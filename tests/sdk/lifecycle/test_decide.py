@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shunter.lifecycle.observed import ClaimState, JobState, PodState, Refusal
+from shunter.lifecycle.projections import job_state
 from tests.support.builders import chain, claim, runtime, step, train_job
 from tests.support.rehearsal import Rehearsal
 
@@ -191,3 +192,15 @@ def test_after_a_resume_the_pod_group_counts_no_finished_step():
     run = started(step("a"), step("node"), pod_group={"coscheduling": {}}).complete("a")
     assert run.applied[0]["spec"]["minMember"] == 2
     assert run.suspend().suspend(False).applied[-1]["spec"]["minMember"] == 1
+
+
+def test_a_job_is_active_until_its_suspension_is_confirmed():
+    run = started(step("node"))
+    run.job["spec"]["suspend"] = True
+    assert run.decide().status.jobs_status[0].active == 1
+
+    body = run.plan.steps[0].jobs[0]
+    confirmed = {"conditions": [{"type": "Suspended", "status": "True"}]}
+    for generation, status, active in ((1, {}, False), (2, {}, True), (2, confirmed, False)):
+        metadata = body["metadata"] | {"uid": "a", "generation": generation}
+        assert job_state(body | {"metadata": metadata, "status": status}).active is active
