@@ -13,7 +13,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --disable-pip-version-check
 KUBECTL := PATH="$$PATH:$(CURDIR)/.tools/bin" kubectl
 CRDS := $(foreach kind,trainjobs trainingruntimes clustertrainingruntimes,crd/$(kind).trainer.kubeflow.org)
-IMAGES := operator initializer trainer trainer-cpu
+IMAGES := operator initializer trainer trainer-cpu torchtune torchtune-cpu
 
 .DEFAULT_GOAL := help
 .PHONY: help install run test lint acceptance test-images generate lock tools node-packages \
@@ -73,7 +73,7 @@ wheel: install
 images: $(IMAGES:%=image-%) ## Build the images as REGISTRY/shunter-NAME:VERSION
 
 image-%: wheel
-	$(BUILDER) build $(BUILD_FLAGS) -f images/$(*:-cpu=).Dockerfile --build-arg LOCK=$* \
+	$(BUILDER) build $(BUILD_FLAGS) -f images/$(subst torchtune,trainer,$(*:-cpu=)).Dockerfile --build-arg LOCK=$* \
 		$(if $(and $(TORCH_CPU_INDEX),$(findstring cpu,$*)),--build-arg PIP_EXTRA_INDEX_URL=$(TORCH_CPU_INDEX)) \
 		-t $(REGISTRY)/shunter-$*:$(VERSION) .
 

@@ -1,6 +1,8 @@
 """Writes the CRDs and the shipped runtimes. A test fails if the files are out of date."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import yaml
@@ -10,28 +12,42 @@ from shunter.api.version import VERSION
 
 ROOT = Path(__file__).parent.parent
 _HEADER = "# Written by `make generate`. Edit {source} instead.\n"
+_SHAPE_KEYS = (
+    *("model_type", "num_hidden_layers", "hidden_size", "num_attention_heads"),
+    *("num_key_value_heads", "head_dim", "intermediate_size", "vocab_size"),
+    *("tie_word_embeddings", "max_position_embeddings"),
+)
 
 
 def generated_files() -> dict[Path, str]:
+    catalogue = yaml.safe_load((ROOT / "runtimes/catalogue.yaml").read_bytes())
+    shapes = {
+        name: dict(zip(_SHAPE_KEYS, sizes, strict=True))
+        for name, sizes in catalogue["models"].items()
+    }
     crds = {name: _dump(crd) for name, crd in definitions().items()}
     return {
         **_folder(ROOT / "manifests/crds", crds, "sdk/shunter/api/"),
         **_folder(
-            ROOT / "runtimes/generated", _runtimes(), "runtimes/catalogue.yaml or a template"
+            ROOT / "runtimes/generated",
+            _runtimes(catalogue),
+            "runtimes/catalogue.yaml or a template",
         ),
+        ROOT / "runtimes/generated/models.json": json.dumps(shapes, indent=1) + "\n",
     }
 
 
-def _runtimes() -> dict[str, str]:
+def _runtimes(catalogue: dict[str, Any]) -> dict[str, str]:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(ROOT / "runtimes/templates"),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    rows = yaml.safe_load((ROOT / "runtimes/catalogue.yaml").read_bytes())
+    defaults = {"version": VERSION, "dataset": catalogue["dataset"]}
+    defaults |= {"nodes": 1, "gpus": 0, "settings": []}
     return {
-        row["name"]: templates.get_template(f"{row['engine']}.yaml.j2").render(row, version=VERSION)
-        for row in rows
+        row["name"]: templates.get_template(f"{row['engine']}.yaml.j2").render(defaults | row)
+        for row in catalogue["runtimes"]
     }
 
 

@@ -9,7 +9,12 @@ ROOT = Path(__file__).parent.parent
 CONSTRAINTS = ROOT / "constraints.txt"
 LOCKS = ROOT / "images/locks"
 _HEADER = "# Written by `make lock`.\n"
-_EXTRAS = {"operator": "operator", "initializer": "initializer", "trainer": "train"}
+_EXTRAS = {
+    "operator": "operator",
+    "initializer": "initializer",
+    "trainer": "train",
+    "torchtune": "torchtune",
+}
 _CUDA_ONLY = re.compile(r"^(nvidia-|cuda-|triton==).*\n", re.MULTILINE)
 
 
@@ -28,5 +33,6 @@ if __name__ == "__main__":
         for image, extra in _EXTRAS.items()
     }
     # The CPU build needs the same packages, less CUDA's.
-    cpu = re.sub(r"(?m)^torch==\S+", r"\g<0>+cpu", _CUDA_ONLY.sub("", locks["trainer"]))
-    (LOCKS / "trainer-cpu.txt").write_text(cpu)
+    for image in ("trainer", "torchtune"):
+        cpu = re.sub(r"(?m)^torch==\S+", r"\g<0>+cpu", _CUDA_ONLY.sub("", locks[image]))
+        (LOCKS / f"{image}-cpu.txt").write_text(cpu)

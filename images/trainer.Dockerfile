@@ -1,4 +1,4 @@
-# prepare, the training loop and exporter. LOCK=trainer-cpu builds it without CUDA.
+# prepare, the training loop and exporter. LOCK=torchtune adds torchtune, and -cpu leaves CUDA out.
 # Build it with `make images`, which first puts Shunter's wheel in build/wheels.
 ARG BASE=python:3.11.13-slim-bookworm
 

@@ -1,11 +1,53 @@
-# Each row becomes one ClusterTrainingRuntime in generated/, through its engine's template.
-# Run `make generate` after a change.
-- name: finetune
-  engine: finetune
-  model: hf://HuggingFaceTB/SmolLM2-135M-Instruct
-  dataset: hf://tatsu-lab/alpaca
-  global_batch_size: 8
-  storage: 20Gi
+# Each row of `runtimes` becomes one ClusterTrainingRuntime in generated/, through its engine's
+# template. Run `make generate` after a change. A test checks that each row's defaults fit 80 GB
+# GPUs, its memory and its storage.
+dataset: hf://tatsu-lab/alpaca
 
-- name: torch-distributed
-  engine: torch
+# Sizes are here so that `shunter plan` needs no network. The steps read the model's config.json.
+# [family, layers, hidden, heads, key-value heads, head size, intermediate, vocabulary, tied, context]
+models:
+  HuggingFaceTB/SmolLM2-135M-Instruct: [llama, 30, 576, 9, 3, 64, 1536, 49152, true, 8192]
+  meta-llama/Llama-3.1-8B-Instruct: [llama, 32, 4096, 32, 8, 128, 14336, 128256, false, 131072]
+  meta-llama/Llama-3.1-70B-Instruct: [llama, 80, 8192, 64, 8, 128, 28672, 128256, false, 131072]
+  meta-llama/Llama-3.2-1B-Instruct: [llama, 16, 2048, 32, 8, 64, 8192, 128256, true, 131072]
+  meta-llama/Llama-3.2-3B-Instruct: [llama, 28, 3072, 24, 8, 128, 8192, 128256, true, 131072]
+  meta-llama/Llama-3.3-70B-Instruct: [llama, 80, 8192, 64, 8, 128, 28672, 128256, false, 131072]
+  Qwen/Qwen2.5-1.5B-Instruct: [qwen2, 28, 1536, 12, 2, 128, 8960, 151936, true, 32768]
+  Qwen/Qwen3-0.6B: [qwen3, 28, 1024, 16, 8, 128, 3072, 151936, true, 40960]
+  Qwen/Qwen3-1.7B: [qwen3, 28, 2048, 16, 8, 128, 6144, 151936, true, 40960]
+  Qwen/Qwen3-4B: [qwen3, 36, 2560, 32, 8, 128, 9728, 151936, true, 40960]
+  Qwen/Qwen3-8B: [qwen3, 36, 4096, 32, 8, 128, 12288, 151936, false, 40960]
+  Qwen/Qwen3-14B: [qwen3, 40, 5120, 40, 8, 128, 17408, 151936, false, 40960]
+  Qwen/Qwen3-32B: [qwen3, 64, 5120, 64, 8, 128, 25600, 151936, false, 40960]
+
+# `gpus` and `memory` are for each node. Memory and storage are in GiB.
+runtimes:
+  - {name: torch-distributed, engine: torch}
+
+  - {name: finetune, engine: finetune, model: HuggingFaceTB/SmolLM2-135M-Instruct, storage: 20, global_batch_size: 8}
+  - {name: finetune-llama3.1-8b, engine: finetune, model: meta-llama/Llama-3.1-8B-Instruct, gpus: 4, memory: 64, storage: 100, global_batch_size: 32}
+  - {name: finetune-llama3.1-70b, engine: finetune, model: meta-llama/Llama-3.1-70B-Instruct, nodes: 4, gpus: 8, memory: 256, storage: 700, global_batch_size: 128}
+  - {name: finetune-llama3.2-1b, engine: finetune, model: meta-llama/Llama-3.2-1B-Instruct, gpus: 1, memory: 16, storage: 30, global_batch_size: 32}
+  - {name: finetune-llama3.2-3b, engine: finetune, model: meta-llama/Llama-3.2-3B-Instruct, gpus: 1, memory: 32, storage: 50, global_batch_size: 32}
+  - {name: finetune-llama3.3-70b, engine: finetune, model: meta-llama/Llama-3.3-70B-Instruct, nodes: 4, gpus: 8, memory: 256, storage: 700, global_batch_size: 128}
+  - {name: finetune-qwen3-0.6b, engine: finetune, model: Qwen/Qwen3-0.6B, gpus: 1, memory: 16, storage: 20, global_batch_size: 32}
+  - {name: finetune-qwen3-1.7b, engine: finetune, model: Qwen/Qwen3-1.7B, gpus: 1, memory: 16, storage: 30, global_batch_size: 32}
+  - {name: finetune-qwen3-4b, engine: finetune, model: Qwen/Qwen3-4B, gpus: 2, memory: 32, storage: 60, global_batch_size: 32}
+  - {name: finetune-qwen3-8b, engine: finetune, model: Qwen/Qwen3-8B, gpus: 4, memory: 64, storage: 100, global_batch_size: 32}
+  - {name: finetune-qwen3-14b, engine: finetune, model: Qwen/Qwen3-14B, gpus: 8, memory: 128, storage: 160, global_batch_size: 32}
+  - {name: finetune-qwen3-32b, engine: finetune, model: Qwen/Qwen3-32B, nodes: 2, gpus: 8, memory: 128, storage: 350, global_batch_size: 64}
+
+  # `config` is the start of the names of torchtune's configs.
+  - {name: torchtune-llama3.1-8b, engine: torchtune, model: meta-llama/Llama-3.1-8B-Instruct, config: llama3_1/8B, gpus: 4, memory: 96, storage: 80}
+  - {name: torchtune-llama3.1-70b, engine: torchtune, model: meta-llama/Llama-3.1-70B-Instruct, config: llama3_1/70B, nodes: 2, gpus: 8, memory: 768, storage: 550}
+  - {name: torchtune-llama3.2-1b, engine: torchtune, model: meta-llama/Llama-3.2-1B-Instruct, config: llama3_2/1B, gpus: 2, memory: 24, storage: 20}
+  - {name: torchtune-llama3.2-3b, engine: torchtune, model: meta-llama/Llama-3.2-3B-Instruct, config: llama3_2/3B, gpus: 2, memory: 48, storage: 40}
+  - {name: torchtune-llama3.3-70b, engine: torchtune, model: meta-llama/Llama-3.3-70B-Instruct, config: llama3_3/70B, nodes: 2, gpus: 8, memory: 512, storage: 550}
+  - {name: torchtune-qwen2.5-1.5b, engine: torchtune, model: Qwen/Qwen2.5-1.5B-Instruct, config: qwen2_5/1.5B, gpus: 2, memory: 24, storage: 20}
+  # It borrows Llama's configs, whose accumulation and warm-up are too much for a CPU's few steps.
+  - name: torchtune-smollm2-135m
+    engine: torchtune
+    model: HuggingFaceTB/SmolLM2-135M-Instruct
+    config: llama3_2/1B
+    storage: 10
+    settings: [batch_size=2, gradient_accumulation_steps=1, lr_scheduler.num_warmup_steps=0]

@@ -17,7 +17,7 @@ from pathlib import Path
 from shunter.api.version import VERSION
 
 ROOT = Path(__file__).parent.parent.parent
-_IMAGES = ("operator", "initializer", "trainer", "trainer-cpu")
+_IMAGES = ("operator", "initializer", "trainer", "trainer-cpu", "torchtune", "torchtune-cpu")
 _PAUSE = ["sh", "-c", "trap 'exit 0' TERM INT; sleep 2147483647 & wait"]
 
 

@@ -15,7 +15,7 @@ class BaseWeights:
     def __init__(self, folder: Path) -> None:
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        for path in _weight_files(folder):
+        for path in weight_files(folder):
             try:
                 for name, shape in _shapes_in(path).items():
                     self._files[name], self.shapes[name] = path, shape
@@ -45,8 +45,11 @@ class BaseWeights:
             tensor: torch.Tensor = file.get_slice(name)[rows]
             return tensor.clone()
 
+    def read_many(self, names: list[str]) -> dict[str, torch.Tensor]:
+        return {name: self.read(name) for name in names}
 
-def _weight_files(folder: Path) -> list[Path]:
+
+def weight_files(folder: Path) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).exists():
             return [folder / name]

@@ -7,7 +7,8 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
@@ -27,22 +28,34 @@ class _Redacting(logging.Formatter):
         return redact_text(super().format(record), secret_values(os.environ))
 
 
-def run_step(work: Callable[[], None], log_file: Path | None = None) -> NoReturn:
-    """Run `work`. On failure the last line of the log is the one that the job's status shows."""
+def run_step(work: Callable[[], object], log_file: Path | None = None) -> NoReturn:
+    with failing_clearly():
+        start_step(log_file)
+        work()
+    _exit(0)
+
+
+def start_step(log_file: Path | None) -> None:
+    if log.handlers:
+        return
     # As a container's first process, Python would otherwise ignore SIGTERM.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     _log_to(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
     log.propagate = False
+    if log_file:
+        log_file.parent.mkdir(parents=True, exist_ok=True)
+        _log_to(logging.FileHandler(log_file, encoding="utf-8"))
+
+
+@contextmanager
+def failing_clearly() -> Iterator[None]:
+    """On failure, the last line of the log is the one that the job's status shows."""
     try:
-        if log_file:
-            log_file.parent.mkdir(parents=True, exist_ok=True)
-            _log_to(logging.FileHandler(log_file, encoding="utf-8"))
-        work()
+        yield
     except Exception as error:
         log.error("%s%s", ERROR_PREFIX, " ".join(_explain(error).split()))
         _exit(1)
-    _exit(0)
 
 
 def _exit(code: int) -> NoReturn:

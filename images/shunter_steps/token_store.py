@@ -1,16 +1,21 @@
 """The prepared dataset: every example's tokens end to end, read through a memory map."""
 
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shunter.api.settings import Settings
+from shunter_steps.step import StepError
 from shunter_steps.workspace import read_record, write_record
 
 _RECORD = "dataset.json"
 _TOKENS, _TARGETS, _ENDS = "tokens.u32", "targets.u8", "ends.u64"
+_COUNTS = ("rows", "rows_dropped", "rows_truncated", "examples", "tokens", "target_tokens")
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,6 @@ def write_examples(folder: Path, examples: Iterable[Example]) -> dict[str, int]:
     """Returns the counts. The store is not readable until `finish_store` has run."""
     counts = {"examples": 0, "tokens": 0, "target_tokens": 0}
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _RECORD).unlink(missing_ok=True)
     with (
         (folder / _TOKENS).open("wb") as tokens,
         (folder / _TARGETS).open("wb") as targets,
@@ -40,13 +44,19 @@ def write_examples(folder: Path, examples: Iterable[Example]) -> dict[str, int]:
     return counts
 
 
-def finish_store(folder: Path, counts: dict[str, int]) -> None:
-    write_record(folder / _RECORD, counts)
+def clear_store(folder: Path) -> None:
+    """Never overwritten, since its files may be links into the cache."""
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def finish_store(folder: Path, record: dict[str, Any]) -> None:
+    write_record(folder / _RECORD, record)
 
 
 class TokenStore:
     def __init__(self, folder: Path) -> None:
-        self.counts: dict[str, int] = read_record(folder / _RECORD, "prepare")
+        self.record = read_record(folder / _RECORD, "prepare")
+        self.counts: dict[str, int] = {key: self.record[key] for key in _COUNTS}
         self._tokens = np.memmap(folder / _TOKENS, "<u4", "r")
         self._targets = np.memmap(folder / _TARGETS, np.bool_, "r")
         self._ends = np.memmap(folder / _ENDS, "<u8", "r")
@@ -57,3 +67,32 @@ class TokenStore:
     def __getitem__(self, index: int) -> Example:
         span = slice(int(self._ends[index - 1]) if index else 0, int(self._ends[index]))
         return Example(self._tokens[span], self._targets[span])
+
+    def lengths(self) -> NDArray[np.int64]:
+        return np.asarray(np.diff(self._ends.astype(np.int64), prepend=0), np.int64)
+
+    def split(self, settings: Settings) -> tuple["Examples", "Examples"]:
+        """Those to train on, and those held out. The seed has no say, so that runs compare."""
+        order, wanted = np.arange(len(self)), settings.held_out or "0"
+        if settings.held_out_split:
+            count = self.record["held_out_split_examples"]
+        else:
+            count = max(1, round(float(wanted) * len(self))) if "." in wanted else int(wanted)
+            order = np.random.RandomState(0).permutation(order) if count else order
+        if settings.held_out and not 0 < count < len(self):
+            problem = f"dataset.held_out={wanted} takes {count:,} of the {len(self):,} examples"
+            raise StepError(f"{problem}; leave some on each side")
+        trained, held_out = np.split(order, [len(self) - count])
+        return Examples(self, np.sort(trained)), Examples(self, np.sort(held_out))
+
+
+@dataclass(frozen=True)
+class Examples:
+    store: TokenStore
+    indexes: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.indexes)
+
+    def __getitem__(self, index: int) -> Example:
+        return self.store[int(self.indexes[index])]

@@ -1,4 +1,4 @@
-"""What the trainer hands to the exporter: the parameters that it changed, still in shards."""
+"""What the trainer hands to the exporter: the parameters that it changed, and a summary."""
 
 import shutil
 import warnings
@@ -9,9 +9,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
+from shunter.api.memory import Workload
+from shunter.api.settings import Settings
+from shunter_steps.token_store import TokenStore
 from shunter_steps.workspace import read_record, write_record
 
 _RECORD, _SHARDS = "training.json", "shards"
+TORCHTUNES_FOLDER = "epoch_last"
 
 
 def clear_trained(folder: Path) -> None:
@@ -24,22 +28,57 @@ def save_shards(folder: Path, model: torch.nn.Module) -> None:
     dcp.save(trained, checkpoint_id=folder / _SHARDS)  # type: ignore[attr-defined]
 
 
+def adapter_config(settings: Settings) -> dict[str, Any]:
+    """In peft's terms."""
+    return {
+        "task_type": "CAUSAL_LM",
+        "r": settings.lora_rank,
+        "lora_alpha": settings.lora_alpha or 2 * settings.lora_rank,
+        "lora_dropout": settings.lora_dropout,
+        "target_modules": settings.lora_modules,
+        "use_dora": settings.use_dora,
+    }
+
+
+def describe_run(workload: Workload, dtype: str, store: TokenStore) -> dict[str, Any]:
+    settings, layout = workload.settings, workload.layout
+    return {
+        "engine": layout.engine,
+        "method": settings.method,
+        "dtype": dtype,
+        "device": "cuda" if layout.on_gpus else "cpu",
+        "processes": layout.processes,
+        **store.counts,
+        "settings": settings.given,
+        **({"adapter": adapter_config(settings)} if settings.uses_lora else {}),
+    }
+
+
 def finish_trained(folder: Path, summary: dict[str, Any]) -> None:
     write_record(folder / _RECORD, summary)
 
 
-class TrainedWeights:
+def training_summary(folder: Path) -> dict[str, Any]:
+    return read_record(folder / _RECORD, "the trainer")
+
+
+def trained_at(folder: Path) -> float:
+    return (folder / _RECORD).stat().st_mtime
+
+
+class Shards:
+    """What Shunter's loop saved."""
+
     def __init__(self, folder: Path) -> None:
-        self.summary = read_record(folder / _RECORD, "the trainer")
         self._folder = folder / _SHARDS
         entries = dcp.FileSystemReader(self._folder).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
         self.shapes = {
-            name: entry.size
+            name: tuple(entry.size)
             for name, entry in entries.items()
             if isinstance(entry, TensorStorageMetadata)
         }
 
-    def read(self, names: list[str]) -> dict[str, torch.Tensor]:
+    def read_many(self, names: list[str]) -> dict[str, torch.Tensor]:
         tensors = {name: torch.empty(self.shapes[name]) for name in names}
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # "single process"
             dcp.load(tensors, checkpoint_id=self._folder, no_dist=True)  # type: ignore[attr-defined]

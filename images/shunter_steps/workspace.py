@@ -48,6 +48,10 @@ class Workspace:
     def metrics(self) -> Path:
         return self.output / "metrics.jsonl"
 
+    @property
+    def summary(self) -> Path:
+        return self.output / "summary.json"
+
     def log_file(self, step: str) -> Path:
         return self.output / "logs" / f"{step}.log"
 

@@ -1030,6 +1030,9 @@ spec:
                     default: false
                     description: Whether only one machine can mount it.
                     type: boolean
+              exportTo:
+                type: string
+                description: Where the exporter sends the results.
               finishedJobs:
                 items:
                   type: string

@@ -181,7 +181,11 @@ spec:
                           valueFrom:
                             resourceFieldRef: {resource: requests.cpu}
                       # Defaults are in the command, because a job's args replace the runtime's.
-                      command: [torchrun, -m, shunter_steps.train, global_batch_size=8]
+                      command:
+                        - torchrun
+                        - -m
+                        - shunter_steps.train
+                        - global_batch_size=8
         - name: exporter
           dependsOn:
             - {name: node, status: Complete}
@@ -190,7 +194,7 @@ spec:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: exporter
             spec:
-              backoffLimit: 0
+              backoffLimit: 3
               template:
                 spec:
                   restartPolicy: Never

@@ -10,7 +10,8 @@ def chosen(folder, names):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).touch()
     return " ".join(
-        str(path.relative_to(folder)) for path in find_data_files(folder, parse_settings([]))
+        str(path.relative_to(folder))
+        for path in find_data_files(folder, parse_settings([]), "train")
     )
 
 
@@ -23,9 +24,12 @@ def chosen(folder, names):
         ("train_test/train.json train_test/test.json", "train_test/train.json"),
         ("train/0.json train/val.json test/0.json", "train/0.json"),
         ("train.json train.csv", "train.json"),
-        # These go on to be refused by name, so that no data is left out in silence.
         ("train.csv test.json", "train.csv"),
-        ("a.json b.json.gz", "a.json b.json.gz"),
+        ("a.json a.json.gz b.json.gz notes.txt", "a.json b.json.gz"),
+        ("part.1.jsonl part.2.jsonl", "part.1.jsonl part.2.jsonl"),
+        ("a.txt b.txt LICENSE.txt", "a.txt b.txt"),
+        # This goes on to be refused by name, so that no data is left out in silence.
+        ("a.json b.xlsx", "a.json b.xlsx"),
     ],
 )
 def test_which_files_are_the_training_data(tmp_path, names, expected):

@@ -1,12 +1,20 @@
+import gzip
+import io
 import json
 import re
 
+import datasets
+import pyarrow.feather
 import pyarrow.parquet
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from shunter.api.settings import parse_settings
+from shunter_steps.prepare import json_rows
 from shunter_steps.prepare.__main__ import prepare
+from shunter_steps.prepare.tokenizing import marked_text
 from shunter_steps.step import StepError
 from shunter_steps.token_store import TokenStore
 from shunter_steps.workspace import write_record
@@ -26,21 +34,13 @@ LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 def prepared(workspace, *settings):
     """Each example as text, with the trained parts between « and »."""
     prepare(workspace, parse_settings(settings))
-    store, tokenizer = (
-        TokenStore(workspace.prepared),
-        AutoTokenizer.from_pretrained(workspace.tokenizer),
-    )
-    texts = []
-    for example in (store[index] for index in range(len(store))):
-        marked, trained = [], False
-        for token, is_target in zip(
-            [*example.tokens, None], [*example.is_target, False], strict=True
-        ):
-            if is_target != trained:
-                marked += tokenizer.encode("«" if (trained := is_target) else "»")
-            marked += [] if token is None else [token]
-        texts.append(tokenizer.decode(marked))
-    return texts
+    store = TokenStore(workspace.prepared)
+    tokenizer = AutoTokenizer.from_pretrained(workspace.tokenizer)
+    return [marked_text(tokenizer, store[index]) for index in range(len(store))]
+
+
+def save(path, content):
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
 
 
 def chat(*contents):
@@ -48,7 +48,47 @@ def chat(*contents):
     return {"messages": [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]}
 
 
+def as_lines(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+def pairs(question, answer, **rest):
+    texts = (("Add.\n\n1 and ½", "1.50"), ("Greet.", "Hi"))
+    return as_lines(*({question: asked, answer: said, **rest} for asked, said in texts))
+
+
+def shared(question, answer):
+    turns = [{"from": "human", "value": question}, {"from": "gpt", "value": answer}]
+    return {"id": "a", "conversations": turns}
+
+
+def halves(question, answer):
+    prompt, completion = chat(question, answer)["messages"]
+    return {"prompt": [prompt], "completion": [completion]}
+
+
+CSV = "instruction,input,output\nAdd.,1 and ½,1.50\nGreet.,,Hi\n"
 SAVED = {
+    "csv": ("a.csv", CSV),
+    "csv-excel": ("a.CSV", "\ufeffsep=;\r\n" + CSV.replace(",", ";").replace("\n", ";;\r\n")),
+    "csv-title": ("a.csv", "Question list, 2026\n\n" + CSV.replace("\n", "\n,,\n\n")),
+    "csv-capitals": (
+        "a.csv",
+        CSV.replace("instruction,input,output", '"Instruction", INPUT,Output'),
+    ),
+    "csv-index": ("a.csv", ",instruction,input,output\n0,Add.,1 and ½,1.50\n1,Greet.,,Hi"),
+    "csv-header-again": ("a.csv", CSV.replace("Greet.", "instruction,input,output\nGreet.")),
+    "csv-cell-of-lines": ("a.csv", 'question,answer\r\n"Add.\r\n\r\n1 and ½",1.50\r\nGreet.,Hi'),
+    "tsv": ("a.tsv", CSV.replace(",", "\t")),
+    "gzip": ("a.jsonl.gz", gzip.compress(LINES.encode())),
+    "prompt-completion": ("a.jsonl", pairs("prompt", "completion")),
+    "question-answer": ("a.jsonl", pairs("Question", "Answer", text="not this")),
+    "sharegpt": ("a.json", json.dumps([shared("Add.\n\n1 and ½", "1.50"), shared("Greet.", "Hi")])),
+    "two-halves": ("a.jsonl", as_lines(halves("Add.\n\n1 and ½", "1.50"), halves("Greet.", "Hi"))),
+    "mixed": (
+        "a.jsonl",
+        as_lines(ROWS[0] | {"messages": None}, chat("Greet.", "Hi") | {"output": None}),
+    ),
     "lines": ("a.jsonl", LINES),
     "array": ("a.json", json.dumps(ROWS, indent=2)),
     "lines-named-json": ("a.JSON", LINES),
@@ -74,8 +114,84 @@ SAVED = {
 @pytest.mark.parametrize("form", SAVED)
 def test_data_as_people_save_it_gives_the_same_tokens(workspace, form):
     name, content = SAVED[form]
-    (workspace.dataset / name).write_bytes(content.encode())
+    save(workspace.dataset / name, content)
     assert prepared(workspace) == EXPECTED
+
+
+@pytest.mark.parametrize("ending", ["csv", "jsonl", "parquet"])
+def test_text_that_looks_like_another_type_stays_text(workspace, ending):
+    answers = ["NA", "null", "007", "1e3", "True", "2026-01-02", "N/A"]
+    rows, path = (
+        [{"question": "q", "answer": a} for a in answers],
+        workspace.dataset / f"a.{ending}",
+    )
+    if ending == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    else:
+        save(
+            path,
+            as_lines(*rows) if ending == "jsonl" else "\nq,".join(["question,answer", *answers]),
+        )
+    assert re.findall("«(.*?)<", "".join(prepared(workspace))) == answers
+
+
+@pytest.mark.parametrize("writer", ["datasets", "feather"])
+def test_arrow(workspace, writer):
+    if writer == "datasets":
+        splits = {"train": ROWS, "test": ROWS[:1]}
+        tables = {split: datasets.Dataset.from_list(rows) for split, rows in splits.items()}
+        datasets.DatasetDict(tables).save_to_disk(workspace.dataset)
+    else:
+        pyarrow.feather.write_feather(
+            pyarrow.Table.from_pylist(ROWS), workspace.dataset / "[a].arrow"
+        )
+    assert prepared(workspace) == EXPECTED
+
+
+def test_plain_text_is_trained_on_whole(workspace):
+    save(workspace.dataset / "a.txt", "\ufeffOne line\r\n\r\n007\r\n")
+    assert prepared(workspace) == ["O«ne line<|im_end|>»", "0«07<|im_end|>»"]
+
+
+@pytest.mark.parametrize(
+    ("part", "expected"), [("[:3]", "012"), ("[80%:]", "89"), ("[-1:]", "9"), ("[2:-60%]", "23")]
+)
+def test_a_part_of_a_split(workspace, part, expected):
+    save_rows(workspace.dataset / "a.jsonl", [{"prompt": "q", "completion": n} for n in range(10)])
+    assert (
+        "".join(re.findall("«(.)", "".join(prepared(workspace, f"dataset.split=train{part}"))))
+        == expected
+    )
+
+
+def test_a_held_out_split_share_or_count(workspace):
+    save_rows(workspace.dataset / "train.jsonl", ROWS * 5)
+    save_rows(workspace.dataset / "test.jsonl", [chat("held", "out")])
+    for wanted, sizes in (("test", [10, 1]), ("0.2", [8, 2]), ("3", [7, 3])):
+        texts = prepared(workspace, entry := f"dataset.held_out={wanted}")
+        parts = TokenStore(workspace.prepared).split(parse_settings([entry]))
+        assert list(map(len, parts)) == sizes
+        assert sorted([*parts[0].indexes, *parts[1].indexes]) == list(range(len(texts)))
+        assert ("held" in texts[parts[1].indexes[-1]]) == (wanted == "test")
+    for wanted, expected in (
+        ("10", "leave some on each side"),
+        ("dev", 'named for "dev"'),
+        ("train", "trained on too"),
+    ):
+        with pytest.raises(StepError, match=expected):
+            prepared(workspace, f"dataset.held_out={wanted}")
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.dictionaries(st.text(), st.text() | st.none() | st.booleans())),
+    st.sampled_from([None, 1]),
+)
+def test_an_array_reads_the_same_through_any_window(rows, indent):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "_CHUNK", 3)
+        read = json_rows.json_rows(io.StringIO(json.dumps(rows, indent=indent)), "a")
+        assert [row.value for row in read] == rows
 
 
 def test_a_hub_layout_in_parquet(workspace):
@@ -135,6 +251,26 @@ BAD = {
     "no-assistant": (json.dumps([ROWS[0], chat("a")]), "a.jsonl row 2 has no answer"),
     "no-question": ('{"instruction": "", "output": "a"}', "has no question"),
     "columns": ('{"q": "a", "r": "b"}', "has the columns q, r"),
+    "two-answers": (pairs("prompt", "completion", response="b"), "could be completion or response"),
+    "two-forms": (
+        as_lines(ROWS[0] | chat("a", "b")),
+        "has both messages and instruction with output",
+    ),
+    "text-and-answer": ('{"text": "a", "answer": "b"}', "has the columns text, answer"),
+    "two-lists": (json.dumps({"train": ROWS, "test": ROWS}), "has rows under train, test"),
+    "array-syntax": ('[\n{"instruction": "a", "output": "b"},\n]', "line 3 is not valid JSON"),
+    "array-cut-off": (json.dumps(ROWS)[:-1], "is not valid JSON"),
+    "array-long": ('[{"text": "' + "a" * 2**25, "starts a row of over 16 MiB"),
+    "line-long": (LINES + "a" * 2**25, "line 3 is over 16 MiB long"),
+    "extra-cell.csv": (CSV + "a,b,c, and d\n", "a.csv line 4 has 4 cells, but the header has 3"),
+    "open-quote.csv": (CSV + 'a,"b,c\nd,e,f\n', "a.csv line 4 has a stray quote"),
+    "columns.csv": ("Title\nq;r\na;b\n", "a.csv line 3 has the columns q, r"),
+    "twice.csv": ("prompt,answer,Answer\na,b,c", "names a column twice"),
+    "utf-16.csv": (CSV.encode("utf-16"), "save it as UTF-8"),
+    "cut.json.gz": (gzip.compress(LINES.encode())[:-9], "does not unpack"),
+    "damaged.parquet": ("PAR1", "is not a readable Parquet file"),
+    "damaged.arrow": ("no arrow", "is not a readable Arrow file"),
+    "book.xlsx": ("PK", "has no JSON, JSON Lines, CSV"),
     "role": ('{"messages": [{"role": "bot"}]}', 'message 1: "role" must be one of'),
     "history": ('{"instruction": "a", "output": "b", "history": [["c", "d"]]}', "not supported"),
     "no-content": ('{"messages": [{"role": "user", "text": "a"}]}', "has no question"),
@@ -151,9 +287,7 @@ BAD = {
 @pytest.mark.parametrize("case", BAD)
 def test_bad_data_names_the_row_and_the_fix(workspace, case):
     content, expected = BAD[case]
-    (workspace.dataset / "a.jsonl").write_bytes(
-        content if isinstance(content, bytes) else content.encode()
-    )
+    save(workspace.dataset / f"a.{case.partition('.')[2] or 'jsonl'}", content)
     with pytest.raises(StepError, match=re.escape(expected)):
         prepared(workspace)
     assert not (workspace.prepared / "dataset.json").exists()

@@ -4,13 +4,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub import ModelCard
+from peft import PeftConfig, PeftModel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from shunter.api.layout import Layout
 from shunter.api.settings import parse_settings
 from shunter_steps.architecture import FAMILIES
 from shunter_steps.export import weights
-from shunter_steps.export.__main__ import export
+from shunter_steps.export.results import write_results as export
 from shunter_steps.prepare.__main__ import prepare
 from shunter_steps.step import StepError
 from shunter_steps.token_store import TokenStore
@@ -18,9 +21,9 @@ from shunter_steps.train.data_order import DataOrder
 from shunter_steps.train.loop import train_steps
 from shunter_steps.train.model import load_model
 from shunter_steps.train.world import World
-from shunter_steps.workspace import Workspace
-from tests.support.commands import BIN, read_metrics, run
-from tests.support.tiny import ROWS, assert_adapter_matches_model, plain_loss, save_model, save_rows
+from shunter_steps.workspace import Workspace, write_record
+from tests.support.commands import BIN, free_ports, read_metrics, run
+from tests.support.tiny import CHATML, ROWS, plain_loss, save_model, save_rows
 
 ALONE = World(0, 1, torch.device("cpu"))
 # Eleven rows make batches of 5, 5 and 1, so one rank sometimes has nothing to do.
@@ -32,6 +35,16 @@ CASES = {
     "checkpointed": [*LORA, "enable_activation_checkpointing=true"],
     "dropout": [*LORA, "model.lora_dropout=0.3"],
     "dropout-again": [*LORA, "model.lora_dropout=0.3"],
+    "dora": [*LORA, "model.use_dora=true"],
+    "qlora": [*LORA, "model.quantize_base=true"],
+    "qdora": [*LORA, "model.quantize_base=true", "model.use_dora=true"],
+    "held-out": [*FULL, "dataset.held_out=3", "run_val_every_n_steps=4"],
+    "bf16-qlora": [
+        *LORA,
+        "model.quantize_base=true",
+        "dtype=bf16",
+        "enable_activation_checkpointing=true",
+    ],
     "bf16": [*LORA, "dtype=bf16"],
     "bf16-full": [*FULL, "dtype=bf16"],
 }
@@ -42,9 +55,9 @@ def steps_alone(workspace, *entries):
     settings = parse_settings(entries)
     save_rows(workspace.dataset / "rows.jsonl")
     prepare(workspace, settings)
-    store = TokenStore(workspace.prepared)
+    examples, held_out = TokenStore(workspace.prepared).split(settings)
     model = load_model(workspace.model, settings, torch.float32, ALONE)
-    return list(train_steps(model, store, DataOrder(len(store), settings), ALONE))
+    return list(train_steps(model, examples, held_out, DataOrder(len(examples), settings), ALONE))
 
 
 def launch(folder, model, processes, batch_size, gpus=False):
@@ -71,13 +84,20 @@ def launch(folder, model, processes, batch_size, gpus=False):
 
 
 @pytest.fixture(scope="module")
-def one(tmp_path_factory, tiny_model):
-    return launch(tmp_path_factory.mktemp("one"), tiny_model, processes=1, batch_size=5)
+def qwen3(tmp_path_factory):
+    """Its rows are whole blocks of 64, so bitsandbytes alone rounds them just as Shunter does."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32}
+    return save_model(tmp_path_factory.mktemp("qwen3"), "qwen3", initializer_range=0.1, **sizes)
 
 
 @pytest.fixture(scope="module")
-def two(tmp_path_factory, tiny_model):
-    return launch(tmp_path_factory.mktemp("two"), tiny_model, processes=2, batch_size=2)
+def one(tmp_path_factory, qwen3):
+    return launch(tmp_path_factory.mktemp("one"), qwen3, processes=1, batch_size=5)
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory, qwen3):
+    return launch(tmp_path_factory.mktemp("two"), qwen3, processes=2, batch_size=2)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -117,7 +137,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(workspace):
 
 
 @pytest.mark.parametrize("key", ["loss", "grad_norm"])
-@pytest.mark.parametrize("case", ["full", "lora", "checkpointed"])
+@pytest.mark.parametrize("case", ["full", "lora", "checkpointed", "dora", "qlora", "qdora"])
 def test_two_processes_equal_one(one, two, case, key):
     expected = read_metrics(one[case.replace("checkpointed", "lora")].output, key)
     assert len(expected) == 10
@@ -129,7 +149,9 @@ def test_the_same_layout_repeats_bit_for_bit_even_with_dropout(two):
     assert read_metrics(two["dropout-again"].output) == losses != read_metrics(two["lora"].output)
 
 
-@pytest.mark.parametrize(("case", "exact"), [("bf16", "lora"), ("bf16-full", "full")])
+@pytest.mark.parametrize(
+    ("case", "exact"), [("bf16", "lora"), ("bf16-qlora", "qlora"), ("bf16-full", "full")]
+)
 def test_bf16_follows_fp32_and_is_exported_as_bf16(one, two, case, exact):
     for world in (one, two):
         assert read_metrics(world[case].output) == pytest.approx(
@@ -140,36 +162,110 @@ def test_bf16_follows_fp32_and_is_exported_as_bf16(one, two, case, exact):
 
 
 @needs_gpu
-def test_cuda_follows_the_cpu(one, tmp_path, tiny_model):
-    on_gpus = launch(tmp_path, tiny_model, min(2, torch.cuda.device_count()), 2, gpus=True)
-    for case in ("full", "lora", "checkpointed"):
+def test_cuda_follows_the_cpu(one, tmp_path, qwen3):
+    on_gpus = launch(tmp_path, qwen3, min(2, torch.cuda.device_count()), 2, gpus=True)
+    for case in ("full", "lora", "checkpointed", "dora", "qlora"):
         assert read_metrics(on_gpus[case].output) == pytest.approx(
             read_metrics(one[case].output), abs=0.1
         )
 
 
-def test_the_adapter_on_the_base_equals_the_merged_model(two, tiny_model):
-    export(two["lora"])
-    assert_adapter_matches_model(tiny_model, two["lora"].output)
-    events = EventAccumulator(str(two["lora"].output / "tensorboard")).Reload().Scalars("loss")
-    assert [event.value for event in events] == pytest.approx(read_metrics(two["lora"].output))
-
-
-def test_the_exported_shards_are_the_trained_model(two, tiny_model, monkeypatch):
-    monkeypatch.setattr(weights, "ELEMENTS_PER_FILE", 9000)
-    workspace = two["full"]
-    export(workspace)
-    assert len(list(workspace.output.glob("model/*.safetensors"))) > 1
-    assert not (workspace.output / "adapter").exists()
-
-    settings = parse_settings([*COMMON, *FULL])
-    trained, store = (
-        load_model(tiny_model, settings, torch.float32, ALONE),
-        TokenStore(workspace.prepared),
+@pytest.mark.parametrize("method", ["full", "lora", "dora", "qlora", "qdora"])
+def test_the_exported_model_and_adapter_give_the_trained_logits(two, qwen3, method, monkeypatch):
+    monkeypatch.setattr(weights, "ELEMENTS_PER_FILE", 30_000)
+    export(workspace := two[method])
+    tokens, trained = torch.load(workspace.root / "logits.pt")
+    four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    options = {"quantization_config": four_bits, "device_map": "cpu"} if method[0] == "q" else {}
+    base = AutoModelForCausalLM.from_pretrained(qwen3, **options)
+    base = base.dequantize() if options else base  # its CPU kernel may compute in bf16
+    merged, faults = AutoModelForCausalLM.from_pretrained(
+        workspace.output / "model", output_loading_info=True
     )
-    list(train_steps(trained, store, DataOrder(len(store), settings), ALONE))
-    exported = AutoModelForCausalLM.from_pretrained(workspace.output / "model")
-    torch.testing.assert_close(exported.state_dict(), trained.state_dict(), atol=1e-4, rtol=0)
+    with torch.no_grad():
+        assert (base(tokens).logits - trained).abs().max() > 0.1
+        adapted = (
+            []
+            if method == "full"
+            else [PeftModel.from_pretrained(base, workspace.output / "adapter")]
+        )
+        for model in (merged, *adapted):
+            torch.testing.assert_close(model(tokens).logits, trained, atol=1e-4, rtol=0)
+    assert not any(faults.values())
+    assert len(list(workspace.output.glob("model/*.safetensors"))) > 1
+    assert (workspace.output / "adapter").exists() == (method != "full")
+    assert json.loads(workspace.summary.read_text())["method"] == method
+    events = EventAccumulator(str(workspace.output / "tensorboard")).Reload().Scalars("loss")
+    assert [event.value for event in events] == pytest.approx(read_metrics(workspace.output))
+
+
+def test_qlora_takes_rows_of_any_length(workspace):
+    exact, rounded = (
+        steps_alone(workspace, "max_steps=1", *LORA, f"model.quantize_base={quantized}")[0].loss
+        for quantized in (False, True)
+    )
+    assert 0 < abs(exact - rounded) < 0.1
+
+
+def test_the_held_out_loss_is_transformers_on_rows_never_trained_on(one, two, qwen3):
+    export(workspace := two["held-out"])
+    _, held_out = TokenStore(workspace.prepared).split(parse_settings(CASES["held-out"]))
+    rows, tokenizer = (
+        [ROWS[index] for index in held_out.indexes],
+        AutoTokenizer.from_pretrained(qwen3),
+    )
+    with torch.no_grad():
+        expected = [
+            plain_loss(AutoModelForCausalLM.from_pretrained(folder), tokenizer, rows).item()
+            for folder in (qwen3, workspace.output / "model")
+        ]
+    summary = json.loads(workspace.summary.read_text())
+    assert [summary["held_out_loss_before"], summary["held_out_loss"]] == pytest.approx(
+        expected, abs=1e-5
+    )
+    assert (summary["examples"], summary["examples_seen"]) == (8, 5 * 8)
+    lines = map(json.loads, workspace.metrics.read_text().splitlines())
+    assert [line["step"] for line in lines if "held_out_loss" in line] == [4, 8, 10]
+    assert read_metrics(workspace.output) == pytest.approx(
+        read_metrics(one["held-out"].output), abs=1e-5
+    )
+
+
+def test_the_model_is_ready_to_serve(one):
+    workspace = one["lora"]
+    (workspace.model / "generation_config.json").write_text('{"eos_token_id": 7}')
+    origin = {"repository": "org/base", "revision": "abc"}
+    write_record(workspace.model / ".shunter-download.json", origin)
+    export(workspace)
+    folder = workspace.output / "model"
+    assert AutoModelForCausalLM.from_pretrained(folder).generation_config.eos_token_id == [257, 7]
+    assert AutoTokenizer.from_pretrained(folder).chat_template == CHATML
+    card = ModelCard.load(folder / "README.md")
+    assert (card.data.base_model, "| Steps | 10 |" in card.text) == ("org/base", True)
+    assert (
+        PeftConfig.from_pretrained(workspace.output / "adapter").base_model_name_or_path
+        == "org/base"
+    )
+
+
+def test_a_run_that_cannot_fit_stops_before_it_reads_a_weight(workspace):
+    save_rows(workspace.dataset / "rows.jsonl")
+    with pytest.raises(StepError, match="cannot fit"):
+        prepare(workspace, parse_settings([]), Layout(memory=2**28))
+    (workspace.model / "model.safetensors").unlink()
+    env = {
+        "RANK": 0,
+        "LOCAL_RANK": 0,
+        "WORLD_SIZE": 1,
+        "LOCAL_WORLD_SIZE": 1,
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_ports(1)[0]}
+    env |= {"SHUNTER_WORKSPACE": workspace.root, "SHUNTER_TRAINER": json.dumps({"memory": 2**28})}
+    assert (
+        "error: the run cannot fit"
+        in run(BIN / "python", "-m", "shunter_steps.train", env=env).stdout
+    )
 
 
 def test_a_node_that_holds_gpus_never_trains_on_its_cpu(tmp_path):

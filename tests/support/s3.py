@@ -45,6 +45,17 @@ class S3Server:
             self.put(f"{prefix}/{path.name}", path.read_bytes())
         return f"s3://{BUCKET}/{prefix}"
 
+    def read_folder(self, prefix):
+        entries = self.client.list_objects_v2(Bucket=BUCKET, Prefix=f"{prefix}/").get(
+            "Contents", []
+        )
+        return {
+            key.removeprefix(f"{prefix}/"): self.client.get_object(Bucket=BUCKET, Key=key)[
+                "Body"
+            ].read()
+            for key in (entry["Key"] for entry in entries)
+        }
+
     def is_ready(self):
         try:
             if not self.client.list_buckets()["Buckets"]:

@@ -46,6 +46,19 @@ def save_model(folder, family="llama", **changes):
     return folder
 
 
+def with_random_biases(folder):
+    """transformers starts them at zero, which would hide a fault in how they are scaled."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    tensors = {
+        n: torch.randn_like(t) if n.endswith(".bias") else t.clone() for n, t in tensors.items()
+    }
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
 def save_rows(path, rows=ROWS):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -1,5 +1,6 @@
 """Stand-ins on loopback for the services that an initializer talks to."""
 
+import base64
 import contextlib
 import hashlib
 import json
@@ -45,12 +46,15 @@ class Hub:
     outages: int = 0
     broken: set = field(default_factory=set)
     tokens_seen: set = field(default_factory=set)
+    fetched: list = field(default_factory=list)
 
     def handler(self):
         hub = self
 
         class HubHandler(Handler):
             def do_GET(self):
+                if self.command == "GET" and "/resolve/" in self.path:
+                    hub.fetched.append(self.path.rpartition("/")[2])
                 self.answer(*hub.respond(urlsplit(self.path).path, self.headers))
 
             do_HEAD = do_GET
@@ -70,7 +74,10 @@ class Hub:
             if revision not in self.revisions:
                 return 404, b"", {"X-Error-Code": "RevisionNotFound"}
             self.files = self.revisions[revision]
-            siblings = [{"rfilename": n, "size": len(body)} for n, body in self.files.items()]
+            siblings = [
+                {"rfilename": n, "size": len(body), "blobId": hashlib.sha1(body).hexdigest()}
+                for n, body in self.files.items()
+            ]
             return 200, json.dumps({"id": "org/name", "sha": COMMIT, "siblings": siblings}).encode()
         if self.token and token != self.token:
             return 401, b"", {"X-Error-Code": "GatedRepo"}
@@ -79,6 +86,66 @@ class Hub:
             return (403,)
         body = self.files[name]
         return 200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+
+
+@dataclass
+class WritableHub:
+    """Takes the repository org/new. It asks for every file inline, as the Hub does for small ones."""
+
+    token: str = "may-write"
+    private: bool | None = None
+    files: dict = field(default_factory=dict)
+    lost_commits: int = 0
+
+    def handler(self):
+        hub = self
+
+        class UploadHandler(Handler):
+            def do_GET(self):
+                self.answer(*hub.read(unquote(urlsplit(self.path).path)))
+
+            do_HEAD = do_GET
+
+            def do_POST(self):
+                body = self.rfile.read(int(self.headers["Content-Length"]))
+                if self.headers["Authorization"] != f"Bearer {hub.token}":
+                    return self.answer(403)
+                code, answer = hub.write(self.path, body)
+                return self.answer(code, json.dumps(answer).encode())
+
+        return UploadHandler
+
+    def read(self, path):
+        if self.private is None:
+            return 404, b"", {"X-Error-Code": "RepoNotFound"}
+        if "/tree/" in path:
+            tree = [{"type": "file", "path": name, "size": 1, "oid": "a"} for name in self.files]
+            return 200, json.dumps(tree).encode()
+        if path.startswith("/api/"):
+            return 200, json.dumps({"id": "org/new", "sha": COMMIT}).encode()
+        if (body := self.files.get(path.split("/", 5)[5])) is None:
+            return 404, b"", {"X-Error-Code": "EntryNotFound"}
+        return 200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+
+    def write(self, path, body):
+        if path.endswith("/repos/create"):
+            request = json.loads(body)
+            self.private = request.get("private") or request.get("visibility") == "private"
+            return 200, {"url": "org/new"}
+        if "/preupload/" in path:
+            inline = {"uploadMode": "regular", "shouldIgnore": False}
+            return 200, {"files": [file | inline for file in json.loads(body)["files"]]}
+        if "/commit/" not in path:
+            return 200, {}
+        if b"config.json" in body and self.lost_commits:
+            self.lost_commits -= 1
+            return 503, {}
+        for line in map(json.loads, body.splitlines()):
+            if line["key"] == "file":
+                self.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
+            elif line["key"] == "deletedFile":
+                del self.files[line["value"]["path"]]
+        return 200, {"commitUrl": f"org/new/commit/{COMMIT}", "commitOid": COMMIT}
 
 
 def proxy_handler(tunnels):

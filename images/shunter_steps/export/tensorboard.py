@@ -8,7 +8,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-_SCALARS = ("loss", "lr", "grad_norm", "tokens_per_second")
+_SCALARS = ("loss", "lr", "grad_norm", "tokens_per_second", "held_out_loss")
 
 
 def write_tensorboard(metrics: Path, folder: Path) -> None:
@@ -17,7 +17,9 @@ def write_tensorboard(metrics: Path, folder: Path) -> None:
     with metrics.open() as lines:
         for step in map(json.loads, lines):
             moment += step["seconds"]
-            values = [Summary.Value(tag=tag, simple_value=step[tag]) for tag in _SCALARS]
+            values = [
+                Summary.Value(tag=tag, simple_value=step[tag]) for tag in _SCALARS if tag in step
+            ]
             writer.add_event(
                 Event(wall_time=moment, step=step["step"], summary=Summary(value=values))
             )

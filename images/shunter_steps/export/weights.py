@@ -1,50 +1,53 @@
 """Writes `model/` and `adapter/`, holding one file of weights in memory at a time."""
 
 import json
-import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from safetensors.torch import save_file
 
-from shunter_steps.base_weights import BaseWeights
+from shunter_steps.download_folder import download_record
+from shunter_steps.export.adapter import PEFT_PREFIX, WEIGHTS_FILE, Tensors
 from shunter_steps.step import ProgressLog
-from shunter_steps.trained_weights import TrainedWeights
 from shunter_steps.workspace import Workspace
 
 ELEMENTS_PER_FILE = 500_000_000  # 2 GB in fp32, the precision in which they are read
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
-_ADAPTER_CONFIG = "adapter_config.json"
-
-Tensors = dict[str, torch.Tensor]
 
 
-def write_adapter(workspace: Workspace, trained: TrainedWeights, folder: Path) -> None:
-    tensors = {
-        f"base_model.model.{name.replace('.default.', '.')}": tensor
-        for name, tensor in trained.read(list(trained.shapes)).items()
+class Weights(Protocol):
+    shapes: dict[str, tuple[int, ...]]
+
+    def read_many(self, names: list[str]) -> Tensors: ...
+
+
+def write_adapter(
+    workspace: Workspace, adapter: Tensors, config: Mapping[str, Any], folder: Path
+) -> None:
+    _save({PEFT_PREFIX + name: tensor for name, tensor in adapter.items()}, folder / WEIGHTS_FILE)
+    origin = download_record(workspace.model)
+    address = origin.get("address", str(workspace.model)).removeprefix("file://")
+    base = {
+        "base_model_name_or_path": origin.get("repository", address),
+        "revision": origin.get("revision"),
     }
-    _save(tensors, folder / "adapter_model.safetensors")
-    shutil.copyfile(workspace.trained / _ADAPTER_CONFIG, folder / _ADAPTER_CONFIG)
+    whole = {"peft_type": "LORA", "inference_mode": True, **base, **config}
+    (folder / "adapter_config.json").write_text(json.dumps(whole, indent=2))
 
 
-def write_model(workspace: Workspace, trained: TrainedWeights, folder: Path) -> None:
-    """A LoRA adapter is merged in, and kept out of this folder or it would be applied twice."""
-    dtype = _DTYPES[trained.summary["dtype"]]
-    shapes: Mapping[str, tuple[int, ...]] = trained.shapes
-    read: Callable[[list[str]], Tensors] = trained.read
-    if trained.summary["method"] == "lora":
-        merged = _MergedWeights(workspace, trained)
-        shapes, read = merged.shapes, merged.read
-
-    groups = list(_file_groups(shapes))
+def write_model(workspace: Workspace, weights: Weights, short_dtype: str, folder: Path) -> None:
+    dtype = _DTYPES[short_dtype]
+    groups = list(_file_groups(weights.shapes))
     progress = ProgressLog(len(groups), "files")
     weight_map: dict[str, str] = {}
     total_size = 0
     for number, names in enumerate(groups, 1):
         part = f"-{number:05}-of-{len(groups):05}" if len(groups) > 1 else ""
-        tensors = {name: t.to(getattr(torch, dtype)) for name, t in read(names).items()}
+        tensors = {
+            name: t.to(getattr(torch, dtype)) for name, t in weights.read_many(names).items()
+        }
         _save(tensors, folder / f"model{part}.safetensors")
         weight_map |= dict.fromkeys(names, f"model{part}.safetensors")
         total_size += sum(tensor.nbytes for tensor in tensors.values())
@@ -60,25 +63,17 @@ def write_model(workspace: Workspace, trained: TrainedWeights, folder: Path) -> 
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
 
-class _MergedWeights:
-    def __init__(self, workspace: Workspace, trained: TrainedWeights) -> None:
-        config = json.loads((workspace.trained / _ADAPTER_CONFIG).read_bytes())
-        self._scale = config["lora_alpha"] / config["r"]
-        self._adapter = trained.read(list(trained.shapes))
-        self._base = BaseWeights(workspace.model)
-        self.shapes = self._base.shapes
-        self._adapted = {}
-        for name, down in self._adapter.items():
-            if module := name.rpartition(".lora_A.")[0]:
-                up = self._adapter[name.replace(".lora_A.", ".lora_B.")]
-                stored = self._base.stored_name([f"{module}.weight"], (len(up), down.shape[1]))
-                self._adapted[stored] = up, down
-
-    def read(self, names: list[str]) -> Tensors:
-        tensors = {name: self._base.read(name).float() for name in names}
-        for name in tensors.keys() & self._adapted.keys():
-            tensors[name].addmm_(*self._adapted[name], alpha=self._scale)
-        return tensors
+def write_generation_config(workspace: Workspace, stop_tokens: list[int], folder: Path) -> None:
+    """A base model stops only at the end of a text, and it has now learnt to end a turn."""
+    model = json.loads((workspace.model / "config.json").read_bytes())
+    config = {key: value for key, value in model.items() if key.endswith("_token_id")}
+    if (own := workspace.model / "generation_config.json").exists():
+        config |= json.loads(own.read_bytes())
+    config.pop("_from_model_config", None)  # or transformers would go by config.json again
+    known = config.get("eos_token_id")
+    stops = [*stop_tokens, *(known if isinstance(known, list) else [known])]
+    config["eos_token_id"] = [token for token in dict.fromkeys(stops) if token is not None]
+    (folder / "generation_config.json").write_text(json.dumps(config, indent=2))
 
 
 def _file_groups(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:

@@ -1,49 +1,128 @@
-"""Fetches the chosen files side by side, with retries and progress."""
+"""Fetches the chosen files side by side, with retries and progress, unless the cache has them."""
 
 import contextlib
 import multiprocessing
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
-from tenacity import (
-    RetryCallState,
-    Retrying,
-    retry_if_exception_type,
-    stop_after_attempt,
-    wait_exponential,
-)
-
+from shunter.api.addresses import HubAddress, S3Address, parse_address
+from shunter.api.cache import key_of
 from shunter_steps.download_folder import staging
-from shunter_steps.initialize.selection import check_paths, model_files, without_ignored
-from shunter_steps.initialize.source import RemoteFile, Source, TransientError
+from shunter_steps.initialize.files import FileSource
+from shunter_steps.initialize.selection import (
+    check_paths,
+    is_companion,
+    model_files,
+    without_ignored,
+)
+from shunter_steps.initialize.source import RemoteFile, Source
+from shunter_steps.shared_cache import Cache, Entry
 from shunter_steps.step import ProgressLog, StepError, log
+from shunter_steps.storage.certificates import shared_ca_bundle
+from shunter_steps.storage.retries import Offline, TransientError, with_retries
 
-T = TypeVar("T")
 _PARALLEL_FILES = 4
+_RETRIES = "DOWNLOAD_RETRIES"
 
 
-def download(source: Source, address: str, kind: str, folder: Path) -> None:
-    listed = _with_retries(source.list_files)
-    files = without_ignored(listed, os.environ.get("IGNORE_PATTERNS", ""))
-    if not files:
-        cause = "IGNORE_PATTERNS leaves no file of" if listed else "there are no files in"
-        raise StepError(f"{cause} {address}")
-    if kind == "model" and not source.names_one_file:
-        files = model_files(files, address)
-    check_paths(files)
-    log.info("Fetching %d file(s) from %s", len(files), address)
-    origin = {"address": address, **source.origin()}
-    with staging(folder, [file.path for file in files], origin) as stage:
-        _fetch_all(source, files, stage)
+def download(address: str, kind: str, folder: Path, cache: Cache | None) -> None:
+    """`kind` is dataset, model, or tokenizer: a model without its weights."""
+    with shared_ca_bundle():
+        _Download(_source(address, kind, folder), address, kind, folder, cache).run()
+
+
+def _source(text: str, kind: str, folder: Path) -> Source:
+    # Each client takes a while to import, and the Hub's reads its settings as it does.
+    address = parse_address(text, f"spec.initializer.{kind}.storageUri")
+    if isinstance(address, HubAddress):
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        from shunter_steps.initialize.hub import HubSource
+
+        return HubSource(address, "dataset" if kind == "dataset" else "model")
+    if isinstance(address, S3Address):
+        from shunter_steps.initialize.s3 import S3Source
+
+        return S3Source(address)
+    return FileSource(address, folder)
+
+
+@dataclass(frozen=True)
+class _Download:
+    source: Source
+    address: str
+    kind: str
+    folder: Path
+    cache: Cache | None
+
+    def run(self) -> None:
+        if (listed := with_retries(self._list_or_restore, _RETRIES)) is None:
+            return
+        files = self._chosen(listed)
+        origin = {"address": self.address, **self.source.origin()}
+        if not self.cache or not all(file.content for file in files):
+            self._fetch(files, origin)
+            return
+        key = key_of(sorted((file.path, file.size, file.content) for file in files))
+        with self.cache.entry("downloads", key) as entry:
+            if not self._restore(entry, origin):
+                self._fetch(files, origin)
+                entry.keep(self.folder, [file.path for file in files], self.address)
+        self.cache.remember(self._request, {"key": key, "origin": origin})
+
+    @property
+    def _ignored(self) -> str:
+        return os.environ.get("IGNORE_PATTERNS", "")
+
+    @property
+    def _request(self) -> str:
+        return key_of(self.source.server, self.address, self.kind, self._ignored)
+
+    def _list_or_restore(self) -> list[RemoteFile] | None:
+        """None if the source is out of reach, and the cache has what it last held."""
+        try:
+            return self.source.list_files()
+        except (TransientError, Offline) as error:
+            if self.cache and (last := self.cache.recall(self._request)):
+                with self.cache.entry("downloads", last["key"]) as entry:
+                    if self._restore(entry, last["origin"]):
+                        log.warning("The cached copy may be out of date: %s", error)
+                        return None
+            raise
+
+    def _chosen(self, listed: list[RemoteFile]) -> list[RemoteFile]:
+        if not (files := without_ignored(listed, self._ignored)):
+            cause = "IGNORE_PATTERNS leaves no file of" if listed else "there are no files in"
+            raise StepError(f"{cause} {self.address}")
+        if self.kind == "model" and not self.source.names_one_file:
+            files = model_files(files, self.address)
+        if self.kind == "tokenizer":
+            files = [file for file in files if is_companion(file.path)]
+        check_paths(files)
+        return files
+
+    def _restore(self, entry: Entry, origin: dict[str, Any]) -> bool:
+        if not (names := entry.files()):
+            return False
+        with staging(self.folder, names, origin) as stage:
+            entry.restore(stage)
+        log.info("Took %d file(s) of %s from the cache", len(names), self.address)
+        return True
+
+    def _fetch(self, files: Sequence[RemoteFile], origin: dict[str, Any]) -> None:
+        log.info("Fetching %d file(s) from %s", len(files), self.address)
+        with staging(self.folder, [file.path for file in files], origin) as stage:
+            _fetch_all(self.source, files, stage)
 
 
 def _fetch_all(source: Source, files: Sequence[RemoteFile], stage: Path) -> None:
     def fetch(file: RemoteFile) -> None:
         target = stage / file.path
         target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)  # it may be a link into the cache
         source.fetch(file, stage)
         if file.size is not None and target.stat().st_size != file.size:
             raise TransientError(f"{file.key} arrived with the wrong size; is it being written?")
@@ -53,7 +132,9 @@ def _fetch_all(source: Source, files: Sequence[RemoteFile], stage: Path) -> None
     progress = ProgressLog(total, "bytes")
     # This pool's threads are daemons, so the first failure ends the step without waiting for them.
     with ThreadPool(_PARALLEL_FILES) as pool:
-        results = pool.imap_unordered(lambda file: _with_retries(lambda: fetch(file)), files)
+        results = pool.imap_unordered(
+            lambda file: with_retries(lambda: fetch(file), _RETRIES), files
+        )
         pending = len(files)
         while pending:
             with contextlib.suppress(multiprocessing.TimeoutError):
@@ -64,21 +145,6 @@ def _fetch_all(source: Source, files: Sequence[RemoteFile], stage: Path) -> None
                 progress.report(min(arrived, total - 1) if total else arrived)
     total = sum((stage / file.path).stat().st_size for file in files)
     ProgressLog(total, "bytes").report(total)
-
-
-def _with_retries(attempt: Callable[[], T]) -> T:
-    def announce(state: RetryCallState) -> None:
-        error = state.outcome and state.outcome.exception()
-        log.warning("%s. Trying again in %.0f s", error, state.upcoming_sleep)
-
-    retrying = Retrying(
-        retry=retry_if_exception_type(TransientError),
-        stop=stop_after_attempt(1 + int(os.environ.get("DOWNLOAD_RETRIES", 5))),
-        wait=wait_exponential(max=60),
-        before_sleep=announce,
-        reraise=True,
-    )
-    return retrying(attempt)
 
 
 def _bytes_in(folder: Path) -> int:

@@ -11,6 +11,8 @@ from shunter_steps.step import StepError
 
 
 class FileSource:
+    server = "local"
+
     def __init__(self, address: FileAddress, target: Path) -> None:
         self._path, self._target = address.path, target.resolve()
         self.names_one_file = self._path.is_file()

@@ -1,32 +1,19 @@
 """`hf://` addresses."""
 
-import os
-import ssl
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import httpx2
-from huggingface_hub import HfApi, errors, get_token, hf_hub_url
+from huggingface_hub import hf_hub_url
 
-from shunter.api.addresses import HubAddress
-from shunter_steps.initialize.source import RemoteFile, TransientError
+from shunter_steps.initialize.source import RemoteFile
 from shunter_steps.step import StepError
-
-# The runtimes fill the last from the Secret hf-token. Its own name lets a job's token win.
-_TOKEN_VARIABLES = ("ACCESS_TOKEN", "HF_TOKEN", "SHUNTER_DEFAULT_HF_TOKEN")
-_TOKEN_FIX = 'set HF_TOKEN, or key "token" of the Secret hf-token'
+from shunter_steps.storage.hub import HubPlace
 
 
-class HubSource:
-    def __init__(self, address: HubAddress, kind: str) -> None:
-        tokens = (os.environ.get(name, "").strip() for name in _TOKEN_VARIABLES)
-        self._token = next(filter(None, tokens), None) or get_token()
-        self._api = HfApi(token=self._token or False)
-        self._address, self._kind = address, kind
-        self._commit = address.revision
-        self.names_one_file = False
+class HubSource(HubPlace):
+    names_one_file = False
+    server = "hub"  # a mirror serves the same names
+    _commit: str | None = None
 
     def list_files(self) -> list[RemoteFile]:
         # A download call would blame the connection for a repository that is refused.
@@ -36,21 +23,29 @@ class HubSource:
                 repo_type=self._kind,
                 revision=self._address.revision,
                 files_metadata=True,
-                timeout=60,
+                timeout=20,
             )
         self._commit = info.sha
         path = self._address.path
-        sizes = {file.rfilename: file.size for file in getattr(info, "siblings", None) or []}
-        self.names_one_file = path in sizes
-        keys = [key for key in sizes if PurePosixPath(key).is_relative_to(path)]
+        found = {file.rfilename: file for file in getattr(info, "siblings", None) or []}
+        self.names_one_file = path in found
+        keys = [key for key in found if PurePosixPath(key).is_relative_to(path)]
         if path and not keys:
             raise StepError(
-                f'{self._name} has no file or folder "{path}"; it has {", ".join(list(sizes)[:10])}'
+                f'{self._name} has no file or folder "{path}"; it has {", ".join(list(found)[:10])}'
             )
         # Kubeflow's SDK expects a dataset's files at their full path; a model must be at the top.
         base = PurePosixPath(path).parent if self.names_one_file else PurePosixPath(path)
         base = base if self._kind == "model" else PurePosixPath()
-        return [RemoteFile(str(PurePosixPath(k).relative_to(base)), k, sizes[k]) for k in keys]
+        return [
+            RemoteFile(
+                path=str(PurePosixPath(key).relative_to(base)),
+                key=key,
+                size=found[key].size,
+                content=found[key].blob_id or (info.sha and f"{info.sha}/{key}"),
+            )
+            for key in keys
+        ]
 
     def fetch(self, file: RemoteFile, stage: Path) -> None:
         where: dict[str, Any] = {"repo_type": self._kind, "revision": self._commit}
@@ -64,44 +59,3 @@ class HubSource:
 
     def origin(self) -> dict[str, Any]:
         return {"repository": self._address.repository, "revision": self._commit}
-
-    @property
-    def _name(self) -> str:
-        return f"{self._kind} repository {self._address.repository}"
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except errors.HfHubHTTPError as error:
-            raise self._refusal(error) from None
-        except errors.HFValidationError as error:
-            raise StepError(f"{self._name} is not a valid name: {error}") from None
-        except errors.OfflineModeIsEnabled:
-            raise StepError(f"cannot fetch {self._name}; unset HF_HUB_OFFLINE") from None
-        except (httpx2.TransportError, errors.LocalEntryNotFoundError) as error:
-            if ssl.SSLCertVerificationError.__name__ in repr(error) or "CERTIFICATE" in str(error):
-                raise StepError(
-                    f"the certificate of {self._api.endpoint} is not trusted; "
-                    "set SSL_CERT_FILE to your CA bundle"
-                ) from None
-            raise TransientError(
-                f"cannot reach {self._api.endpoint} ({error}); "
-                "check the network, HF_ENDPOINT and HTTPS_PROXY"
-            ) from None
-
-    def _refusal(self, error: errors.HfHubHTTPError) -> StepError:
-        code = error.response.status_code
-        access = "use a token that has access" if self._token else _TOKEN_FIX
-        if isinstance(error, errors.GatedRepoError):
-            return StepError(f"{self._name} is gated; accept its terms on the Hub, then {access}")
-        if isinstance(error, errors.RevisionNotFoundError):
-            revision = self._address.revision
-            return StepError(f'{self._name} has no revision "{revision}"; use a branch or commit')
-        if isinstance(error, errors.RepositoryNotFoundError) or code == 404:
-            return StepError(f"{self._name} was not found; check the name or, if private, {access}")
-        if code in (408, 429) or code >= 500:
-            return TransientError(f"{self._api.endpoint} answered {code} for {self._name}")
-        if code == 401 and self._token:
-            return StepError(f"the Hub refused the token for {self._name}; {_TOKEN_FIX} anew")
-        return StepError(f"access to {self._name} was refused ({code}); check the name or {access}")

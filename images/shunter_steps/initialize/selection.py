@@ -38,14 +38,16 @@ def model_files(files: Sequence[RemoteFile], address: str) -> list[RemoteFile]:
             f"{address} has no weights in safetensors or PyTorch format "
             f"(its files end in {', '.join(endings) or 'nothing'}); choose a model that has"
         )
-    weight_endings = {f"{PurePosixPath(path).suffix}.index.json" for path in weights}
+    indexes = tuple({f"{PurePosixPath(path).suffix}.index.json" for path in weights})
+    return [
+        file
+        for file in files
+        if file.path in weights or file.path.endswith(indexes) or is_companion(file.path)
+    ]
 
-    def is_companion(path: str) -> bool:
-        if path.endswith(".index.json"):
-            return path.endswith(tuple(weight_endings))
-        return path.endswith(_COMPANIONS)
 
-    return [file for file in files if file.path in weights or is_companion(file.path)]
+def is_companion(path: str) -> bool:
+    return path.endswith(_COMPANIONS) and not path.endswith(".index.json")
 
 
 def check_paths(files: Sequence[RemoteFile]) -> None:

@@ -4,12 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from shunter_steps.step import StepError
-
-
-class TransientError(StepError):
-    """Trying again may help."""
-
 
 @dataclass(frozen=True)
 class RemoteFile:
@@ -18,6 +12,8 @@ class RemoteFile:
     key: str
     """What the source calls it."""
     size: int | None
+    content: str | None = None
+    """A name that changes with the file's bytes. Without one, it is not cached."""
 
 
 class Source(Protocol):
@@ -28,6 +24,10 @@ class Source(Protocol):
 
     def origin(self) -> dict[str, Any]:
         """What to record of where the files came from."""
+
+    @property
+    def server(self) -> str:
+        """With the address, this says what is fetched."""
 
     @property
     def names_one_file(self) -> bool:

@@ -1,61 +1,73 @@
 """python -m shunter_steps.prepare [key=value ...]"""
 
-import os
 import sys
 
+from shunter.api.layout import Engine, Layout
 from shunter.api.log_lines import Progress
-from shunter.api.settings import Settings, parse_settings
+from shunter.api.settings import Settings
+from shunter.api.shape import Shape
+from shunter.api.tune_settings import TuneSettings, settings_of
 from shunter_steps.architecture import check_trainable, empty_model
 from shunter_steps.download_folder import download_record, require_whole
-from shunter_steps.prepare.data_files import find_data_files
-from shunter_steps.prepare.examples import ExampleReader
-from shunter_steps.prepare.tokenizing import load_tokenizer
-from shunter_steps.step import StepError, log, run_step
-from shunter_steps.token_store import finish_store, write_examples
+from shunter_steps.export.delivery import check_destination
+from shunter_steps.fit import check_before_training, workload_of
+from shunter_steps.prepare.preparation import Preparation, report
+from shunter_steps.shared_cache import Cache
+from shunter_steps.step import log, run_step
+from shunter_steps.token_store import TokenStore, clear_store
+from shunter_steps.tune.checks import check_model, check_steps
 from shunter_steps.workspace import Workspace
 
-DEFAULT_MAX_LENGTH = 2048
 
-
-def prepare(workspace: Workspace, settings: Settings) -> None:
+def prepare(workspace: Workspace, settings: Settings, layout: Layout | None = None) -> None:
+    layout = layout or Layout()
     require_whole(workspace.dataset)
     require_whole(workspace.model)
-    paths = find_data_files(workspace.dataset, settings)
-    files = {os.path.relpath(path, workspace.dataset): path for path in paths}
     model = empty_model(workspace.model)
     check_trainable(model, workspace.model, settings)
-    tokenizer = load_tokenizer(workspace.model)
+    shape = Shape.of(config := model.config.to_dict())
+    if isinstance(settings, TuneSettings):
+        check_model(config, settings, layout)
 
-    # Nobody can mend a row of someone else's Hub dataset, and Alpaca itself has empty answers.
-    from_hub = "repository" in download_record(workspace.dataset)
-    reader = ExampleReader(
-        tokenizer,
-        settings,
-        max_length=_max_length(settings, model.config.max_position_embeddings),
-        vocabulary=model.config.vocab_size,
-        skip_unanswered=from_hub if settings.skip_unanswered is None else settings.skip_unanswered,
-    )
-    log.info("Reading %s", ", ".join(files))
-    counts = {**write_examples(workspace.prepared, reader.read(files)), **reader.counts}
-    if not counts["rows"]:
-        raise StepError(f"the dataset is empty: no rows in {', '.join(files)}; add examples")
-    if not counts["examples"]:
-        raise StepError(
-            f"no row has an answer within tokenizer.max_seq_len={reader.max_length}; "
-            "raise it, or add answers"
-        )
-    tokenizer.save_pretrained(workspace.tokenizer)
-    finish_store(workspace.prepared, counts)
+    _tokenize(Preparation(workspace.dataset, workspace.model, shape, settings), workspace)
+    store = TokenStore(workspace.prepared)
+    log.info("%s", report(store.record))
+    if isinstance(settings, TuneSettings):
+        check_steps(store, settings, layout)
+    check_before_training(workload_of(shape, settings, layout, store), workspace)
     note = "{examples} examples, {tokens} tokens, {rows_truncated} cut, {rows_dropped} left out"
-    log.info("%s", Progress(counts["rows"], counts["rows"], "rows", note.format_map(counts)))
+    rows = store.counts["rows"]
+    log.info("%s", Progress(rows, rows, "rows", note.format_map(store.counts)))
 
 
-def _max_length(settings: Settings, positions: int) -> int:
-    return min(settings.max_seq_len or DEFAULT_MAX_LENGTH, positions)
+def _tokenize(preparation: Preparation, workspace: Workspace) -> None:
+    folder = workspace.prepared
+    if not (cache := Cache.from_environment(workspace)):
+        preparation.write(folder)
+        return
+    with cache.entry("tokens", preparation.key()) as entry:
+        if entry.files():
+            clear_store(folder)
+            entry.restore(folder)
+            log.info("Took the tokens of %s from the cache", ", ".join(preparation.files))
+            return
+        preparation.write(folder)
+        names = [str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()]
+        data, model = (
+            download_record(f).get("address") for f in (workspace.dataset, workspace.model)
+        )
+        entry.keep(folder, names, f"{data} for {model}")
+
+
+def main(workspace: Workspace) -> None:
+    layout = Layout.from_environment()
+    check_destination(workspace)
+    if layout.engine is Engine.OTHER:
+        log.info("The job runs a command of its own, so there is nothing to tokenize")
+    else:
+        prepare(workspace, settings_of(layout.engine, sys.argv[1:]), layout)
 
 
 if __name__ == "__main__":
     workspace = Workspace.from_environment()
-    run_step(
-        lambda: prepare(workspace, parse_settings(sys.argv[1:])), workspace.log_file("prepare")
-    )
+    run_step(lambda: main(workspace), workspace.log_file("prepare"))

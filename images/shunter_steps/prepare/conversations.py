@@ -1,15 +1,21 @@
-"""Turns an Alpaca or `messages` row into a conversation."""
+"""Turns a row, in any of the usual forms, into a conversation or a plain text."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from shunter.api.settings import Column, Settings
-from shunter_steps.prepare.rows import Row
+from shunter_steps.prepare.columns import chosen_columns, fields_of, is_blank
+from shunter_steps.prepare.json_rows import DECODER
+from shunter_steps.prepare.text_files import Row
 from shunter_steps.step import StepError
 
 MAX_MESSAGES = 1000
 MAX_CHARACTERS = 2_000_000
-_ROLES = ("system", "user", "assistant", "tool")
+_ROLES = {
+    **{role: role for role in ("system", "user", "assistant", "tool")},
+    "human": "user",
+    "gpt": "assistant",  # ShareGPT's
+}
 
 Conversation = list[dict[str, str]]
 
@@ -18,115 +24,127 @@ class Unanswered(StepError):
     """The row is well formed, but there is nothing in it to learn."""
 
 
-def conversation_of(row: Row, settings: Settings) -> Conversation | None:
-    """None for a blank row."""
-    if row.value is None:
-        return None
-    columns = _fields(row.value, row.place)
-    if all(_is_blank(value) for value in columns.values()):
-        return None
-    for column in settings.column_map.values():
-        if column.strip().lower() not in columns:
-            raise StepError(f'{row.place} has no column "{column}"; correct dataset.column_map')
-    if settings.column_map:
-        columns = _renamed(columns, settings.column_map)
-    _refuse_unread(columns, row.place)
+def is_blank_row(row: Row) -> bool:
+    if isinstance(row.value, dict):
+        return all(map(is_blank, row.value.values()))
+    return row.value is None
 
-    if columns.get("messages") is not None:
-        conversation = _from_messages(columns["messages"], row.place)
-        system = _text(columns.get("system"), f'{row.place}: "system"')
-        if system.strip() and conversation[0]["role"] != "system":
-            conversation.insert(0, {"role": "system", "content": system})
-    elif "instruction" in columns or {"input", "output"} <= columns.keys():
-        conversation = _from_alpaca(columns, row.place)
-    else:
-        raise StepError(
-            f"{row.place} has the columns {', '.join(list(columns)[:20])}; it needs instruction "
-            "and output, or messages. Name yours like dataset.column_map={input: q, output: a}"
-        )
-    if sum(len(message["content"]) for message in conversation) > MAX_CHARACTERS:
-        raise StepError(f"{row.place} is over {MAX_CHARACTERS:,} characters long; split it")
+
+def content_of(row: Row, settings: Settings) -> Conversation | str:
+    fields = fields_of(row.value, row.place)
+    _refuse_unread(fields, row.place)
+    columns = chosen_columns(fields, settings.column_map, row.place)
+    if "text" in columns:
+        text = _text(fields[columns["text"]], f'{row.place}: "{columns["text"]}"')
+        _check_length(len(text), row.place)
+        if not text.strip():
+            raise Unanswered(
+                f'{row.place} has no text; fill in "{columns["text"]}" or remove the row'
+            )
+        return text
+    conversation = _conversation(fields, columns, row.place)
+    _check_length(sum(len(message["content"]) for message in conversation), row.place)
     if settings.new_system_prompt is not None:
         rest = [message for message in conversation if message["role"] != "system"]
         return [{"role": "system", "content": settings.new_system_prompt}, *rest]
     return conversation
 
 
-def _renamed(columns: dict[str, Any], column_map: Mapping[Column, str]) -> dict[str, Any]:
-    sources: dict[str, str] = {key: name.strip().lower() for key, name in column_map.items()}
-    replaced = {*sources.values(), *(["messages"] if "output" in sources else [])}
-    kept = {name: value for name, value in columns.items() if name not in replaced}
-    return kept | {key: columns[name] for key, name in sources.items()}
+def _conversation(
+    fields: dict[str, Any], columns: Mapping[Column, str], place: str
+) -> Conversation:
+    cells = {role: fields[name] for role, name in columns.items()}
+    halves = [cells.get("instruction") or cells.get("input"), cells.get("output")]
+    if "messages" in cells:
+        conversation = _from_messages(_unpacked(cells["messages"]), columns["messages"], place)
+    elif all(map(_are_messages, halves)):
+        conversation = _from_messages([m for half in halves for m in half or []], "prompt", place)
+    else:
+        conversation = _from_pair(cells, columns, place)
+    system = _text(cells.get("system"), f'{place}: "{columns.get("system")}"')
+    if system.strip() and conversation[0]["role"] != "system":
+        conversation.insert(0, {"role": "system", "content": system})
+    return conversation
+
+
+def _check_length(characters: int, place: str) -> None:
+    if characters > MAX_CHARACTERS:
+        raise StepError(f"{place} is over {MAX_CHARACTERS:,} characters long; split it")
 
 
 def _refuse_unread(fields: dict[str, Any], place: str) -> None:
     """Other trainers give these a meaning, so passing over them would train the wrong thing."""
     for name in ("history", "tool_calls", "reasoning_content"):
-        if not _is_blank(fields.get(name)):
+        if not is_blank(fields.get(name)):
             raise StepError(f'{place}: "{name}" is not supported; write it into "messages" as text')
 
 
-def _from_alpaca(columns: dict[str, Any], place: str) -> Conversation:
-    system, instruction, context, answer = (
-        _text(columns.get(key), f'{place}: "{key}"')
-        for key in ("system", "instruction", "input", "output")
+def _from_pair(
+    cells: Mapping[Column, Any], columns: Mapping[Column, str], place: str
+) -> Conversation:
+    roles: tuple[Column, ...] = ("instruction", "input", "output")
+    instruction, context, answer = (
+        _text(cells.get(role), f'{place}: "{columns.get(role)}"') for role in roles
     )
     if not answer.strip():
-        raise Unanswered(f'{place} has no answer; fill in "output" or remove the row')
+        column = columns.get("output", "output")
+        raise Unanswered(f'{place} has no answer; fill in "{column}" or remove the row')
     if not (question := "\n\n".join(part for part in (instruction, context) if part.strip())):
-        raise StepError(f'{place} has no question; fill in "instruction" or remove the row')
-    turns = [("system", system), ("user", question), ("assistant", answer)]
-    return [{"role": role, "content": text} for role, text in turns if text.strip()]
+        column = columns.get("instruction") or columns.get("input", "instruction")
+        raise StepError(f'{place} has no question; fill in "{column}" or remove the row')
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
-def _from_messages(messages: Any, place: str) -> Conversation:
+def _are_messages(value: Any) -> bool:
+    return isinstance(value, list) and any(isinstance(m, dict) and "role" in m for m in value)
+
+
+def _unpacked(cell: Any) -> Any:
+    """A spreadsheet holds a conversation as JSON in one cell."""
+    try:
+        return DECODER.decode(cell) if isinstance(cell, str) else cell
+    except (ValueError, RecursionError):
+        return cell
+
+
+def _from_messages(messages: Any, column: str, place: str) -> Conversation:
+    if is_blank(messages):
+        messages = []
     if not isinstance(messages, list):
-        raise StepError(f'{place}: "messages" must be a list of {{"role", "content"}}')
+        raise StepError(f'{place}: "{column}" must be a JSON list of {{"role", "content"}}')
     if len(messages) > MAX_MESSAGES:
         raise StepError(f"{place} has over {MAX_MESSAGES:,} messages; split it")
-    conversation = []
-    for number, message in enumerate(messages, 1):
-        where = f"{place}, message {number}"
-        fields = _fields(message, where)
-        role = str(fields.get("role")).strip().lower()
-        if role not in _ROLES:
-            raise StepError(f'{where}: "role" must be one of {", ".join(_ROLES)}')
-        _refuse_unread(fields, where)
-        if str(fields.get("weight")) in ("0", "0.0"):
-            raise StepError(f'{where}: "weight" is not supported; every answer is trained on')
-        content = _text(fields.get("content"), f'{where}: "content"')
-        if role == "assistant" and not content.strip():
-            raise Unanswered(f'{where} has no answer; fill in "content" or remove the row')
-        if role == "user" and not content.strip():
-            raise StepError(f'{where} has no question; fill in "content" or remove the row')
-        conversation.append({"role": role, "content": content})
+    conversation = [_message(m, f"{place}, message {n}") for n, m in enumerate(messages, 1)]
     while conversation and conversation[-1]["role"] != "assistant":
         conversation.pop()  # nothing is learnt from what follows the last answer
     if not conversation:
         raise Unanswered(f'{place} has no answer; add an "assistant" message or remove the row')
     if conversation[0]["role"] == "assistant":
-        raise StepError(f'{place} starts with an answer; put a "user" or "system" message first')
+        raise Unanswered(f'{place} starts with an answer; put a "user" or "system" message first')
     return conversation
 
 
-def _fields(value: Any, place: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise StepError(f'{place} must be an object with named fields, like {{"name": ...}}')
-    fields = {str(key).strip().lower(): item for key, item in value.items()}
-    if len(fields) < len(value):
-        raise StepError(f"{place} has fields that differ only in case or spaces; keep one of each")
-    return fields
-
-
-def _is_blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else value in (None, [])
+def _message(message: Any, place: str) -> dict[str, str]:
+    fields = fields_of(message, place)
+    speaker, words = ("from", "value") if fields.get("from") else ("role", "content")
+    if not (role := _ROLES.get(str(fields.get(speaker)).strip().lower())):
+        raise StepError(f'{place}: "{speaker}" must be one of {", ".join(_ROLES)}')
+    _refuse_unread(fields, place)
+    if str(fields.get("weight")) in ("0", "0.0"):
+        raise StepError(f'{place}: "weight" is not supported; every answer is trained on')
+    content = _text(fields.get(words), f'{place}: "{words}"')
+    if role == "assistant" and not content.strip():
+        raise Unanswered(f'{place} has no answer; fill in "{words}" or remove the row')
+    if role == "user" and not content.strip():
+        raise StepError(f'{place} has no question; fill in "{words}" or remove the row')
+    return {"role": role, "content": content}
 
 
 def _text(value: Any, place: str) -> str:
     if isinstance(value, list) and all(isinstance(p, dict) and "text" in p for p in value):
         return "".join(_text(part["text"], place) for part in value)
-    if isinstance(value, list | dict):
-        raise StepError(f"{place} must be text, not a list or an object")
+    if isinstance(value, list | dict | bytes):
+        raise StepError(f"{place} must be text, not a list, an object or bytes")
     text = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
     try:
         text.encode()

@@ -5,12 +5,17 @@ import re
 from pathlib import Path
 
 from shunter.api.settings import Settings
-from shunter_steps.prepare.rows import SUFFIXES
+from shunter_steps.prepare.rows import FORMATS, format_of
 from shunter_steps.step import StepError, log
 
-_METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_METADATA = re.compile(
+    r"(dataset_infos?|dataset_dict|state)\.json|(readme|licen[cs]e|notice|requirements).*\.txt",
+    re.I,
+)
 # Data that cannot be read. Such a file is refused by name if it is chosen, never passed over.
-_UNREADABLE = {".csv", ".tsv", ".arrow", ".xlsx", ".gz", ".zst", ".bz2", ".xz", ".zip"}
+_UNREADABLE = {".xlsx", ".xls", ".xml", ".gz", ".zst", ".bz2", ".xz", ".zip"}
+# Of one file in several formats, the first of these is read.
+_PREFERENCE = ("parquet", "arrow", "json", "csv", "text", None)
 _SPLIT_OF_WORD = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
@@ -18,10 +23,11 @@ _SPLIT_OF_WORD = {
 }
 
 
-def find_data_files(dataset: Path, settings: Settings) -> list[Path]:
+def find_data_files(dataset: Path, settings: Settings, split: str) -> list[Path]:
     folder = dataset / (settings.data_dir or "")
-    if settings.data_files:
-        return [path for pattern in settings.data_files for path in _matching(folder, pattern)]
+    if settings.data_files and split != settings.held_out_split:
+        matches = (path for pattern in settings.data_files for path in _matching(folder, pattern))
+        return list(dict.fromkeys(matches))
     if not folder.is_dir():
         raise StepError(f"dataset.data_dir: {folder} is not a folder")
     everything = [
@@ -29,31 +35,38 @@ def find_data_files(dataset: Path, settings: Settings) -> list[Path]:
         for path in sorted(folder.rglob("*"))
         if path.is_file() and not any(part[0] == "." for part in path.relative_to(folder).parts)
     ]
-    formats = {settings.source} if settings.source else set(SUFFIXES.values())
-    readable = [
-        path
-        for path in everything
-        if SUFFIXES.get(path.suffix.lower()) in formats and path.name not in _METADATA
-    ]
-    if not readable:
-        found = ", ".join(path.name for path in everything[:5]) or "nothing"
-        raise StepError(f"the dataset has no JSON, JSON Lines or Parquet file; it has {found}")
-    twins = set(map(_without_suffixes, readable))
-    files = readable + [
-        path
-        for path in everything
-        if path.suffix.lower() in _UNREADABLE and _without_suffixes(path) not in twins
-        if not settings.source
-    ]
-    chosen = _of_split(files, folder, settings.split)
-    if passed := sorted(set(files) - set(chosen)):
-        listed = ", ".join(path.name for path in passed[:5])
-        log.info("Passing over %d file(s) of other splits: %s", len(passed), listed)
+    files = _data_among(everything, settings)
+    key = "dataset.held_out" if split == settings.held_out_split else "dataset.split"
+    chosen = _of_split(files, folder, split, key)
+    if passed := sorted(set(filter(format_of, everything)) - set(chosen)):
+        log.info("Passing over %d file(s): %s", len(passed), ", ".join(p.name for p in passed[:5]))
     return chosen
 
 
-def _without_suffixes(path: Path) -> Path:
-    return path.with_name(path.name.partition(".")[0])
+def _data_among(everything: list[Path], settings: Settings) -> list[Path]:
+    if len(everything) == 1 and (settings.source or format_of(everything[0])):
+        return everything
+    files = [
+        path
+        for path in everything
+        if not _METADATA.fullmatch(path.name)
+        if format_of(path) or path.suffix.lower() in _UNREADABLE
+        if settings.source in (None, format_of(path))
+    ]
+    if any(format_of(path) not in ("text", None) for path in files):
+        files = [path for path in files if format_of(path) != "text"]  # notes, most likely
+    if not any(map(format_of, files)):
+        found = ", ".join(path.name for path in everything[:5]) or "nothing"
+        raise StepError(f"the dataset has no {settings.source or FORMATS} file; it has {found}")
+    twins: dict[Path, Path] = {}
+    for path in sorted(files, key=lambda path: _PREFERENCE.index(format_of(path))):
+        twins.setdefault(_without_endings(path), path)
+    return sorted(twins.values())
+
+
+def _without_endings(path: Path) -> Path:
+    unpacked = path.with_suffix("") if path.suffix.lower() in _UNREADABLE else path
+    return unpacked.with_suffix("") if format_of(unpacked) else unpacked
 
 
 def _matching(folder: Path, pattern: str) -> list[Path]:
@@ -66,7 +79,7 @@ def _matching(folder: Path, pattern: str) -> list[Path]:
     return files
 
 
-def _of_split(files: list[Path], folder: Path, split: str) -> list[Path]:
+def _of_split(files: list[Path], folder: Path, split: str, key: str) -> list[Path]:
     """As on the Hub, a word in a file's name, or else in its nearest folder's, names its split."""
     wanted = _SPLIT_OF_WORD.get(split.lower(), split.lower())
     words = {wanted: wanted} | _SPLIT_OF_WORD
@@ -81,5 +94,6 @@ def _of_split(files: list[Path], folder: Path, split: str) -> list[Path]:
         return named
     unnamed = files if len(files) == 1 else [file for file in files if not split_of(file)]
     if wanted != "train" or not unnamed:
-        raise StepError(f'dataset.split: no file is named for "{split}"; use dataset.data_files')
+        names = ", ".join(file.name for file in files[:5])
+        raise StepError(f'{key}: no file is named for "{split}"; there are {names}')
     return unnamed

@@ -1,21 +1,24 @@
 """From data files to the examples that are trained on, with a count of what was left out."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from shunter.api.settings import Settings
-from shunter_steps.prepare.conversations import Unanswered, conversation_of
+from shunter.api.settings import SPLIT, Settings
+from shunter_steps.prepare.conversations import Unanswered, content_of, is_blank_row
 from shunter_steps.prepare.rows import read_rows
-from shunter_steps.prepare.tokenizing import tokenize
+from shunter_steps.prepare.text_files import Row
+from shunter_steps.prepare.tokenizing import Rendered, render, tokenize
 from shunter_steps.step import ProgressLog, StepError, log
 from shunter_steps.token_store import Example
 
 _WARNINGS_SHOWN = 10
+_BATCH_CHARACTERS = 500_000
 
 
 @dataclass
@@ -29,29 +32,46 @@ class ExampleReader:
         default_factory=lambda: Counter(rows=0, rows_dropped=0, rows_truncated=0)
     )
 
-    def read(self, files: Mapping[str, Path]) -> Iterator[Example]:
+    def read(self, files: Mapping[str, Path], split: str) -> Iterator[Example]:
         progress = ProgressLog(None, "rows")
+        rows = islice(self._rows(files), *self._bounds(files, split))
+        for batch in _batches(self._rendered(rows)):
+            for row, example in zip(batch, tokenize(self.tokenizer, batch), strict=True):
+                yield from self._fitted(example, row.place)
+            progress.report(self.counts["rows"])
+
+    def _rows(self, files: Mapping[str, Path]) -> Iterator[Row]:
         for name, path in files.items():
-            for row in read_rows(path, name):
-                try:
-                    conversation = conversation_of(row, self.settings)
-                except Unanswered as error:
-                    if not self.skip_unanswered:
-                        raise StepError(f"{error}, or set dataset.skip_unanswered=true") from None
-                    self.counts["rows"] += 1
-                    self._drop(row.place, "it has no answer")
-                    continue
-                if conversation:
-                    self.counts["rows"] += 1
-                    progress.report(self.counts["rows"])
-                    yield from self._fitted(
-                        tokenize(self.tokenizer, conversation, row.place), row.place
-                    )
+            yield from filterfalse(is_blank_row, read_rows(path, name, self.settings))
+
+    def _bounds(self, files: Mapping[str, Path], split: str) -> tuple[int | None, int | None]:
+        """Of `train[10:90%]`. Only a share, or a bound from the end, needs the rows counted."""
+        found = SPLIT.fullmatch(split)
+        assert found
+        total = sum(1 for _ in self._rows(files)) if {"%", "-"} & set(split) else 0
+
+        def bound(text: str | None) -> int | None:
+            if not text:
+                return None
+            rows = round(int(text[:-1]) * total / 100) if text[-1] == "%" else int(text)
+            return max(0, total + rows) if text[0] == "-" else rows
+
+        return bound(found["start"]), bound(found["stop"])
+
+    def _rendered(self, rows: Iterable[Row]) -> Iterator[Rendered]:
+        for row in rows:
+            self.counts["rows"] += 1
+            try:
+                yield render(self.tokenizer, content_of(row, self.settings), row.place)
+            except Unanswered as error:
+                if not self.skip_unanswered:
+                    raise StepError(f"{error}, or set dataset.skip_unanswered=true") from None
+                self._drop(str(error).rpartition(";")[0])
 
     def _fitted(self, example: Example, place: str) -> Iterator[Example]:
         tokens, is_target = example.tokens[: self.max_length], example.is_target[: self.max_length]
         if not is_target.any():
-            self._drop(place, f"its answer starts after tokenizer.max_seq_len={self.max_length}")
+            self._drop(f"{place} has no answer within tokenizer.max_seq_len={self.max_length}")
             return
         if tokens.max() >= self.vocabulary:
             raise StepError(
@@ -63,7 +83,18 @@ class ExampleReader:
             is_target = np.arange(len(tokens)) > 0
         yield Example(tokens, is_target)
 
-    def _drop(self, place: str, why: str) -> None:
+    def _drop(self, why: str) -> None:
         self.counts["rows_dropped"] += 1
         if self.counts["rows_dropped"] <= _WARNINGS_SHOWN:
-            log.warning("Left out %s: %s", place, why)
+            log.warning("Left out: %s", why)
+
+
+def _batches(rows: Iterable[Rendered]) -> Iterator[list[Rendered]]:
+    batch, characters = [], 0
+    for row in rows:
+        batch.append(row)
+        if (characters := characters + len(row.text) + 100) > _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch

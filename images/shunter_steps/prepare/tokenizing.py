@@ -1,5 +1,10 @@
 """Applies the model's chat template, and marks the tokens of the answers."""
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -28,15 +33,27 @@ def load_tokenizer(model: Path) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise StepError(f"the model's tokenizer does not load: {error}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise StepError("the model has no tokenizer.json; save its tokenizer with transformers")
     if not tokenizer.chat_template:
         log.warning("The model has no chat template. Using ### User: and ### Assistant: headings")
         tokenizer.chat_template = _PLAIN_TEMPLATE
     return tokenizer
 
 
-def tokenize(tokenizer: Any, conversation: Conversation, place: str) -> Example:
+@dataclass(frozen=True)
+class Rendered:
+    place: str
+    text: str
+    answers: list[tuple[int, int]] | None
+    """Where they stand in the text. None for plain text, which is trained on whole."""
+
+
+def render(tokenizer: Any, content: Conversation | str, place: str) -> Rendered:
+    if isinstance(content, str):
+        return Rendered(place, content, None)
     try:
-        conversation, text = _whole_text(tokenizer, conversation, place)
+        conversation, text = _whole_text(tokenizer, content, place)
         spans = [
             _answer_span(tokenizer, conversation, index, text, place)
             for index, message in enumerate(conversation)
@@ -44,13 +61,55 @@ def tokenize(tokenizer: Any, conversation: Conversation, place: str) -> Example:
         ]
     except TemplateError as error:
         raise StepError(f"{place} is refused by the model's chat template: {error}") from None
-    encoded = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    starts, ends = np.array(encoded["offset_mapping"]).T
-    is_target = np.zeros(len(starts), np.bool_)
-    for start, end in spans:
-        is_target[np.searchsorted(ends, start, "right") : np.searchsorted(starts, end)] = True
-    is_target[0] = False
-    return Example(np.array(encoded["input_ids"], np.uint32), is_target)
+    return Rendered(place, text, spans)
+
+
+def tokenize(tokenizer: Any, batch: Sequence[Rendered]) -> Iterator[Example]:
+    """The tokenizer's own core takes a batch on all cores, and makes no Python lists of offsets."""
+    core = tokenizer.backend_tokenizer
+    core.no_truncation()
+    core.no_padding()
+    start = [token for token in core.encode("a").ids[:1] if token == tokenizer.bos_token_id]
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    encodings = core.encode_batch([row.text for row in batch], add_special_tokens=False)
+    for row, encoding in zip(batch, encodings, strict=True):
+        ids = [*start, *encoding.ids, *end] if row.answers is None else encoding.ids
+        is_target = np.full(len(ids), row.answers is None)
+        for span in row.answers or []:
+            is_target[_tokens_within(encoding, *span)] = True
+        is_target[:1] = False
+        yield Example(np.array(ids, np.uint32), is_target)
+
+
+def stop_tokens(tokenizer: Any) -> list[int]:
+    """The end of text, and the special token with which the template closes an answer."""
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARKER}]
+    try:
+        closing = _render(tokenizer, turns).partition(_MARKER)[2]
+    except TemplateError:
+        closing = ""
+    closers = tokenizer.encode(closing, add_special_tokens=False)
+    special = [token for token in closers if token in tokenizer.added_tokens_decoder]
+    return [token for token in (*special[:1], tokenizer.eos_token_id) if token is not None]
+
+
+def marked_text(tokenizer: Any, example: Example) -> str:
+    """With the trained parts between « and »."""
+    parts = []
+    for trained, run in groupby(zip(example.is_target, example.tokens, strict=True), itemgetter(0)):
+        text = tokenizer.decode(
+            [int(token) for _, token in run], clean_up_tokenization_spaces=False
+        )
+        parts.append(f"«{text}»" if trained else text)
+    return "".join(parts)
+
+
+def _tokens_within(encoding: Any, start: int, end: int) -> slice:
+    tokens = range(len(encoding))
+    return slice(
+        bisect_right(tokens, start, key=lambda token: encoding.token_to_chars(token)[1]),
+        bisect_left(tokens, end, key=lambda token: encoding.token_to_chars(token)[0]),
+    )
 
 
 def _render(tokenizer: Any, conversation: Conversation, *, prompt: bool = False) -> str:
@@ -90,7 +149,8 @@ def _answer_span(
 ) -> tuple[int, int]:
     """Where an answer stands in `text`: all that the model writes after its prompt."""
     prompt = _render(tokenizer, conversation[:index], prompt=True)
-    answered = _render(tokenizer, conversation[: index + 1])
+    is_last = index == len(conversation) - 1
+    answered = text if is_last else _render(tokenizer, conversation[: index + 1])
     if text.startswith(answered) and answered.startswith(prompt):
         return len(prompt), len(answered)
     # Some templates write a turn differently once another follows: Qwen3's drops its thinking and

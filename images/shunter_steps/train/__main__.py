@@ -1,89 +1,66 @@
 """torchrun -m shunter_steps.train [key=value ...]"""
 
-import json
 import os
 import sys
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
+from shunter.api.layout import Engine
 from shunter.api.settings import Settings, parse_settings
-from shunter_steps.download_folder import download_record
-from shunter_steps.step import ProgressLog, log, run_step
+from shunter.api.shape import Shape
+from shunter_steps.architecture import empty_model
+from shunter_steps.fit import check_device, memory_figures, workload_of
+from shunter_steps.metrics import MetricsLog
+from shunter_steps.step import log, run_step
 from shunter_steps.token_store import TokenStore
 from shunter_steps.train.data_order import DataOrder
-from shunter_steps.train.loop import StepMetrics, train_steps
-from shunter_steps.train.model import load_model, lora_config
-from shunter_steps.train.world import World, joined_world
-from shunter_steps.trained_weights import clear_trained, finish_trained, save_shards
+from shunter_steps.train.loop import held_out_loss, train_steps
+from shunter_steps.train.model import load_model
+from shunter_steps.train.world import World, joined_world, real_layout
+from shunter_steps.trained_weights import clear_trained, describe_run, finish_trained, save_shards
 from shunter_steps.workspace import Workspace
 
 
-def train(workspace: Workspace, settings: Settings, world: World) -> None:
+def train(workspace: Workspace, settings: Settings, world: World) -> Any:
+    """Returns the trained model."""
     store = TokenStore(workspace.prepared)
-    order = DataOrder(len(store), settings)
+    examples, held_out = store.split(settings)
+    order = DataOrder(len(examples), settings)
+    shape = Shape.of(empty_model(workspace.model).config.to_dict())
+    workload = workload_of(shape, settings, real_layout(Engine.LOOP, world.device), store)
+    if world.rank == 0:
+        check_device(workload, world.device)
+
     dtype = settings.dtype or ("bf16" if world.device.type == "cuda" else "fp32")
     compute_dtype = torch.bfloat16 if dtype == "bf16" else torch.float32
     model = load_model(workspace.model, settings, compute_dtype, world)
-    summary: dict[str, Any] = {
-        "method": "lora" if settings.uses_lora else "full",
-        "dtype": dtype,
-        "device": world.device.type,
-        "processes": world.size,
-        "parameters": sum(p.numel() for p in model.parameters()),
+    summary = describe_run(workload, dtype, store) | {
+        "examples": len(examples),
         "trained_parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),
     }
-    heading = (
-        "training {trained_parameters:,} of {parameters:,} parameters ({method}, {dtype}, {device})"
-    )
+    heading = "training {trained_parameters:,} parameters ({method}, {dtype}, {device})"
     log.info("Rank %d of %d: %s", world.rank, world.size, heading.format_map(summary))
+    if (before := held_out_loss(model, held_out, settings, world)) is not None:
+        log.info("Before training, the loss on %d held-out examples is %.4f", len(held_out), before)
+        summary |= {"held_out_examples": len(held_out), "held_out_loss_before": before}
 
-    steps = train_steps(model, store, order, world)
+    steps = train_steps(model, examples, held_out, order, world)
     if world.rank == 0:
         clear_trained(workspace.trained)
-        summary |= _recorded(steps, order.steps, workspace)
+        metrics = MetricsLog(workspace, order.steps)
+        for step in steps:
+            metrics.add(asdict(step))
+        summary |= metrics.totals
     else:
         for _ in steps:
             pass
     world.barrier()
     save_shards(workspace.trained, model)
     if world.rank == 0:
-        if settings.uses_lora:
-            _save_adapter_config(workspace, settings)
-        given = settings.model_dump(by_alias=True, exclude_unset=True)
-        finish_trained(workspace.trained, {**store.counts, **summary, "settings": given})
-
-
-def _recorded(steps: Iterator[StepMetrics], total: int, workspace: Workspace) -> dict[str, Any]:
-    """Run the steps, writing each to metrics.jsonl as it ends. Returns their totals."""
-    progress = ProgressLog(total, "steps")
-    progress.report(0)
-    totals: dict[str, Any] = {"steps": total, "examples_seen": 0, "tokens_seen": 0, "seconds": 0.0}
-    with workspace.metrics.open("w", buffering=1) as file:
-        for step in steps:
-            file.write(json.dumps(asdict(step)) + "\n")
-            progress.report(
-                step.step, f"loss {step.loss:.4f}, {step.tokens_per_second:.0f} tokens/s"
-            )
-            totals.setdefault("first_loss", step.loss)
-            totals["final_loss"] = step.loss
-            totals["examples_seen"] += step.examples
-            totals["tokens_seen"] += step.tokens
-            totals["seconds"] = round(totals["seconds"] + step.seconds, 4)
-    return totals
-
-
-def _save_adapter_config(workspace: Workspace, settings: Settings) -> None:
-    config = lora_config(settings)
-    origin = download_record(workspace.model)
-    config.base_model_name_or_path = origin.get("repository") or origin.get(
-        "address", str(workspace.model)
-    ).removeprefix("file://")
-    config.revision = origin.get("revision")
-    config.inference_mode = True
-    config.save_pretrained(workspace.trained)
+        finish_trained(workspace.trained, summary | memory_figures(workload, world.device))
+    return model
 
 
 def main(workspace: Workspace) -> None:

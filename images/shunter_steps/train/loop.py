@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from shunter.api.settings import Settings
 from shunter_steps.step import StepError
-from shunter_steps.token_store import Example, TokenStore
+from shunter_steps.token_store import Example, Examples
 from shunter_steps.train.data_order import DataOrder, micro_batches
 from shunter_steps.train.packing import summed_loss
 from shunter_steps.train.schedule import learning_rate
@@ -33,10 +34,11 @@ class StepMetrics:
     target_tokens: int
     seconds: float
     tokens_per_second: float
+    held_out_loss: float | None = None
 
 
 def train_steps(
-    model: Any, store: TokenStore, order: DataOrder, world: World
+    model: Any, store: Examples, held_out: Examples, order: DataOrder, world: World
 ) -> Iterator[StepMetrics]:
     settings = order.settings
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -57,6 +59,8 @@ def train_steps(
         optimizer.step()
         optimizer.zero_grad()
         tokens, seconds = sum(len(e.tokens) for e in batch), time.perf_counter() - started
+        interval = settings.run_val_every_n_steps or order.steps_per_epoch
+        due = step == order.steps or not step % interval
         yield StepMetrics(
             step=step,
             loss=loss,
@@ -68,7 +72,25 @@ def train_steps(
             target_tokens=targets,
             seconds=round(seconds, 4),
             tokens_per_second=round(tokens / seconds, 1),
+            held_out_loss=held_out_loss(model, held_out, settings, world) if due else None,
         )
+
+
+def held_out_loss(model: Any, examples: Examples, settings: Settings, world: World) -> float | None:
+    """The mean over all of their target tokens, without dropout. None if there are none."""
+    if not len(examples):
+        return None
+    total, targets = torch.zeros((), dtype=torch.float64, device=world.device), 0
+    model.eval()
+    with torch.no_grad():
+        for start in range(0, len(examples), size := settings.batch_size * world.size):
+            batch = [examples[index] for index in range(start, min(start + size, len(examples)))]
+            targets += sum(int(example.is_target.sum()) for example in batch)
+            total += summed_loss(model, batch[world.rank :: world.size], world.device)
+    if isinstance(model, FSDPModule):
+        model.reshard()  # without a backward pass, the embeddings stay gathered
+    model.train()
+    return world.total(total) / targets
 
 
 def _accumulate(

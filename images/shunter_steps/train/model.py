@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from shunter.api.settings import Settings
+from shunter_steps import nf4
 from shunter_steps.architecture import check_trainable, empty_model, parameter_names
 from shunter_steps.base_weights import BaseWeights
 from shunter_steps.train.packing import ATTENTION
 from shunter_steps.train.world import World
+from shunter_steps.trained_weights import adapter_config
 
 
 def load_model(folder: Path, settings: Settings, dtype: torch.dtype, world: World) -> Any:
@@ -23,9 +26,13 @@ def load_model(folder: Path, settings: Settings, dtype: torch.dtype, world: Worl
     check_trainable(model, folder, settings)
     model.config._attn_implementation = ATTENTION
     if settings.uses_lora:
-        from peft import inject_adapter_in_model  # takes seconds, so only when it is needed
+        from peft import (
+            LoraConfig,
+            inject_adapter_in_model,
+        )  # takes seconds, so only when it is needed
 
-        inject_adapter_in_model(lora_config(settings), model, low_cpu_mem_usage=True)
+        config = LoraConfig(**adapter_config(settings))
+        inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
     if settings.enable_activation_checkpointing:
         model.activation_checkpointing_enable(
             activation_checkpointing_kwargs={"use_reentrant": False}
@@ -33,22 +40,13 @@ def load_model(folder: Path, settings: Settings, dtype: torch.dtype, world: Worl
     for parameter in model.parameters():
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
+    if settings.quantize_base:
+        for name, layer in nf4.quantized_layers(model).items():
+            model.set_submodule(name, nf4.NF4Linear(layer, dtype))
     if world.size > 1 or dtype != torch.float32:
         _shard(model, dtype, world)
-    _fill(model, BaseWeights(folder), settings.seed, world)
+    _fill(model, _InitialWeights(model, BaseWeights(folder), settings, world.device), world)
     return model.train()
-
-
-def lora_config(settings: Settings) -> Any:
-    from peft import LoraConfig
-
-    return LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.lora_rank,
-        lora_alpha=settings.lora_alpha or 2 * settings.lora_rank,
-        lora_dropout=settings.lora_dropout,
-        target_modules=settings.lora_modules,
-    )
 
 
 def _shard(model: Any, dtype: torch.dtype, world: World) -> None:
@@ -59,18 +57,15 @@ def _shard(model: Any, dtype: torch.dtype, world: World) -> None:
         fully_shard(module, mesh=mesh, mp_policy=precision)
 
 
-def _fill(model: Any, weights: BaseWeights, seed: int, world: World) -> None:
+def _fill(model: Any, initial: "_InitialWeights", world: World) -> None:
     state: dict[str, torch.nn.Parameter] = {}
     for parameter, names in parameter_names(model).items():
         # FSDP2 cuts the first dimension as torch.chunk does.
         share = math.ceil(len(parameter) / world.size)
         rows = slice(*(min(share * rank, len(parameter)) for rank in (world.rank, world.rank + 1)))
-        if ".lora_" in names[0]:
-            shard = _initial_lora(names[0], parameter.shape, seed)[rows].clone()
-        else:
-            plain_names = [name.replace(".base_layer", "") for name in names]
-            shard = weights.read(weights.stored_name(plain_names, tuple(parameter.shape)), rows)
-        shard = shard.to(world.device, parameter.dtype)
+        shard = initial.rows_of(names, tuple(parameter.shape), rows).to(
+            world.device, parameter.dtype
+        )
         if isinstance(parameter, DTensor):
             shard = DTensor.from_local(
                 shard,
@@ -85,7 +80,35 @@ def _fill(model: Any, weights: BaseWeights, seed: int, world: World) -> None:
         buffer.data = buffer.data.to(world.device)
 
 
-def _initial_lora(name: str, shape: torch.Size, seed: int) -> torch.Tensor:
+@dataclass(frozen=True)
+class _InitialWeights:
+    model: Any
+    base: BaseWeights
+    settings: Settings
+    device: torch.device
+
+    def rows_of(self, names: list[str], shape: tuple[int, ...], rows: slice) -> torch.Tensor:
+        module, is_magnitude, _ = names[0].partition(".lora_magnitude_vector.")
+        if is_magnitude:
+            return self._base_rows(module, rows, as_trained=True).square().sum(dim=1).sqrt()
+        if ".lora_" in names[0]:
+            return _initial_lora(names[0], shape, self.settings.seed)[rows].clone()
+        if names[0].endswith(".packed"):
+            return nf4.pack(self._base_rows(names[0].removesuffix(".packed"), rows))
+        plain_names = [name.replace(".base_layer", "") for name in names]
+        return self.base.read(self.base.stored_name(plain_names, shape), rows)
+
+    def _base_rows(self, module: str, rows: slice, *, as_trained: bool = False) -> torch.Tensor:
+        layer = self.model.get_submodule(module)
+        name = f"{module.removesuffix('.base_layer')}.weight"
+        stored = self.base.stored_name([name], (layer.out_features, layer.in_features))
+        weight = self.base.read(stored, rows).to(self.device, torch.float32)
+        if as_trained and hasattr(layer.base_layer, "packed"):
+            return nf4.unpack(nf4.pack(weight), layer.in_features, torch.float32)
+        return weight
+
+
+def _initial_lora(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
     """peft's distribution, drawn from the seed and the name so that any layout starts alike."""
     weight = torch.zeros(shape)
     if ".lora_A." in name:

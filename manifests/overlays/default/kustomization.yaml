@@ -12,3 +12,5 @@ images:
   - {name: localhost/shunter-initializer, newTag: 0.1.0}
   - {name: localhost/shunter-trainer, newTag: 0.1.0}
   - {name: localhost/shunter-trainer-cpu, newTag: 0.1.0}
+  - {name: localhost/shunter-torchtune, newTag: 0.1.0}
+  - {name: localhost/shunter-torchtune-cpu, newTag: 0.1.0}

@@ -5,26 +5,26 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
+from shunter.api.addresses import parse_address
 from shunter.api.errors import InvalidInput, Unsupported, suggestion
 from shunter.api.model import parse
 from shunter.api.names import OBJECT_NAME
 from shunter.api.quantity import amount
 
 PREFIX = "shunter/"
-_RESERVED = (
-    "export-to",
-    "checkpoints-to",
-    "resume-from",
-    "credentials",
-    "max-restarts",
-    "stall-timeout",
-)
+EXPORT_TO = f"{PREFIX}export-to"
+_RESERVED = ("checkpoints-to", "resume-from", "max-restarts", "stall-timeout")
 
 
 def _positive(size: str) -> str:
     if not amount(size):
         raise ValueError("must be above zero, such as 50Gi")
     return size
+
+
+def _address(text: str) -> str:
+    parse_address(text, "")
+    return text.strip()
 
 
 class Annotations(BaseModel):
@@ -34,6 +34,8 @@ class Annotations(BaseModel):
     storage_class: str | None = Field(None, pattern=f"^$|{OBJECT_NAME}", max_length=253)
     storage_size: Annotated[str, AfterValidator(_positive)] | None = None
     keep_claim: bool | None = None
+    export_to: Annotated[str, Field(max_length=2048), AfterValidator(_address)] | None = None
+    credentials: str | None = Field(None, pattern=OBJECT_NAME, max_length=253)
 
 
 def without_faulty(annotations: Mapping[str, str]) -> tuple[dict[str, str], list[InvalidInput]]:

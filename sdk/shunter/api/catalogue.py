@@ -1,10 +1,12 @@
 """The ClusterTrainingRuntimes that ship with Shunter."""
 
+import json
 from pathlib import Path
 
 from shunter.api.documents import read_documents
 from shunter.api.model import parse
 from shunter.api.runtime import Runtime
+from shunter.api.shape import Shape
 
 _FOLDER = Path(__file__).parent.parent / "runtimes"
 
@@ -17,3 +19,15 @@ def shipped_runtime(name: str) -> Runtime | None:
     if name not in shipped_names():
         return None
     return parse(Runtime, next(read_documents(_FOLDER / f"{name}.yaml")))
+
+
+def known_shape(repository: str) -> Shape | None:
+    """Of the runtimes' models, and of the same models with or without instruction tuning."""
+    configs = json.loads((_FOLDER / "models.json").read_bytes())
+    found = (config for name, config in configs.items() if _stem(name) == _stem(repository))
+    return next(map(Shape.of, found), None)
+
+
+def _stem(repository: str) -> str:
+    name = repository.lower().replace("/meta-llama", "/llama")
+    return name.removesuffix("-instruct").removesuffix("-base")

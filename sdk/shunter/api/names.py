@@ -35,6 +35,14 @@ OUTPUT_PATH = f"{WORKSPACE}/output"
 TRAINING_LOOP_MODULE = "shunter_steps.train"
 GPUS_VARIABLE = "SHUNTER_GPUS"
 INITIALIZER_MODULE = "shunter_steps.initialize"
+PREPARE_MODULE = "shunter_steps.prepare"
+TUNE_COMPONENTS = "shunter_steps.tune"
+EXPORT_VARIABLE = "SHUNTER_EXPORT_TO"
+LOCAL_POD_VARIABLE = "SHUNTER_LOCAL_POD"
+JOB_VARIABLE = "SHUNTER_JOB"
+CACHE_VARIABLE = "SHUNTER_CACHE"
+# The workspace again, by way of the cache's mount: a hard link cannot cross two mounts.
+LINKABLE_WORKSPACE_VARIABLE = "SHUNTER_LINKABLE_WORKSPACE"
 
 
 class Role(StrEnum):

@@ -1,17 +1,18 @@
 """The `key=value` settings of Shunter's training loop, in torchtune's spelling."""
 
-from collections.abc import Iterable
-from typing import Annotated, Literal
+import re
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Literal, TypeVar
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from shunter.api.errors import InvalidInput, Unsupported, suggestion
 from shunter.api.model import parse
 
 MAX_SETTING_LENGTH = 20_000
+SPLIT = re.compile(r"(?P<name>\w+)(?:\[(?P<start>-?\d{1,15}%?)?:(?P<stop>-?\d{1,15}%?)?\])?")
 _RESERVED = ("save_every_n_steps", "parallel.tensor", "parallel.pipeline")
-_ONLY_FALSE = ("model.quantize_base", "model.use_dora")
 _LORA_PREFIXES = ("model.lora_", "model.apply_lora_")
 
 
@@ -27,9 +28,31 @@ def _mapping(text: str) -> object:
         raise ValueError("must look like {input: question, output: answer}") from None
 
 
+def _split(text: str) -> str:
+    if not SPLIT.fullmatch(text := text.replace(" ", "")):
+        raise ValueError("must be a name or a part of one, such as train or train[:90%]")
+    return text
+
+
+def _held_out(text: str) -> str:
+    is_share = re.fullmatch(r"0?\.\d*[1-9]\d*", text)
+    if not is_share and not re.fullmatch(r"[1-9]\d{0,9}|[A-Za-z]\w*", text):
+        raise ValueError("must be a share such as 0.05, a number of rows, or a split such as test")
+    return text
+
+
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
 AttentionModule = Literal["q_proj", "k_proj", "v_proj", "output_proj", "o_proj"]
-Column = Literal["instruction", "input", "output", "system", "messages"]
+Column = Literal["instruction", "input", "output", "system", "messages", "text"]
+Source = Literal["json", "csv", "parquet", "arrow", "text"]
+Method = Literal["full", "lora", "qlora", "dora", "qdora"]
+DatasetBuilder = Literal[
+    "torchtune.datasets.instruct_dataset",
+    "torchtune.datasets.chat_dataset",
+    "torchtune.datasets.alpaca_dataset",
+    "torchtune.datasets.alpaca_cleaned_dataset",
+    "torchtune.datasets.text_completion_dataset",
+]
 
 
 class Settings(BaseModel):
@@ -44,6 +67,7 @@ class Settings(BaseModel):
     dtype: Annotated[Literal["fp32", "bf16"], BeforeValidator(str.lower)] | None = None
     clip_grad_norm: float = Field(1.0, ge=0)
     enable_activation_checkpointing: bool = False
+    run_val_every_n_steps: Positive | None = None
     # Kubeflow's SDK can send this name. The loss is the same cross-entropy either way.
     loss: Literal["torchtune.modules.loss.CEWithChunkedOutputLoss"] | None = None
 
@@ -64,13 +88,16 @@ class Settings(BaseModel):
     quantize_base: bool = Field(False, alias="model.quantize_base")
     use_dora: bool = Field(False, alias="model.use_dora")
 
-    dataset: Literal["torchtune.datasets.instruct_dataset"] | None = None
-    source: Literal["json", "parquet"] | None = Field(None, alias="dataset.source")
+    dataset: DatasetBuilder | None = None
+    source: Source | None = Field(None, alias="dataset.source")
     data_files: Annotated[list[str], BeforeValidator(_items)] = Field(
         [], alias="dataset.data_files"
     )
     data_dir: str | None = Field(None, alias="dataset.data_dir")
-    split: str = Field("train", pattern=r"^\w+$", alias="dataset.split")
+    split: Annotated[str, AfterValidator(_split)] = Field("train", alias="dataset.split")
+    held_out: Annotated[str, AfterValidator(_held_out)] | None = Field(
+        None, alias="dataset.held_out"
+    )
     column_map: Annotated[dict[Column, str], BeforeValidator(_mapping)] = Field(
         {}, alias="dataset.column_map"
     )
@@ -80,8 +107,27 @@ class Settings(BaseModel):
 
     @property
     def uses_lora(self) -> bool:
-        given = (Settings.model_fields[name].alias or "" for name in self.model_fields_set)
-        return any(key.startswith(_LORA_PREFIXES) for key in given)
+        given = (type(self).model_fields[name].alias or "" for name in self.model_fields_set)
+        named = any(key.startswith(_LORA_PREFIXES) for key in given)
+        return named or self.quantize_base or self.use_dora
+
+    @property
+    def method(self) -> Method:
+        if self.use_dora:
+            return "qdora" if self.quantize_base else "dora"
+        return "qlora" if self.quantize_base else "lora" if self.uses_lora else "full"
+
+    @property
+    def held_out_split(self) -> str | None:
+        return self.held_out if self.held_out and self.held_out[0].isalpha() else None
+
+    @property
+    def given(self) -> dict[str, object]:
+        return self.model_dump(by_alias=True, exclude_unset=True)
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        return [info.alias or name for name, info in cls.model_fields.items()]
 
     @property
     def learning_rate(self) -> float:
@@ -95,33 +141,47 @@ class Settings(BaseModel):
         return sorted({*attention, *mlp, *(["lm_head"] if self.apply_lora_to_output else [])})
 
 
+S = TypeVar("S", bound=Settings)
+
+
 def parse_settings(entries: Iterable[str], field: str = "trainer.args") -> Settings:
     """A later entry wins, so a job's args override its runtime's command."""
-    values = dict(_key_and_value(entry, field) for entry in entries)
+    values = split_entries(entries, field)
+    for key in values:
+        if key in _RESERVED:
+            raise Unsupported(field, f"{key} is not available in this release; remove it")
+        check_known(key, Settings.keys(), field)
+    settings = validated(Settings, values, field)
+    if settings.run_val_every_n_steps and not settings.held_out:
+        raise InvalidInput(field, "run_val_every_n_steps needs data; add dataset.held_out=0.05")
+    return settings
+
+
+def validated(kind: type[S], values: Mapping[str, str], field: str) -> S:
     try:
-        settings = parse(Settings, values)
+        settings = parse(kind, dict(values))
     except InvalidInput as error:
         raise InvalidInput(field, f"{error.field} {error.problem}") from None
-    for key in _ONLY_FALSE:
-        if settings.model_dump(by_alias=True)[key]:
-            raise Unsupported(field, f"{key} is not available in this release; remove it")
     if settings.uses_lora and not settings.lora_modules:
         raise InvalidInput(field, "model.lora_attn_modules is empty; list one, such as [q_proj]")
     return settings
 
 
-def _key_and_value(entry: str, field: str) -> tuple[str, str]:
-    key, equals, value = (part.strip() for part in entry.partition("="))
-    known = [info.alias or name for name, info in Settings.model_fields.items()]
-    if len(entry) > MAX_SETTING_LENGTH:
-        raise InvalidInput(field, f"{key[:40]} is over {MAX_SETTING_LENGTH:,} characters long")
-    if key in _RESERVED:
-        raise Unsupported(field, f"{key} is not available in this release; remove it")
-    if not equals:
-        raise InvalidInput(field, f'"{key[:80]}" is not key=value; write it like epochs=3')
+def split_entries(entries: Iterable[str], field: str) -> dict[str, str]:
+    values = {}
+    for entry in entries:
+        key, equals, value = (part.strip() for part in entry.partition("="))
+        if len(entry) > MAX_SETTING_LENGTH:
+            raise InvalidInput(field, f"{key[:40]} is over {MAX_SETTING_LENGTH:,} characters long")
+        if not equals:
+            raise InvalidInput(field, f'"{key[:80]}" is not key=value; write it like epochs=3')
+        values[key] = value
+    return values
+
+
+def check_known(key: str, known: list[str], field: str) -> None:
     if key not in known:
         # `lr` is far from `optimizer.lr` letter by letter, but it is what was meant.
         same_ending = [name for name in known if name.endswith(f".{key}")]
         fix = suggestion(same_ending[0] if same_ending else key, known)
         raise InvalidInput(field, f'unknown key "{key[:80]}"; {fix}')
-    return key, value

@@ -109,6 +109,7 @@ class TrainJobStatus(StatusModel):
     jobs_status: list[StepStatus] | None = Field(None, json_schema_extra=keyed_by("name"))
     trainer_status: TrainerStatus | None = None
     claim: ClaimChoice | None = None
+    export_to: str | None = Field(None, description="Where the exporter sends the results.")
     finished_jobs: list[str] | None = Field(None, description="Jobs that never run again.")
     resume_time: Timestamp | None = Field(None, description="The deadline counts from here.")
     cleanup_time: Timestamp | None = Field(None, description="When finished Jobs are deleted.")

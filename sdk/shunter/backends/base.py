@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Protocol
 
 from shunter.api.errors import InvalidInput, suggestion
+from shunter.api.holdings import Holding
 from shunter.api.model import Manifest, parse
 from shunter.api.runtime import Runtime
 from shunter.api.status import Phase, TrainJobStatus
 from shunter.api.trainjob import RuntimeRef, TrainJob
 from shunter.lifecycle.observed import PodState
+from shunter.planning.plan import Step
 
 
 class BackendError(RuntimeError):
@@ -106,6 +108,12 @@ class Backend(Protocol):
 
     def results(self, job: StoredJob) -> str | None:
         """Where the job writes its results, if it has a volume."""
+
+    def run_again(self, job: StoredJob, step: Step) -> Iterator[str]:
+        """One pod of a finished job, on its volume. Yields its log, and raises if it fails."""
+
+    def holdings(self, claim: str | None, remove: Sequence[str] = ()) -> list[Holding]:
+        """The cache's entries and the jobs' folders; or those of `remove` that are now gone."""
 
 
 def runtime_for(submission: Submission, backend: Backend) -> Runtime:

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 
 from shunter.api.documents import read_job_files
 from shunter.api.errors import InvalidInput
+from shunter.api.fit import DEVICES
 from shunter.api.secrecy import redact_text
 from shunter.api.version import VERSION
 from shunter.backends.base import Backend, BackendError, StoredJob, Submission, runtime_for
@@ -16,7 +18,10 @@ from shunter.backends.choice import has_cluster
 from shunter.backends.local.backend import LocalBackend
 from shunter.backends.local.preflight import with_absolute_addresses
 from shunter.backends.step_logs import step_logs
-from shunter.cli.output import Format, age, complain, print_manifest, print_table, say
+from shunter.cli.data import report_data
+from shunter.cli.estimate import estimate, print_estimate
+from shunter.cli.output import Format, age, complain, confirm, print_manifest, print_table, say
+from shunter.cli.results import export_again, only_copy
 from shunter.cli.summary import print_plan, print_status
 from shunter.client.inputs import KubernetesBackendConfig
 from shunter.client.trainer_client import open_backend, set_suspended
@@ -36,6 +41,7 @@ Files = Annotated[list[Path], typer.Argument(help="A TrainJob and, optionally, i
 Name = Annotated[str, typer.Argument(help="The job's name.")]
 Local = Annotated[bool, typer.Option("--local", help="Use this machine, not the cluster.")]
 Namespace = Annotated[str | None, typer.Option("--namespace", "-n", help="On the cluster.")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before deleting results.")]
 Form = Annotated[Format | None, typer.Option("--output", "-o", help="Print the objects.")]
 
 
@@ -67,17 +73,42 @@ def shunter(
 
 
 @app.command()
-def plan(files: Files, form: Form = None) -> None:
-    """Check a job and show what it would get. Needs no cluster."""
+def plan(
+    files: Files,
+    form: Form = None,
+    device: Annotated[
+        str | None,
+        typer.Option(help=f"Check the fit on cpu, {', '.join(DEVICES)} or a size like 48Gi."),
+    ] = None,
+    model_config: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The config.json of a model that is not shipped."),
+    ] = None,
+) -> None:
+    """Check a job, and show what it would get and need. Needs no cluster."""
     given = read_job_files(files)
     job = with_absolute_addresses(given.job, given.folder)
     runtime = runtime_for(Submission(job, given.runtimes), LocalBackend())
     planned = preview(job, runtime)
+    needs = estimate(planned, device, model_config) if device or not form else None
     if form:
         items = [snapshot(job, runtime), *planned.objects()]
         print_manifest({"apiVersion": "v1", "kind": "List", "items": items}, form)
     else:
         print_plan(planned)
+        print_estimate(planned, needs)
+    if device and needs and (verdict := needs.verdict) and verdict.impossible:
+        raise InvalidInput("--device", verdict.message)
+
+
+@app.command()
+def data(
+    file: Annotated[str, typer.Argument(help="A data file or folder, or its address.")],
+    model: Annotated[str, typer.Option(metavar="ADDRESS", help="Whose tokenizer to use.")],
+    settings: Annotated[list[str] | None, typer.Argument(help="key=value, as in a job.")] = None,
+) -> None:
+    """Show how a job would read a dataset. Fetches no weights."""
+    report_data(file, model, settings or [])
 
 
 @app.command()
@@ -179,10 +210,57 @@ def resume(name: Name, local: Local = False, namespace: Namespace = None) -> Non
 
 
 @app.command()
-def delete(name: Name, local: Local = False, namespace: Namespace = None) -> None:
-    """Stop a job and delete it, with its own volume and the results on that."""
-    _backend(local, namespace).delete(name)
+def export(
+    name: Name,
+    local: Local = False,
+    namespace: Namespace = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Default: the job's shunter/export-to.")
+    ] = None,
+) -> None:
+    """Send a finished job's results somewhere, or try again after a failed upload."""
+    backend = _backend(local, namespace)
+    export_again(backend, backend.job(name), to)
+
+
+@app.command()
+def delete(name: Name, local: Local = False, namespace: Namespace = None, yes: Yes = False) -> None:
+    """Stop a job and delete it with its own volume. Asks first if the results are only there."""
+    backend = _backend(local, namespace)
+    place = None if yes else only_copy(backend, backend.job(name))
+    if place and not confirm(f"The results of {name} may exist only at {place}. Delete them?"):
+        fix = f"save the results with `shunter export {name} --to ADDRESS`, or pass --yes"
+        raise InvalidInput("", f"{name} was not deleted; {fix}")
+    backend.delete(name)
     say(f"Deleted {name}")
+
+
+class CacheAction(StrEnum):
+    LIST = "list"
+    PRUNE = "prune"
+
+
+@app.command()
+def cache(
+    action: Annotated[CacheAction, typer.Argument()] = CacheAction.LIST,
+    local: Local = False,
+    namespace: Namespace = None,
+    claim: Annotated[
+        str | None, typer.Option(help="On a cluster, the shared claim. Default: initializer.")
+    ] = None,
+    older_than: Annotated[
+        float, typer.Option(metavar="DAYS", min=0, help="Prune only what has been idle this long.")
+    ] = 0,
+    yes: Yes = False,
+) -> None:
+    """List or prune the cached downloads and tokens, and the folders of deleted jobs."""
+    from shunter.cli.cache import list_cache, prune_cache  # loads rich
+
+    backend = _backend(local, namespace)
+    if action is CacheAction.PRUNE:
+        prune_cache(backend, claim, older_than, yes)
+    else:
+        list_cache(backend, claim)
 
 
 @app.command()

@@ -44,3 +44,12 @@ def age(since: str) -> str:
     seconds = max(0, int((datetime.now(UTC) - datetime.fromisoformat(since)).total_seconds()))
     units = ((86_400, "d"), (3600, "h"), (60, "m"))
     return next((f"{seconds // n}{unit}" for n, unit in units if seconds >= 2 * n), f"{seconds}s")
+
+
+def confirm(question: str) -> bool:
+    """A script that gives no answer has said no."""
+    print(as_plain_text(f"{question} [y/N] "), end="", file=sys.stderr, flush=True)
+    answer = sys.stdin.readline() if sys.stdin else ""
+    if not answer.endswith("\n") or not sys.stdin.isatty():
+        complain("")
+    return answer.strip().lower() in ("y", "yes")

@@ -56,13 +56,17 @@ def run_job(backend: Backend, submission: Submission, output: Path | None, repla
 def _announce_results(backend: Backend, job: StoredJob, output: Path | None, replace: bool) -> None:
     results = backend.results(job)
     say(f"{job.name} is complete")
-    if results and not isinstance(backend, LocalBackend):
+    if job.status.export_to:
+        say(f"Exported to {job.status.export_to}")
+    if not isinstance(backend, LocalBackend):
         exports = any(step.name == Role.EXPORTER for step in job.status.jobs_status or [])
-        say(f"The model is on {results}/model" if exports else f"The results are on {results}")
+        if results:
+            say(f"The model is on {results}/model" if exports else f"The results are on {results}")
     elif results and Path(results).is_dir():
         if output:
             try:
                 deliver(Path(results), output, replace=replace)
+                backend.note_copy(job.name, output)
             except (InvalidInput, OSError):
                 say(f"The results are in {results}")
                 raise

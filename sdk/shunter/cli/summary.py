@@ -27,16 +27,14 @@ def print_plan(plan: Plan) -> None:
     for step in plan.steps:
         pods = sum(job["spec"]["parallelism"] for job in step.jobs)
         after = ", ".join(dependency.name for dependency in step.depends_on) or "-"
-        rows.append(
-            (step.name, pods, after, _work(redact(step.jobs[0]), step.role) if pods else "-")
-        )
+        rows.append((step.name, pods, after, _work(redact(step.main), step.role) if pods else "-"))
+    if plan.export_to:
+        say(f"Export to {plan.export_to}")
     say()
     print_table(rows)
 
 
-def _work(job: Manifest, role: Role | None) -> str:
-    containers = job["spec"]["template"]["spec"]["containers"]
-    container = next((c for c in containers if role and c["name"] == role.container), containers[0])
+def _work(container: Manifest, role: Role | None) -> str:
     if address := env_value(container, STORAGE_URI):
         return f"fetch {address}"
     args = [] if role in (Role.PREPARE, Role.EXPORTER) else container.get("args", [])
@@ -56,6 +54,7 @@ def print_status(backend: Backend, job: StoredJob) -> None:
         "Message": status.message,
         "Restarts": status.restarts,
         "Results": backend.results(job) if job.phase == "Complete" else None,
+        "Exported to": status.export_to if job.phase == "Complete" else None,
     }
     print_table((f"{name}:", value) for name, value in fields.items() if value)
     if steps := status.jobs_status:

@@ -4,6 +4,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from shunter.api.errors import InvalidInput, Unsupported
+from shunter.api.names import Role
 from shunter.api.secrecy import redact_text, secrets_in
 from shunter.api.status import Phase, Reason, TrainJobStatus
 from shunter.lifecycle.deadline import deadline, expired
@@ -61,6 +62,7 @@ def _next(tally: Tally, now: datetime) -> Decision:
     status = changed(
         follow_suspension(plan.job, tally.observed.status, now),
         claim=plan.claim,
+        export_to=_export_to(tally),
         restarts=tally.attempt,
         finished_jobs=sorted(tally.finished) or None,
         jobs_status=tally.jobs_status(),
@@ -69,7 +71,7 @@ def _next(tally: Tally, now: datetime) -> Decision:
         # A new attempt is recorded before its Jobs are deleted, or a crash would grant a free one.
         return Decision(after_failure(tally, status, now), wake_at=now)
     if tally.succeeded:
-        note = Note(Reason.ALL_JOBS_COMPLETED, _results(plan))
+        note = Note(Reason.ALL_JOBS_COMPLETED, _results(plan, status.export_to))
         ttl = plan.policies.ttl_seconds_after_finished
         return Decision(ended(status, Phase.COMPLETE, note, now, ttl))
     if late := expired(plan.job, status, now):
@@ -91,7 +93,16 @@ def _next(tally: Tally, now: datetime) -> Decision:
     return Decision(status, actions, deadline(plan.job, status))
 
 
-def _results(plan: Plan) -> str:
+def _export_to(tally: Tally) -> str | None:
+    """The annotation may change later, but the exporter goes by the one that it started with."""
+    exporter = tally.plan.step(Role.EXPORTER)
+    started = exporter and {*tally.current, *tally.finished} & set(exporter.job_names)
+    return tally.observed.status.export_to if started else tally.plan.export_to
+
+
+def _results(plan: Plan, export_to: str | None) -> str:
+    if export_to:
+        return f"all steps completed; the results are at {export_to}"
     if not plan.claim:
         return "all steps completed"
     folder = f", in its folder {plan.claim.folder}" if plan.claim.folder else ""

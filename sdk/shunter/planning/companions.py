@@ -13,7 +13,7 @@ _POD_FIELDS = ("serviceAccountName", "imagePullSecrets", "securityContext", "vol
 _CONTAINER_FIELDS = ("env", "envFrom", "securityContext", "volumeMounts")
 
 
-def follow_trainer(step: StepDraft, trainer: StepDraft, settings: Sequence[str] | None) -> None:
+def follow_trainer(step: StepDraft, trainer: StepDraft, settings: Sequence[str]) -> None:
     inherited = _pick(trainer.main, _CONTAINER_FIELDS)
     if "env" in inherited:
         inherited["env"] = [entry for entry in inherited["env"] if entry["name"] not in RESERVED]

@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 from shunter.api import names
 from shunter.api.annotations import Annotations
+from shunter.api.cache import CACHE_FOLDER
 from shunter.api.errors import InvalidInput
 from shunter.api.model import Manifest
 from shunter.api.names import INITIALIZER_VOLUME, Role
@@ -14,11 +15,12 @@ from shunter.api.status import ClaimChoice
 from shunter.api.trainjob import TrainJob
 from shunter.planning.children import child
 from shunter.planning.claim_templates import DeclaredClaim
-from shunter.planning.draft import StepDraft, step_with_role
+from shunter.planning.draft import StepDraft, set_env, step_with_role
 from shunter.planning.merge import merge_into
 
 SHARED = "ReadWriteMany"
 KEPT_LABEL = "shunter/kept"
+CLAIM_TOP = "/shunter/claim"
 _CLAIM_KEY_LABEL = "shunter/claim-key"
 _DEFAULT_SPEC = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "20Gi"}}}
 
@@ -114,9 +116,13 @@ def mount_claim(steps: Sequence[StepDraft], choice: ClaimChoice) -> None:
         volumes = initializer_volumes(step)
         for volume in volumes:
             volume["persistentVolumeClaim"]["claimName"] = choice.name
+        volume_names = [volume["name"] for volume in volumes]
         for mount in step.mounts():
-            if mount["name"] in [volume["name"] for volume in volumes]:
+            if mount["name"] in volume_names:
                 _place_mount(mount, choice.folder)
+        if choice.folder:
+            for container in step.containers:
+                _share_cache(container, volume_names, choice.folder)
         if volumes and choice.single_node:
             if trainer and step is not trainer:
                 _follow_placement(step, trainer)
@@ -131,6 +137,21 @@ def _place_mount(mount: Manifest, folder: str | None) -> None:
         inner = PurePosixPath(mount["mountPath"]).name
     if path := "/".join(part for part in (folder, inner) if part):
         mount[field] = path
+
+
+def _share_cache(container: Manifest, volumes: Sequence[str], folder: str) -> None:
+    """Only Shunter's own programs get the top of the claim, where other jobs' folders are."""
+    if not {names.INITIALIZER_MODULE, names.PREPARE_MODULE} & set(container.get("command", [])):
+        return
+    for mount in list(container.get("volumeMounts", [])):
+        place = (mount["mountPath"].rstrip("/"), mount.get("subPath"))
+        if mount["name"] in volumes and place == (names.WORKSPACE, folder):
+            container["volumeMounts"].append({"name": mount["name"], "mountPath": CLAIM_TOP})
+            variables = {
+                names.CACHE_VARIABLE: f"{CLAIM_TOP}/{CACHE_FOLDER}",
+                names.LINKABLE_WORKSPACE_VARIABLE: f"{CLAIM_TOP}/{folder}",
+            }
+            set_env(container, ({"name": n, "value": value} for n, value in variables.items()))
 
 
 def _follow_placement(step: StepDraft, trainer: StepDraft) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from shunter.api.annotations import Annotations, read_annotations
 from shunter.api.errors import InvalidInput
+from shunter.api.layout import LAYOUT_VARIABLE, Engine
 from shunter.api.model import Manifest
 from shunter.api.names import GPUS_VARIABLE, INITIALIZER_VOLUME, Role
 from shunter.api.runtime import Dependency, JobSetSpec, Runtime
@@ -13,6 +14,7 @@ from shunter.api.trainjob import TrainJob
 from shunter.planning.claim_templates import DeclaredClaim, attach_volumes, declared_claims
 from shunter.planning.companions import COMPANIONS, follow_trainer
 from shunter.planning.draft import StepDraft, draft_steps, set_env, step_with_role
+from shunter.planning.export import configure_export
 from shunter.planning.initializer_claim import (
     SHARED,
     ExistingClaim,
@@ -28,7 +30,7 @@ from shunter.planning.pod_group import form_pod_group, gang
 from shunter.planning.resources import gpu_count, tolerate_accelerator_taints
 from shunter.planning.runtime_checks import check_runtime, refuse_exclusive_placement
 from shunter.planning.torch_policy import add_shared_memory, process_count
-from shunter.planning.trainer import configure_trainer, loop_settings
+from shunter.planning.trainer import Training, configure_trainer
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,13 @@ class Step:
     def job_names(self) -> list[str]:
         return [job["metadata"]["name"] for job in self.jobs]
 
+    @property
+    def main(self) -> Manifest:
+        """The container that the step's role speaks of, or else its first."""
+        containers: list[Manifest] = self.jobs[0]["spec"]["template"]["spec"]["containers"]
+        name = self.role and self.role.container
+        return next((c for c in containers if c["name"] == name), containers[0])
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -56,6 +65,11 @@ class Plan:
     pod_group: Manifest | None
     steps: Sequence[Step]
     processes_per_node: int | None
+    training: Training | None
+    export_to: str | None
+
+    def step(self, role: Role) -> Step | None:
+        return next((step for step in self.steps if step.role is role), None)
 
     def objects(self) -> list[Manifest]:
         jobs = [job for step in self.steps for job in step.jobs]
@@ -71,7 +85,8 @@ def plan(
     spec = runtime.spec.template.spec
     steps = draft_steps(runtime)
     declared = declared_claims(runtime, steps)
-    _apply_job(job, runtime, steps)
+    training = _apply_job(job, runtime, steps)
+    configure_export(job, annotations, steps)
     for step in steps:
         attach_volumes(job, step, declared)
         tolerate_accelerator_taints(step)
@@ -101,6 +116,8 @@ def plan(
         pod_group=pod_group or None,
         steps=[Step(s.name, s.role, s.depends_on, jobs[s.name], s in members) for s in steps],
         processes_per_node=process_count(step_with_role(steps, Role.TRAINER)),
+        training=training,
+        export_to=annotations.export_to,
     )
 
 
@@ -115,7 +132,7 @@ def job_annotations(job: TrainJob, runtime: Runtime) -> Annotations:
     return read_annotations((runtime.metadata.annotations or {}) | (job.metadata.annotations or {}))
 
 
-def _apply_job(job: TrainJob, runtime: Runtime, steps: Sequence[StepDraft]) -> None:
+def _apply_job(job: TrainJob, runtime: Runtime, steps: Sequence[StepDraft]) -> Training | None:
     patches = step_patches(job, steps)
     trainer = step_with_role(steps, Role.TRAINER)
     companions = [step for step in steps if trainer and step.role in COMPANIONS]
@@ -123,20 +140,26 @@ def _apply_job(job: TrainJob, runtime: Runtime, steps: Sequence[StepDraft]) -> N
         if step not in companions:
             apply_patches(step, patches)
     configure_initializers(job, steps)
-    if trainer:
-        configure_trainer(job, runtime, trainer, steps)
-        settings = loop_settings(trainer)
-        for step in companions:
-            follow_trainer(step, trainer, settings)
-            apply_patches(step, patches)
-        if settings is not None and (gpus := gpu_count(trainer.main)):
-            # So that the loop fails, and does not train on the CPU, if CUDA does not start.
-            set_env(trainer.main, [{"name": GPUS_VARIABLE, "value": str(gpus)}])
-        if runtime.spec.ml_policy and runtime.spec.ml_policy.torch:
-            add_shared_memory(trainer)
-    elif job.spec.trainer and job.spec.trainer.manifest():
-        problem = f'runtime "{runtime.name}" has no step with the ancestor label "trainer"'
-        raise InvalidInput("spec.trainer", f"{problem}; label one, or remove this")
+    if not trainer:
+        if job.spec.trainer and job.spec.trainer.manifest():
+            problem = f'runtime "{runtime.name}" has no step with the ancestor label "trainer"'
+            raise InvalidInput("spec.trainer", f"{problem}; label one, or remove this")
+        return None
+
+    training = configure_trainer(job, runtime, trainer, steps)
+    if companions:
+        set_env(
+            trainer.main, [{"name": LAYOUT_VARIABLE, "value": training.layout.model_dump_json()}]
+        )
+    for step in companions:
+        follow_trainer(step, trainer, training.settings)
+        apply_patches(step, patches)
+    if training.layout.engine is not Engine.OTHER and (gpus := gpu_count(trainer.main)):
+        # So that the trainer fails, and does not train on the CPU, if CUDA does not start.
+        set_env(trainer.main, [{"name": GPUS_VARIABLE, "value": str(gpus)}])
+    if runtime.spec.ml_policy and runtime.spec.ml_policy.torch:
+        add_shared_memory(trainer)
+    return training
 
 
 def _choice(

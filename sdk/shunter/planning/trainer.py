@@ -1,48 +1,110 @@
 """Applies `spec.trainer` to the trainer step."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from shunter.api.errors import InvalidInput
-from shunter.api.names import DEFAULT_RESOURCES_LABEL, HOME, TRAINING_LOOP_MODULE
+from shunter.api.layout import Engine, Layout
+from shunter.api.names import DEFAULT_RESOURCES_LABEL, HOME, TRAINING_LOOP_MODULE, Role
+from shunter.api.quantity import amount
 from shunter.api.runtime import Runtime
 from shunter.api.settings import parse_settings
 from shunter.api.trainjob import Trainer, TrainJob
-from shunter.planning.draft import StepDraft, set_env
+from shunter.planning.draft import StepDraft, set_env, step_with_role
 from shunter.planning.jobs import pod_address
-from shunter.planning.resources import merge_resources
+from shunter.planning.resources import gpu_count, merge_resources
 from shunter.planning.torch_policy import (
     inject_variables,
     open_master_port,
-    processes_per_node,
+    process_count,
     torch_variables,
 )
-from shunter.planning.tune_command import TUNE_RUN, split_config_word, tune_command
+from shunter.planning.tune_command import (
+    TUNE_RUN,
+    WORKER,
+    TuneLaunch,
+    TuneRun,
+    reads_prepared_data,
+    split_config_word,
+)
+
+
+@dataclass(frozen=True)
+class Training:
+    layout: Layout
+    settings: Sequence[str] = ()
+    """The checked `key=value` words, if the engine is one of Shunter's."""
 
 
 def configure_trainer(
     job: TrainJob, runtime: Runtime, step: StepDraft, steps: Sequence[StepDraft]
-) -> None:
+) -> Training:
     trainer = job.spec.trainer or Trainer()
     _size(step, trainer, runtime)
-    command = trainer.command
     if step.main.get("command", [])[:2] == TUNE_RUN:
         step.main["command"] = split_config_word(step.main["command"])
-    if policy := runtime.spec.ml_policy and runtime.spec.ml_policy.torch:
-        master = pod_address(job, runtime.spec.template.spec, step.name)
-        variables = torch_variables(step, trainer, policy, master)
-        inject_variables(steps, policy, variables, runtime)
-        if command == TUNE_RUN:
-            processes = processes_per_node(step, trainer, policy)
-            command = tune_command(step, runtime.name, trainer.args or [], processes, master)
-            variables = [entry for entry in variables if "MASTER" not in entry["name"]]
-        set_env(step.main, variables)
-        open_master_port(step)
     # Each is replaced alone: a new command keeps the runtime's args.
-    given = {"image": trainer.image, "command": command, "args": trainer.args}
+    given = {"image": trainer.image, "args": trainer.args}
     step.main.update({field: value for field, value in given.items() if value})
-    if trainer.image and step.main.get("workingDir") == HOME and not _writes_function(command):
+    tune = _apply_torch_policy(job, runtime, step, steps)
+    if trainer.command and not tune:
+        step.main["command"] = trainer.command
+    in_our_home = step.main.get("workingDir") == HOME
+    if trainer.image and in_our_home and not _writes_function(trainer.command):
         del step.main["workingDir"]  # the job's own image knows where its code is
     set_env(step.main, (variable.manifest() for variable in trainer.env or []))
+
+    if tune and tune.settings is not None:
+        return Training(_layout(step, Engine.TORCHTUNE, _is_single_device(step)), tune.settings)
+    if (settings := _loop_settings(step)) is not None:
+        return Training(_layout(step, Engine.LOOP), settings)
+    return Training(_layout(step, Engine.OTHER))
+
+
+def _apply_torch_policy(
+    job: TrainJob, runtime: Runtime, step: StepDraft, steps: Sequence[StepDraft]
+) -> TuneRun | None:
+    trainer = job.spec.trainer or Trainer()
+    if not (policy := runtime.spec.ml_policy and runtime.spec.ml_policy.torch):
+        return None
+    master = pod_address(job, runtime.spec.template.spec, step.name)
+    variables = torch_variables(step, trainer, policy, master)
+    inject_variables(steps, policy, variables, runtime)
+    ours = reads_prepared_data(step.main.get("command", []))
+    is_tune = trainer.command == TUNE_RUN or (ours and not trainer.command)
+    set_env(
+        step.main, (entry for entry in variables if not is_tune or "MASTER" not in entry["name"])
+    )
+    open_master_port(step)
+    if not is_tune:
+        return None
+
+    command, args = step.main.get("command", []), step.main.pop("args", [])
+    single = _is_single_device(step)
+    launch = TuneLaunch(
+        runtime.name, command, args, _layout(step, Engine.TORCHTUNE), single, master
+    )
+    has_dataset = step_with_role(steps, Role.DATASET) is not None
+    tune = launch.on_shunters_runtime() if ours else launch.on_kubeflows_runtime(has_dataset)
+    step.main.update({"command": tune.command} | ({"args": tune.args} if tune.args else {}))
+    if ours and not single:
+        set_env(step.main, [{"name": "PYTHON_EXEC", "value": WORKER}])
+    return tune
+
+
+def _is_single_device(step: StepDraft) -> bool:
+    return step.pods_per_job == 1 and 1 in (process_count(step), gpu_count(step.main))
+
+
+def _layout(step: StepDraft, engine: Engine, single: bool = False) -> Layout:
+    limit = step.main.get("resources", {}).get("limits", {}).get("memory")
+    return Layout(
+        engine=engine,
+        nodes=step.pods_per_job,
+        processes_per_node=1 if single else process_count(step) or 1,
+        on_gpus=gpu_count(step.main) > 0,
+        memory=int(amount(limit)) if limit else None,
+    )
 
 
 def _writes_function(command: Sequence[str] | None) -> bool:
@@ -65,7 +127,7 @@ def _size(step: StepDraft, trainer: Trainer, runtime: Runtime) -> None:
         raise InvalidInput("spec.trainer.numNodes", "is 0, so nothing would train; use 1 or more")
 
 
-def loop_settings(step: StepDraft) -> list[str] | None:
+def _loop_settings(step: StepDraft) -> list[str] | None:
     """The checked `key=value` words for Shunter's loop, or None if the step runs other code."""
     words = [*step.main.get("command", []), *step.main.get("args", [])]
     if TRAINING_LOOP_MODULE not in words:

@@ -1,15 +1,41 @@
-"""Completes the bare `tune run` that Kubeflow's SDK sends, for Kubeflow's torchtune runtimes."""
+"""Completes `tune run`: for the bare one that Kubeflow's SDK sends, and for Shunter's runtimes."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from shunter.api.errors import InvalidInput, Unsupported
-from shunter.api.names import MASTER_PORT
-from shunter.planning.draft import StepDraft
-from shunter.planning.resources import gpu_count
+from shunter.api.layout import Layout
+from shunter.api.names import DATASET_PATH, MASTER_PORT, TUNE_COMPONENTS
+from shunter.api.settings import split_entries
+from shunter.planning.tune_configs import CONFIGS, MODELS, config_for
+from shunter.planning.tune_overrides import (
+    FIELD,
+    canonical,
+    check_keys,
+    checked,
+    in_torchtunes_terms,
+)
 
 TUNE_RUN = ["tune", "run"]
-_MODELS = ("llama3_2/1B", "llama3_2/3B", "llama3_3/70B", "qwen2_5/1.5B")
-_KEPT = ("output_dir=", "tokenizer.path=", "tokenizer.merges_file=", "checkpointer.checkpoint_dir=")
+WORKER = "shunter-tune-worker"
+ON_A_CPU = {
+    "device": "cpu",
+    "dtype": "fp32",
+    "optimizer._component_": "torch.optim.AdamW",  # the paged ones need CUDA
+    "compile": "False",
+    "fsdp_cpu_offload": "False",
+}
+_PATHS = ("output_dir", "tokenizer.path", "tokenizer.merges_file", "checkpointer.checkpoint_dir")
+_CONFIG = re.compile(r"(\w+/[\d.]+B)_\w+")
+
+
+@dataclass(frozen=True)
+class TuneRun:
+    command: list[str]
+    args: list[str]
+    settings: list[str] | None = None
+    """All that `prepare` needs to know, the config's own defaults included."""
 
 
 def split_config_word(command: Sequence[str]) -> list[str]:
@@ -21,50 +47,88 @@ def split_config_word(command: Sequence[str]) -> list[str]:
     ]
 
 
-def tune_command(
-    step: StepDraft, runtime_name: str, args: Sequence[str], processes: str, master: str
-) -> list[str]:
-    model, method = _model(runtime_name), _method(args)
-    nodes, gpus = step.pods_per_job, gpu_count(step.main)
-    single = nodes == 1 and (processes == "1" or gpus == 1)
-    _refuse_impossible(model, method, args, nodes, single)
-    family = "full" if method == "full" else "lora"
-    recipe = f"{family}_finetune_{'single_device' if single else 'distributed'}"
-    shape = "_single_device" if single else "_multinode" if nodes > 1 else ""
-    endpoint = [] if single else [f"--rdzv_endpoint={master}:{MASTER_PORT}"]
-    kept = [word for word in step.main.get("command", []) if word.startswith(_KEPT)]
-    return [*TUNE_RUN, *endpoint, recipe, "--config", f"{model}_{method}{shape}", *kept]
+def reads_prepared_data(command: Sequence[str]) -> bool:
+    """Whether this is the command of one of Shunter's torchtune runtimes."""
+    ours = f"dataset._component_={TUNE_COMPONENTS}."
+    return command[:2] == TUNE_RUN and any(word.startswith(ours) for word in command)
 
 
-def _model(runtime_name: str) -> str:
-    parts = runtime_name.split("-")
-    model = f"{parts[1].replace('.', '_')}/{parts[2].upper()}" if len(parts) == 3 else ""
-    if model not in _MODELS:
-        raise Unsupported(
-            "spec.runtimeRef.name",
-            f"`tune run` takes its model from this name, and knows {', '.join(_MODELS)}; "
-            "name the runtime like torchtune-llama3.2-1b",
+def as_words(values: Mapping[str, str]) -> list[str]:
+    return [f"{key}={value}" for key, value in values.items()]
+
+
+@dataclass(frozen=True)
+class TuneLaunch:
+    runtime_name: str
+    command: Sequence[str]
+    """The runtime's."""
+    args: Sequence[str]
+    layout: Layout
+    single: bool
+    master: str
+
+    def on_shunters_runtime(self) -> TuneRun:
+        fixed: dict[str, str] = {}
+        preferred: dict[str, str] = {}
+        for key, value in _entries(self.command).items():
+            owned = key in _PATHS or key.startswith(("dataset.", "checkpointer."))
+            (fixed if owned or TUNE_COMPONENTS in value else preferred)[key] = value
+        asked = canonical(split_entries(self.args, FIELD))
+        check_keys(asked)
+        given = canonical(preferred) | asked
+        method = checked(given).method
+        config = self._config(method)
+        if not self.layout.on_gpus:
+            fixed |= ON_A_CPU
+        if method != "full":
+            # Only torchtune knows its 4-bit weights. Otherwise the exporter merges, on a CPU.
+            fixed["save_adapter_weights_only"] = str(not method.startswith("q"))
+        defaults = CONFIGS.get(config, {}) | ({} if self.layout.on_gpus else ON_A_CPU)
+        processes = 1 if self.single else self.layout.processes
+        overrides = in_torchtunes_terms(given, defaults, processes)
+        data = {key: value for key, value in given.items() if key.startswith("dataset")}
+        return TuneRun(
+            [*self._start(method, config), *as_words(fixed)],
+            as_words(overrides),
+            as_words(defaults | data | overrides),
         )
-    return model
+
+    def on_kubeflows_runtime(self, has_dataset: bool) -> TuneRun:
+        asked = _entries(self.args)
+        if path := next((key for key in _PATHS if key in asked), None):
+            raise InvalidInput(FIELD, f"{path} belongs to the runtime; remove it")
+        lora = {key: value for key, value in asked.items() if key.startswith("model.")}
+        method = checked(lora | {key: asked[key] for key in asked.keys() & {"epochs"}}).method
+        kept = {key: value for key, value in _entries(self.command).items() if key in _PATHS}
+        # Left alone, each config downloads Alpaca and trains on that.
+        if has_dataset and "dataset.source" not in asked:
+            kept["dataset.source"] = DATASET_PATH
+        elif has_dataset and not asked.keys() & {"dataset.data_dir", "dataset.data_files"}:
+            kept["dataset.data_dir"] = DATASET_PATH
+        return TuneRun([*self._start(method, self._config(method)), *as_words(kept)], [*self.args])
+
+    def _start(self, method: str, config: str) -> list[str]:
+        family = "full" if method == "full" else "lora"
+        recipe = f"{family}_finetune_{'single_device' if self.single else 'distributed'}"
+        endpoint = [] if self.single else [f"--rdzv_endpoint={self.master}:{MASTER_PORT}"]
+        return [*TUNE_RUN, *endpoint, recipe, "--config", config]
+
+    def _config(self, method: str) -> str:
+        return config_for(self._model(), method, self.layout.nodes, self.single)
+
+    def _model(self) -> str:
+        if found := next(filter(None, map(_CONFIG.fullmatch, self.command)), None):
+            return found[1]
+        parts = self.runtime_name.split("-")
+        model = f"{parts[1].replace('.', '_')}/{parts[2].upper()}" if len(parts) == 3 else ""
+        if model not in MODELS:
+            raise Unsupported(
+                "spec.runtimeRef.name",
+                "`tune run` needs to know the model; give the runtime's command a config such as "
+                "--config llama3_2/1B_full, or name the runtime like torchtune-llama3.2-1b",
+            )
+        return model
 
 
-def _method(args: Sequence[str]) -> str:
-    lowered = [arg.lower() for arg in args]
-    if "model.quantize_base=true" in lowered and "model.use_dora=true" not in lowered:
-        return "qlora"
-    return "lora" if any("model.lora_attn_modules" in arg for arg in args) else "full"
-
-
-def _refuse_impossible(
-    model: str, method: str, args: Sequence[str], nodes: int, single: bool
-) -> None:
-    field = "spec.trainer.args"
-    if fixed := next((arg.partition("=")[0] for arg in args if arg.startswith(_KEPT)), None):
-        raise InvalidInput(field, f"{fixed} belongs to the runtime; remove it")
-    if nodes > 1 and (model, method) != ("llama3_3/70B", "full"):
-        problem = f"torchtune has no multi-node {method} recipe for {model}"
-        raise Unsupported("spec.trainer.numNodes", f"{problem}; use 1")
-    if method == "qlora" and model.startswith("qwen"):
-        raise Unsupported(field, f"torchtune has no QLoRA for {model}; remove model.quantize_base")
-    if method == "qlora" and model.startswith("llama3_2") and not single:
-        raise Unsupported(field, f"QLoRA on {model} runs on one device; ask for one GPU")
+def _entries(words: Sequence[str]) -> dict[str, str]:
+    return split_entries((word for word in words if "=" in word and word[0] not in "-~"), FIELD)

@@ -32,7 +32,12 @@ def test_values_as_kubeflows_sdk_and_people_write_them():
 
 @pytest.mark.parametrize(
     ("entry", "lora"),
-    [("epochs=1", False), ("model.use_dora=False", False), ("model.lora_rank=8", True)],
+    [
+        ("epochs=1", False),
+        ("model.use_dora=False", False),
+        ("model.lora_rank=8", True),
+        ("model.use_dora=True", True),
+    ],
 )
 def test_any_lora_key_chooses_lora(entry, lora):
     assert parse_settings([entry]).uses_lora is lora
@@ -51,7 +56,10 @@ def test_any_lora_key_chooses_lora(entry, lora):
         ("model.lora_attn_modules=[qproj]", "must be 'q_proj'"),
         ("model.lora_attn_modules=[] model.apply_lora_to_mlp=false", "is empty"),
         ("dataset.column_map={", "must look like"),
-        ("model.quantize_base=True", "not available"),
+        ("model.lora_rank=0", "model.lora_rank must be greater than or equal to 1"),
+        ("dataset.held_out=1.5", "dataset.held_out must be a share"),
+        ("dataset.split=a+b", "dataset.split must be a name"),
+        ("run_val_every_n_steps=5", "add dataset.held_out"),
         ("parallel.tensor=2", "not available"),
     ],
 )
@@ -62,5 +70,5 @@ def test_bad_settings(entries, expected):
 
 def test_every_key_is_in_the_manual():
     manual = (ROOT / "docs/fine-tuning.md").read_text()
-    keys = [field.alias or name for name, field in Settings.model_fields.items()]
+    keys = Settings.keys()
     assert [key for key in keys if f"`{key}`" not in manual] == []

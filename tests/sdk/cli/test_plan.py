@@ -54,3 +54,26 @@ def test_the_sdk_and_the_command_load_nothing_heavy():
         run(sys.executable, "-c", f"import sys, shunter.cli.app; print({heavy})").stdout
         == "set()\n"
     )
+
+
+@pytest.mark.parametrize(
+    ("runtime", "flags", "status", "expected"),
+    [
+        ("finetune-qwen3-8b", [], 0, "It fits a100, h100, h200, b200"),
+        ("finetune-qwen3-8b", ["--device", "H100"], 0, "It fits h100"),
+        ("finetune-qwen3-8b", ["--device", "a100-40gb"], 0, "Warning: the run may not fit"),
+        (
+            "finetune-qwen3-8b",
+            ["--device", "t4"],
+            2,
+            "What would fit: batch_size=1 model.lora_rank=8",
+        ),
+        ("finetune", ["--device", "24Gi"], 0, "It fits the GPU"),
+        ("finetune", ["--device", "h10"], 2, 'did you mean "h100"?'),
+        ("finetune", ["--model-config", "job.yaml"], 2, "cannot be read as a model's config.json"),
+        ("torch-distributed", ["--device", "h100"], 2, "code whose needs Shunter cannot know"),
+    ],
+)
+def test_the_estimate(tmp_path, runtime, flags, status, expected):
+    done = shunter("plan", write_yaml(tmp_path, train_job(runtime=runtime)), *flags, cwd=tmp_path)
+    assert (done.returncode, expected in done.output) == (status, True), done.output

@@ -8,12 +8,17 @@ from tests.support.commands import read_metrics, shunter, write_yaml
 from tests.support.tiny import ROWS, assert_adapter_matches_model, plain_loss, save_rows
 
 
-def finetune(folder, model, rows, *args):
+def finetune(
+    folder, model, rows, *args, runtime="finetune", annotations=None, output=True, **trainer
+):
     save_rows(folder / "my data.jsonl", rows)
     sources = {"model": f"file://{model}", "dataset": "file://./my data.jsonl"}
     initializer = {kind: {"storageUri": address} for kind, address in sources.items()}
-    job = train_job(runtime="finetune", initializer=initializer, trainer={"args": [*args]})
-    return shunter("run", write_yaml(folder, job), "--output", folder / "out")
+    trainer["args"] = [*args]
+    job = train_job("job", runtime, annotations, initializer=initializer, trainer=trainer)
+    return shunter(
+        "run", write_yaml(folder, job), *(["--output", folder / "out"] if output else [])
+    )
 
 
 def test_one_trainjob_becomes_a_model_that_loads(tmp_path, tiny_model):
@@ -44,6 +49,41 @@ def test_one_trainjob_becomes_a_model_that_loads(tmp_path, tiny_model):
         "rank-0",
     ]
     assert list((results / "tensorboard").glob("events.*"))
+    shunter("delete", "job", input="", check=True)  # the results are in --output too
+
+    assert "file://" in shunter("cache").stdout
+    assert shunter("cache", "prune", "--older-than", "1").stdout.startswith("Removed 0 ")
+    assert shunter("cache", "prune").stdout.startswith("Removed 1 ")
+    assert shunter("cache", "list").stdout == "Nothing is cached on this machine\n"
+
+
+def test_a_gpu_runtime_of_torchtune_runs_here_and_its_results_are_guarded(tmp_path, tiny_model):
+    args = [
+        "global_batch_size=4",
+        "model.lora_rank=4",
+        "optimizer.lr=0.02",
+        "lr_scheduler.num_warmup_steps=0",
+    ]
+    done = finetune(
+        tmp_path, tiny_model, ROWS, *args, runtime="torchtune-llama3.2-1b", output=False
+    )
+    assert (done.returncode, "2/2 steps" in done.stdout) == (0, True), done.output
+
+    for answer in ("", "n\n"):
+        kept = shunter("delete", "job", input=answer)
+        assert (kept.returncode, "may exist only at" in kept.stderr) == (2, True)
+    assert "--to: is needed" in shunter("export", "job").stderr
+    shunter("export", "job", "--to", "file://./sent", cwd=tmp_path, check=True)
+    shunter("delete", "job", input="y\n", check=True)
+    assert_adapter_matches_model(tiny_model, tmp_path / "sent")
+
+
+def test_a_destination_that_cannot_be_written_fails_before_the_trainer_starts(tmp_path, tiny_model):
+    done = finetune(
+        tmp_path, tiny_model, ROWS, annotations={"shunter/export-to": "file://./job.yaml/a"}
+    )
+    assert "prepare failed: shunter/export-to: user" in done.stderr
+    assert "node" not in done.stdout
 
 
 def test_bad_data_fails_before_the_trainer_starts(tmp_path, tiny_model):

@@ -123,55 +123,6 @@ def test_env_injection():
         injected("missing")
 
 
-def tune(name, args=(), gpus=2, nodes=1):
-    command = ["tune", "run", "recipe", "--config", "x", "dataset=dropped", "output_dir=/out"]
-    trainer = {"command": ["tune", "run"], "args": [*args], "numNodes": nodes}
-    trainer["resourcesPerNode"] = {"limits": {"nvidia.com/gpu": gpus}}
-    body = runtime(step("node", container={"command": command}), name=f"torchtune-{name}")
-    return planned(train_job(trainer=trainer), body)
-
-
-LORA, ENDPOINT = "model.lora_attn_modules=[q_proj]", "--rdzv_endpoint=job-node-0-0.job:29500"
-
-
-@pytest.mark.parametrize(
-    ("arguments", "expected"),
-    [
-        (["llama3.2-1b"], f"{ENDPOINT} full_finetune_distributed --config llama3_2/1B_full"),
-        (
-            ["qwen2.5-1.5b", [LORA], 1],
-            "lora_finetune_single_device --config qwen2_5/1.5B_lora_single_device",
-        ),
-        (
-            ["llama3.2-3b", ["model.quantize_base=True"], 1],
-            "lora_finetune_single_device --config llama3_2/3B_qlora_single_device",
-        ),
-        (
-            ["llama3.3-70b", [], 8, 2],
-            f"{ENDPOINT} full_finetune_distributed --config llama3_3/70B_full_multinode",
-        ),
-    ],
-)
-def test_tune_run_is_completed(arguments, expected):
-    plan = tune(*arguments)
-    assert " ".join(container_of(plan, "node")["command"]) == f"tune run {expected} output_dir=/out"
-    assert "PET_MASTER_ADDR" not in env_of(plan, "node")
-
-
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["gpt-2"],
-        ["llama3.2-1b", ["output_dir=/x"]],
-        ["llama3.2-1b", [], 1, 2],
-        ["llama3.2-1b", ["model.quantize_base=true"]],
-    ],
-)
-def test_tune_run_that_torchtune_has_no_recipe_for(arguments):
-    with pytest.raises(InvalidInput):
-        tune(*arguments)
-
-
 def test_on_a_shipped_runtime_a_lone_limit_is_the_request_too():
     trainer = {"resourcesPerNode": {"limits": {"cpu": 32, "nvidia.com/gpu": 8}}}
     plan = planned(train_job(runtime="finetune", trainer=trainer))

@@ -1,11 +1,13 @@
 """TrainJobs in one namespace of a cluster."""
 
 import contextlib
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from urllib.parse import quote
 
 from shunter.api import names
 from shunter.api.errors import InvalidInput
+from shunter.api.holdings import Holding
 from shunter.api.model import Manifest, parse
 from shunter.api.runtime import Runtime
 from shunter.api.secrecy import redact_text, secrets_in
@@ -22,10 +24,11 @@ from shunter.backends.base import (
     runtime_for,
 )
 from shunter.backends.kubernetes.connection import ApiError, Connection
+from shunter.backends.kubernetes.errand import holdings_pod, run_errand
 from shunter.backends.kubernetes.pod_logs import pod_log
 from shunter.lifecycle.projections import pod_state
 from shunter.planning.children import child
-from shunter.planning.plan import preview
+from shunter.planning.plan import Step, preview
 from shunter.planning.snapshot import read_snapshot, snapshot_name
 
 _RUNTIME_KINDS = ("TrainingRuntime", "ClusterTrainingRuntime")  # a namespace's own comes first
@@ -116,6 +119,31 @@ class KubernetesBackend:
             return None
         folder = f"{claim.folder}/output" if claim.folder else "output"
         return f'claim "{claim.name}" {self.place}, under {folder}'
+
+    def run_again(self, job: StoredJob, step: Step) -> Iterator[str]:
+        template = step.jobs[0]["spec"]["template"]
+        return run_errand(self._api, self._path("Pod"), template, step.main["name"])
+
+    def holdings(self, claim: str | None, remove: Sequence[str] = ()) -> list[Holding]:
+        claim = claim or names.INITIALIZER_VOLUME
+        if not self._api.find(self._path("PersistentVolumeClaim", claim)):
+            problem = f'there is no claim "{claim}" {self.place}'
+            raise NotFound("--claim", f"{problem}; name the one that jobs share")
+        pod = holdings_pod(self._initializer_pod(), claim, remove)
+        lines: list[str] = []
+        try:
+            lines.extend(run_errand(self._api, self._path("Pod"), pod, "cache"))
+        except BackendError as error:
+            raise BackendError(": ".join([str(error), *lines[-1:]])) from None
+        return [Holding(**json.loads(line)) for line in lines if line.startswith("{")]
+
+    def _initializer_pod(self) -> Manifest:
+        for runtime in self.runtimes():
+            for step in runtime.spec.template.spec.replicated_jobs:
+                pod: Manifest = step.template.spec.template.spec.manifest()
+                if names.INITIALIZER_MODULE in pod["containers"][0].get("command", []):
+                    return pod
+        raise BackendError("no runtime has Shunter's initializer; install Shunter's runtimes")
 
     def _create(self, resource: TrainJob | Runtime) -> Manifest:
         body = resource.manifest()

@@ -9,35 +9,42 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 
 import psutil
 from pydantic import TypeAdapter
 
-from shunter.api import catalogue
+from shunter.api import catalogue, holdings
+from shunter.api.holdings import Holding
 from shunter.api.model import Manifest, parse
+from shunter.api.names import MASTER_PORT
 from shunter.api.runtime import Runtime
 from shunter.api.status import timestamp
 from shunter.api.trainjob import DNS_LABEL, TrainJob
 from shunter.backends.base import (
+    BackendError,
     NotFound,
     Pod,
+    Refused,
     StoredJob,
     Submission,
     name_taken,
     no_such_job,
     runtime_for,
 )
+from shunter.backends.local.pods import LocalJob
 from shunter.backends.local.preflight import (
     check_inputs_survive,
     check_runs_here,
     with_absolute_addresses,
 )
 from shunter.backends.local.processes import GRACE_SECONDS, MARK, end_marked, marked_processes
+from shunter.backends.local.programs import Translator
 from shunter.backends.local.run_folder import RunFolder, read_stored, shunter_home, write_stored
 from shunter.backends.local.runner import interrupted
-from shunter.planning.plan import Plan, preview
+from shunter.planning.plan import Plan, Step, preview
 
 _POLL_SECONDS = 0.1
 _PODS = TypeAdapter(list[Pod])
@@ -157,6 +164,34 @@ class LocalBackend:
         if not (claim := job.status.claim):
             return None
         return str(self._run(job.name).claim(claim.name) / (claim.folder or "") / "output")
+
+    def run_again(self, job: StoredJob, step: Step) -> Iterator[str]:
+        run = self._run(job.name)
+        translator = Translator(run, Path(read_stored(run.request)["folder"]), MASTER_PORT)
+        again = LocalJob(step.jobs[0], job.body["metadata"]["uid"], translator)
+        try:
+            while not again.observe().finished:
+                time.sleep(_POLL_SECONDS)
+        finally:
+            again.stop()
+        pod = again.pods[0].state
+        yield from run.log(pod.name).read_text(errors="replace").splitlines()
+        if pod.exit:
+            raise BackendError(f"{step.name} failed")
+
+    def holdings(self, claim: str | None, remove: Sequence[str] = ()) -> list[Holding]:
+        if claim:
+            raise Refused("--claim", "is for a cluster; drop it, or set KUBECONFIG")
+        home = self._runs.parent
+        return holdings.remove(home, remove) if remove else holdings.holdings(home)
+
+    def note_copy(self, name: str, folder: Path) -> None:
+        write_stored(self._run(name).copy, {"folder": str(folder.absolute())})
+
+    def has_copy(self, name: str) -> bool:
+        """Whether `--output` delivered the results, and they are still there."""
+        folder = read_stored(self._run(name).copy).get("folder")
+        return bool(folder) and any(Path(str(folder)).glob("[!.]*"))
 
     def _run(self, name: str) -> RunFolder:
         if not re.fullmatch(DNS_LABEL, name) or not (self._runs / name[:100]).is_dir():

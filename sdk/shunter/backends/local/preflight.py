@@ -2,9 +2,11 @@
 
 import importlib.util
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 from shunter.api import names
+from shunter.api.annotations import EXPORT_TO
 from shunter.api.errors import InvalidInput
 from shunter.api.model import parse
 from shunter.api.trainjob import TrainJob
@@ -13,20 +15,28 @@ from shunter.planning.plan import Plan
 
 MAX_PODS = 64
 _LIBRARIES = {
-    names.TRAINING_LOOP_MODULE: ("train", ["torch", "transformers", "peft", "tensorboard"]),
+    "tune": ("torchtune", ["torchtune", "torchao"]),
+    names.PREPARE_MODULE: ("train", ["torch", "transformers", "peft", "tensorboard", "datasets"]),
     "torchrun": ("train", ["torch"]),
     names.INITIALIZER_MODULE: ("initializer", ["huggingface_hub", "boto3", "tenacity"]),
 }
 
 
 def with_absolute_addresses(job: TrainJob, folder: Path) -> TrainJob:
-    """`file://./x` starts from `folder`, and `file://~/x` from the home folder."""
     body = job.manifest()
-    for download in body["spec"].get("initializer", {}).values():
-        scheme, _, path = download.get("storageUri", "").strip().partition("://")
-        if scheme.lower() == "file" and path:
-            download["storageUri"] = f"file://{folder / os.path.expanduser(path)}"  # noqa: PTH111
+    places = [(download, "storageUri") for download in body["spec"].get("initializer", {}).values()]
+    for fields, key in [*places, (body["metadata"].get("annotations", {}), EXPORT_TO)]:
+        if key in fields:
+            fields[key] = absolute_address(fields[key], folder)
     return parse(TrainJob, body)
+
+
+def absolute_address(address: str, folder: Path) -> str:
+    """`file://./x` starts from `folder`, and `file://~/x` from the home folder."""
+    scheme, _, path = address.strip().partition("://")
+    if scheme.lower() == "file" and path:
+        return f"file://{folder / os.path.expanduser(path)}"  # noqa: PTH111
+    return address
 
 
 def check_inputs_survive(job: TrainJob, doomed: Path) -> None:
@@ -48,6 +58,10 @@ def check_runs_here(plan: Plan) -> None:
         for pod in (job["spec"]["template"]["spec"] for job in step.jobs[:1]):
             for container in [*pod.get("initContainers", []), *pod["containers"]]:
                 words.update(command_of(container))
+    check_libraries(words)
+
+
+def check_libraries(words: Collection[str]) -> None:
     for word, (extra, libraries) in _LIBRARIES.items():
         missing = [
             name for name in libraries if word in words and not importlib.util.find_spec(name)
@@ -55,6 +69,6 @@ def check_runs_here(plan: Plan) -> None:
         if missing:
             raise InvalidInput(
                 "",
-                f"a local run uses this Python environment, which lacks {', '.join(missing)}; "
+                f"this runs in the current Python environment, which lacks {', '.join(missing)}; "
                 f'install Shunter with its extra, as in pip install ".[{extra}]"',
             )

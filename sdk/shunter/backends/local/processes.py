@@ -6,9 +6,11 @@ from collections.abc import Iterable
 
 import psutil
 
+from shunter.api.names import LOCAL_POD_VARIABLE
+
 # torchrun puts each worker in a session of its own, and a killed parent leaves orphans. An
 # inherited variable marks them all.
-MARK = "SHUNTER_LOCAL_POD"
+MARK = LOCAL_POD_VARIABLE
 GRACE_SECONDS = 5
 
 

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shunter.api import names
+from shunter.api.cache import CACHE_FOLDER
 from shunter.api.errors import InvalidInput
+from shunter.api.layout import LAYOUT_VARIABLE, Layout
 from shunter.api.model import Manifest
 from shunter.api.names import Role
 from shunter.backends.local.devices import device_variables
@@ -18,6 +20,7 @@ from shunter.backends.local.run_folder import RunFolder
 from shunter.backends.local.variables import container_variables, expand
 from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.resources import gpu_count
+from shunter.planning.tune_command import ON_A_CPU, as_words, reads_prepared_data
 
 LOOPBACK = "127.0.0.1"
 # Those of the machine stay, so that ~/.aws and a saved Hub token are found.
@@ -62,24 +65,38 @@ class Translator:
         index = metadata["labels"][names.POD_INDEX_LABEL]
         variables = {"JOB_COMPLETION_INDEX": index, "SHUNTER_WORKSPACE": names.WORKSPACE} | declared
         variables = {name: localize(value) for name, value in variables.items()}
+        variables |= self._addresses_here(declared)
         variables["SHUNTER_SCRATCH"] = str(self.run.path)
-        if _is_on_this_machine(address := declared.get(STORAGE_URI, "")):
-            variables[STORAGE_URI] = address
+        variables[names.CACHE_VARIABLE] = str(self.run.home / CACHE_FOLDER)
+        variables.pop(names.LINKABLE_WORKSPACE_VARIABLE, None)
         if "PET_MASTER_PORT" in variables:
             variables["PET_MASTER_PORT"] = str(self.port)
-        if processes := variables.get("PET_NPROC_PER_NODE"):
-            nodes = int(variables.get("PET_NNODES", 1))
-            is_loop = names.TRAINING_LOOP_MODULE in command_of(container)
-            gpus = gpu_count(container)
-            shares = device_variables(int(index), nodes, processes, gpus, any_layout=is_loop)
-            variables.pop(names.GPUS_VARIABLE, None)  # a laptop rehearses a GPU job on its CPU
-            variables = shares | variables | {"PET_NPROC_PER_NODE": shares["PET_NPROC_PER_NODE"]}
+        if layout := variables.get(LAYOUT_VARIABLE):
+            variables[LAYOUT_VARIABLE] = _without_limits(layout)
+        words = command_of(container)
+        if "PET_NPROC_PER_NODE" in variables:
+            variables = _with_devices(variables, container, int(index))
+            if reads_prepared_data(words) and not variables.get("CUDA_VISIBLE_DEVICES"):
+                words = [*container["command"], *as_words(ON_A_CPU), *container.get("args", [])]
 
-        command = [expand(localize(word), variables) for word in command_of(container)]
+        command = [expand(localize(word), variables) for word in words]
         # The TrainJob's folder stands in for the image's files.
         working = container.get("workingDir", names.HOME)
         folder = Path(localize(working)) if working != names.HOME else self.job_folder
         return Program(container["name"], command, _environment(variables), folder)
+
+    def _addresses_here(self, declared: dict[str, str]) -> dict[str, str]:
+        """A laptop may have a /workspace of its own."""
+        paths = {
+            name: Path(declared[name].removeprefix("file://"))
+            for name in (STORAGE_URI, names.EXPORT_VARIABLE)
+            if declared.get(name, "").startswith("file://")
+        }
+        return {
+            name: declared[name]
+            for name, path in paths.items()
+            if path.exists() or path.is_relative_to(self.job_folder)
+        }
 
     def _to_loopback(self, text: str, metadata: Manifest, pod: Manifest) -> str:
         job = metadata["labels"][names.JOBSET_NAME_LABEL]
@@ -90,9 +107,24 @@ class Translator:
         return re.sub(peer, LOOPBACK, text)
 
 
-def _is_on_this_machine(address: str) -> bool:
-    """A laptop may have a /workspace of its own."""
-    return address.startswith("file://") and Path(address.removeprefix("file://")).exists()
+def _with_devices(variables: dict[str, str], container: Manifest, node: int) -> dict[str, str]:
+    words = command_of(container)
+    shares = device_variables(
+        node,
+        int(variables.get("PET_NNODES", 1)),
+        variables["PET_NPROC_PER_NODE"],
+        gpu_count(container),
+        any_layout=names.TRAINING_LOOP_MODULE in words,
+    )
+    # A laptop rehearses a GPU job on its CPU.
+    own = {name: value for name, value in variables.items() if name != names.GPUS_VARIABLE}
+    return shares | own | {"PET_NPROC_PER_NODE": shares["PET_NPROC_PER_NODE"]}
+
+
+def _without_limits(layout: str) -> str:
+    """They are the cluster's. The trainer compares the run with what this machine has."""
+    here = Layout.model_validate_json(layout).model_copy(update={"memory": None, "on_gpus": False})
+    return here.model_dump_json()
 
 
 def _environment(variables: dict[str, str]) -> dict[str, str]:

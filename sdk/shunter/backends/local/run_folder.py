@@ -32,6 +32,11 @@ class RunFolder:
         return self.path / "state.json"
 
     @property
+    def copy(self) -> Path:
+        """Where `--output` put the results."""
+        return self.path / "copy.json"
+
+    @property
     def home(self) -> Path:
         return self.path.parent.parent
 

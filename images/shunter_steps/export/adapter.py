@@ -1,0 +1,83 @@
+"""The trained adapter in peft's terms, from either engine, and its merge into the base."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from shunter.api.layout import Engine
+from shunter.api.shape import Shape
+from shunter_steps import nf4
+from shunter_steps.architecture import empty_model
+from shunter_steps.base_weights import BaseWeights
+from shunter_steps.trained_weights import TORCHTUNES_FOLDER, Shards
+from shunter_steps.workspace import Workspace
+
+PEFT_PREFIX = "base_model.model."
+WEIGHTS_FILE = "adapter_model.safetensors"
+_MAGNITUDE = ".lora_magnitude_vector"
+
+Tensors = dict[str, torch.Tensor]
+
+
+def read_adapter(workspace: Workspace, engine: str) -> Tensors:
+    """By names such as `model.layers.0.mlp.up_proj.lora_A.weight`."""
+    if engine == Engine.TORCHTUNE:
+        shape = Shape.of(json.loads((workspace.model / "config.json").read_bytes()))
+        saved = load_file(workspace.trained / TORCHTUNES_FOLDER / WEIGHTS_FILE)
+        return {n.removeprefix(PEFT_PREFIX): _mended(n, t, shape) for n, t in saved.items()}
+    shards = Shards(workspace.trained)
+    return {
+        name.replace(".default.", ".").replace(f"{_MAGNITUDE}.weight", _MAGNITUDE): tensor
+        for name, tensor in shards.read_many(list(shards.shapes)).items()
+    }
+
+
+def _mended(name: str, tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
+    """torchtune interleaves the rows of a Llama's queries and keys, for its RoPE. When it saves an
+    adapter, it forgets to put DoRA's magnitudes back, and puts back Qwen2's, which it never moved.
+    """
+    if ".q_proj." not in name and ".k_proj." not in name:
+        return tensor
+    if shape.family == "llama" and name.endswith(_MAGNITUDE):
+        return tensor.view(-1, shape.head_size // 2, 2).transpose(1, 2).flatten()
+    if shape.family == "qwen2" and ".lora_B." in name:
+        heads = tensor.view(-1, 2, shape.head_size // 2, tensor.shape[1])
+        return heads.transpose(1, 2).reshape(tensor.shape)
+    return tensor
+
+
+class MergedWeights:
+    """A QLoRA adapter learnt to suit the 4-bit weights, so it is merged into those, unpacked."""
+
+    def __init__(
+        self, workspace: Workspace, adapter: Tensors, config: Mapping[str, Any], quantized: bool
+    ) -> None:
+        self._adapter, self._scale = adapter, config["lora_alpha"] / config["r"]
+        self._base = BaseWeights(workspace.model)
+        self.shapes = self._base.shapes
+        model = empty_model(workspace.model)
+
+        def stored(module: str) -> str:
+            size = tuple(model.get_submodule(module).weight.shape)
+            return self._base.stored_name([f"{module}.weight"], size)
+
+        adapted = {name.partition(".lora_")[0] for name in adapter}
+        self._modules = {stored(module): module for module in adapted}
+        self._quantized = set(map(stored, nf4.quantized_layers(model) if quantized else ()))
+
+    def read_many(self, names: list[str]) -> Tensors:
+        return {name: self._merged(name) for name in names}
+
+    def _merged(self, name: str) -> torch.Tensor:
+        weight = self._base.read(name).float()
+        if name in self._quantized:
+            weight = nf4.unpack(nf4.pack(weight), weight.shape[1], torch.float32).contiguous()
+        if module := self._modules.get(name):
+            up, down = (self._adapter[f"{module}.lora_{half}.weight"].float() for half in "BA")
+            weight.addmm_(up, down, alpha=self._scale)
+            if (magnitude := self._adapter.get(module + _MAGNITUDE)) is not None:
+                weight *= (magnitude.float() / weight.norm(dim=1))[:, None]
+        return weight

@@ -1,0 +1,70 @@
+"""The model card: how the model was made."""
+
+import json
+import textwrap
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+from urllib.parse import quote
+
+import yaml
+
+from shunter.api.secrecy import redact_text
+
+_METHODS = {
+    "full": "All weights were trained.",
+    "lora": "A LoRA adapter was trained.",
+    "dora": "A DoRA adapter was trained.",
+    "qlora": "A LoRA adapter was trained on the base model's weights rounded to 4 bits (NF4).",
+    "qdora": "A DoRA adapter was trained on the base model's weights rounded to 4 bits (NF4).",
+}
+_FIGURES = {
+    "engine": "Engine",
+    "dtype": "Precision",
+    "device": "Device",
+    "processes": "Processes",
+    "examples": "Examples",
+    "steps": "Steps",
+    "first_loss": "Loss at the first step",
+    "final_loss": "Loss at the last step",
+    "held_out_loss_before": "Held-out loss before",
+    "held_out_loss": "Held-out loss after",
+}
+
+
+def model_card(summary: Mapping[str, Any], *, is_adapter: bool) -> str:
+    model, dataset = summary["model"], summary["dataset"]
+    head = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "pipeline_tag": "text-generation",
+        "base_model": model.get("repository"),
+        "datasets": [dataset["repository"]] if "repository" in dataset else None,
+        "tags": ["shunter", "sft", summary["method"]],
+    }
+    merged = "adapter" in summary and not is_adapter
+    into = "those rounded weights" if summary["method"].startswith("q") else "the base model"
+    rows = {"Base model": _source(model), "Data": _source(dataset)} | {
+        label: f"{value:.4f}" if isinstance(value := summary[key], float) else value
+        for key, label in _FIGURES.items()
+        if key in summary
+    }
+    paragraphs = [
+        f"---\n{yaml.safe_dump({key: value for key, value in head.items() if value})}---",
+        f"# A fine-tuned {'adapter' if is_adapter else 'model'}",
+        f"Made with Shunter {summary['shunter_version']}. {_METHODS[summary['method']]}"
+        + (f" Here it is merged into {into}." if merged else ""),
+        "\n".join(["| | |", "|---|---|", *(f"| {k} | {value} |" for k, value in rows.items())]),
+        "The settings:",
+        textwrap.indent(json.dumps(summary["settings"], indent=2), "    "),
+        "Prompt it through its tokenizer's chat template. The licences of the base model and of "
+        "the data apply.",
+    ]
+    return redact_text("\n\n".join(paragraphs)) + "\n"
+
+
+def _source(origin: Mapping[str, Any]) -> str:
+    """A card may be published, so it names no bucket or folder."""
+    if "repository" in origin:
+        return f"`{origin['repository']}` at `{origin.get('revision') or 'main'}`"
+    name = PurePosixPath(origin.get("address", "unknown")).name
+    return f"`{quote(name, safe=' ')}`"

@@ -1,0 +1,78 @@
+"""QLoRA's 4-bit weights. Each row is packed with its own scales, so FSDP can cut between rows."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+_BLOCK = 64
+_SCALE_BYTES = 4
+
+
+def pack(weight: torch.Tensor) -> torch.Tensor:
+    rows, blocks = len(weight), -(-weight.shape[1] // _BLOCK)
+    if weight.is_meta or not rows:
+        return weight.new_empty(rows, blocks * (_BLOCK // 2 + _SCALE_BYTES), dtype=torch.uint8)
+    from bitsandbytes.functional import quantize_4bit  # takes a second
+
+    padded = functional.pad(weight.float(), (0, blocks * _BLOCK - weight.shape[1])).contiguous()
+    codes, state = quantize_4bit(padded, blocksize=_BLOCK, quant_type="nf4")
+    return torch.cat([codes.view(rows, -1), state.absmax.view(torch.uint8).view(rows, -1)], dim=1)
+
+
+def unpack(packed: torch.Tensor, columns: int, dtype: torch.dtype) -> torch.Tensor:
+    rows, blocks = len(packed), -(-columns // _BLOCK)
+    if not rows:
+        return packed.new_empty(0, columns, dtype=dtype)
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+
+    codes, scales = packed.split(blocks * _BLOCK // 2, dim=1)
+    state = QuantState(
+        absmax=scales.flatten().clone().view(torch.float32),
+        shape=torch.Size([rows, blocks * _BLOCK]),
+        dtype=dtype,
+        blocksize=_BLOCK,
+        quant_type="nf4",
+    )
+    weight: torch.Tensor = dequantize_4bit(codes.reshape(-1, 1).contiguous(), state)
+    return weight[:, :columns]
+
+
+def quantized_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
+    """Every matrix of the decoder's layers. Embeddings, the output layer and adapters stay."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Linear) and ".layers." in name and ".lora_" not in name
+    }
+
+
+class NF4Linear(torch.nn.Module):
+    def __init__(self, original: torch.nn.Linear, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.in_features, self.out_features = original.in_features, original.out_features
+        self.packed = torch.nn.Parameter(pack(original.weight), requires_grad=False)
+        self.bias, self._dtype = original.bias, dtype
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """DoRA reads this."""
+        return unpack(self.packed, self.in_features, self._dtype)
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        outputs: torch.Tensor = _Product.apply(inputs, self.packed)  # type: ignore[no-untyped-call]
+        return outputs if self.bias is None else outputs + self.bias
+
+
+class _Product(torch.autograd.Function):
+    """Unpacks again on the way back, or autograd would keep every matrix unpacked."""
+
+    @staticmethod
+    def forward(context: Any, inputs: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(packed)
+        context.columns = inputs.shape[-1]
+        return functional.linear(inputs, unpack(packed, context.columns, inputs.dtype))
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient @ unpack(context.saved_tensors[0], context.columns, gradient.dtype), None

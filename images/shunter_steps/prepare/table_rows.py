@@ -1,0 +1,71 @@
+"""CSV and TSV. `datasets` would make 7 of 007, and shift or cut a row that has a cell too many."""
+
+import csv
+from collections.abc import Collection, Iterator
+from itertools import islice
+from typing import TextIO
+
+from shunter_steps.prepare.columns import is_known_column, normal
+from shunter_steps.prepare.text_files import MAX_LINE_LENGTH, Row, lines_of
+from shunter_steps.step import StepError
+
+_SEPARATORS = ",\t;|"
+_TITLE_LINES = 20
+
+
+def table_rows(file: TextIO, name: str, mapped: Collection[str]) -> Iterator[Row]:
+    """`mapped` holds the names in dataset.column_map."""
+    csv.field_size_limit(MAX_LINE_LENGTH)
+    skipped, separator = _find_header(file, name, {normal(column) for column in mapped})
+    file.seek(0)
+    lines = islice(lines_of(file, name), skipped, None)
+    reader = csv.reader(lines, delimiter=separator, strict=True)
+    header: list[str] | None = None
+    while True:
+        place = f"{name} line {skipped + reader.line_num + 1}"
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            fix = "put quotes around a cell that has any, and double those inside it"
+            raise StepError(f"{place} has a stray quote, or is too long ({error}); {fix}") from None
+        if cells is None:
+            return
+        if header is None:
+            header = _checked_header(cells, place)
+        elif any(map(str.strip, cells)) and cells != header:
+            yield Row(place, _named(cells, header, place, separator))
+
+
+def _find_header(file: TextIO, name: str, mapped: set[str]) -> tuple[int, str]:
+    """The number of lines above it, and its separator."""
+    candidates = []
+    for number, line in enumerate(islice(lines_of(file, name), _TITLE_LINES)):
+        for separator in _SEPARATORS:
+            cells = [cell.strip().strip('"') for cell in line.split(separator, 1000)]
+            known = sum(is_known_column(cell) or normal(cell) in mapped for cell in cells)
+            candidates.append((min(known, 2), sum(map(bool, cells)), number, separator))
+    # A title may name one column, but hardly two.
+    for wanted in (2, 1):
+        if found := [entry for entry in candidates if entry[0] == wanted]:
+            break
+    else:
+        found = [entry for entry in candidates if entry[1] > 1] or [e for e in candidates if e[1]]
+    first = [entry for entry in found if entry[2] == found[0][2]]
+    return max(first, key=lambda entry: entry[1])[2:] if first else (0, ",")
+
+
+def _checked_header(cells: list[str], place: str) -> list[str]:
+    names = [normal(cell) for cell in cells if cell.strip()]
+    if len(set(names)) < len(names):
+        raise StepError(f"{place} names a column twice: {', '.join(names[:20])}; keep one of each")
+    return cells
+
+
+def _named(cells: list[str], header: list[str], place: str, separator: str) -> dict[str, str]:
+    # pandas writes its index in front, under no name. Behind the last name, nothing belongs.
+    width = max((n for n, column in enumerate(header, 1) if column.strip()), default=0)
+    if any(map(str.strip, cells[width:])):
+        fix = f"put quotes around a cell that holds {separator!r}"
+        raise StepError(f"{place} has {len(cells)} cells, but the header has {width}; {fix}")
+    padded = [*cells, *[""] * (len(header) - len(cells))]
+    return {column: cell for column, cell in zip(header, padded, strict=False) if column.strip()}

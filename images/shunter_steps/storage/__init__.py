@@ -1,0 +1,1 @@
+"""The Hub and S3, for the initializers and the exporter alike."""

@@ -1,0 +1,1 @@
+"""The components through which torchtune's own recipes use a job's workspace."""

@@ -1,0 +1,40 @@
+"""torchtune's checkpointer, for whichever files were downloaded."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from torchtune import training
+
+from shunter.api.shape import Shape
+from shunter_steps.base_weights import weight_files
+from shunter_steps.trained_weights import TORCHTUNES_FOLDER
+
+
+class Checkpointer(training.FullModelHFCheckpointer):  # type: ignore[misc]
+    def __init__(self, checkpoint_dir: str, output_dir: str, **_: Any) -> None:
+        folder = Path(checkpoint_dir)
+        self._shape = Shape.of(json.loads((folder / "config.json").read_bytes()))
+        super().__init__(
+            checkpoint_dir=checkpoint_dir,
+            checkpoint_files=[path.name for path in weight_files(folder)],
+            model_type="QWEN2" if self._shape.family == "qwen2" else "LLAMA3",
+            output_dir=output_dir,
+        )
+        self._config["tie_word_embeddings"] = self._shape.tied
+        self._config["num_key_value_heads"] = self._shape.kv_heads
+
+    def load_checkpoint(self) -> Any:
+        state = super().load_checkpoint()
+        if self._shape.tied:  # some checkpoints hold the embeddings a second time
+            state[training.MODEL_KEY].pop("output.weight", None)
+            self._weight_map.pop("lm_head.weight", None)
+        return state
+
+    def save_checkpoint(
+        self, state: Any, epoch: int, intermediate_checkpoint: bool, adapter_only: bool = False
+    ) -> None:
+        """Nothing reads an earlier epoch, and each would take three times the model's size."""
+        if not intermediate_checkpoint:
+            super().save_checkpoint(state, epoch, adapter_only=adapter_only)
+            (self._output_dir / f"epoch_{epoch}").rename(self._output_dir / TORCHTUNES_FOLDER)

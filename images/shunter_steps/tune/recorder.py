@@ -1,0 +1,78 @@
+"""A recipe's metric logger. The first process makes it before any weight is read."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import tqdm
+from omegaconf import OmegaConf
+
+from shunter.api.layout import Engine
+from shunter.api.shape import Shape
+from shunter.api.tune_settings import tune_settings
+from shunter_steps.fit import check_device, memory_figures, workload_of
+from shunter_steps.metrics import MetricsLog
+from shunter_steps.step import StepError, failing_clearly, start_step
+from shunter_steps.token_store import TokenStore
+from shunter_steps.train.world import real_layout, settle_on_the_cpu
+from shunter_steps.trained_weights import clear_trained, describe_run, finish_trained
+from shunter_steps.tune.batches import steps_per_epoch
+from shunter_steps.workspace import Workspace
+
+
+class Recorder:
+    def __init__(self, **_: Any) -> None:
+        self._workspace = Workspace.from_environment()
+        start_step(self._workspace.log_file("rank-0"))
+        # The recipe's own bar would share its line with ours.
+        vars(sys.modules["__main__"])["tqdm"] = partial(tqdm.tqdm, disable=True)
+
+    @failing_clearly()
+    def log_config(self, config: Any) -> None:
+        settings = tune_settings(dict(_flat(OmegaConf.to_container(config))))
+        self._device = torch.device(config.device)
+        if self._device.type == "cpu":
+            settle_on_the_cpu()
+        layout, store = (
+            real_layout(Engine.TORCHTUNE, self._device),
+            TokenStore(self._workspace.prepared),
+        )
+        shape = Shape.of(json.loads((self._workspace.model / "config.json").read_bytes()))
+        self._workload = workload_of(shape, settings, layout, store)
+        check_device(self._workload, self._device)
+
+        clear_trained(self._workspace.trained)
+        self._summary = describe_run(self._workload, config.dtype, store)
+        self._per_epoch = steps_per_epoch(store, settings, layout.processes)
+        self._metrics = MetricsLog(self._workspace, self._per_epoch * config.epochs)
+        self._last = time.perf_counter()
+
+    @failing_clearly()
+    def log_dict(self, payload: Mapping[str, Any], step: int) -> None:
+        figures = {name: float(value) for name, value in payload.items()}
+        if not math.isfinite(figures["loss"]):
+            raise StepError(f"at step {step} the loss is {figures['loss']}; lower optimizer.lr")
+        rate = figures.pop("tokens_per_second_per_gpu") * self._workload.layout.processes
+        seconds, self._last = time.perf_counter() - self._last, time.perf_counter()
+        timing = {"seconds": round(seconds, 4), "tokens_per_second": round(rate, 1)}
+        epoch = (step - 1) // self._per_epoch + 1
+        self._metrics.add({"step": step, **figures, "epoch": epoch, **timing})
+
+    @failing_clearly()
+    def close(self) -> None:
+        memory = memory_figures(self._workload, self._device)
+        finish_trained(self._workspace.trained, self._summary | self._metrics.totals | memory)
+
+
+def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """As on the command line."""
+    for key, value in section.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif f"{prefix}{key}" != "dataset.source":
+            yield f"{prefix}{key}", str(value)

@@ -1,0 +1,124 @@
+"""Whether a run fits its device, and what would."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from shunter.api.errors import InvalidInput, suggestion
+from shunter.api.memory import GIB, Workload
+from shunter.api.quantity import amount
+from shunter.api.tune_settings import TuneSettings
+
+# In GiB, as CUDA reports them.
+DEVICES = {
+    "t4": 15,
+    "l4": 22,
+    "a10g": 22,
+    "a100-40gb": 39,
+    "l40s": 44,
+    "a100": 79,
+    "h100": 79,
+    "h200": 140,
+    "b200": 178,
+}
+_TOLERANCE = 0.2  # how far the estimate may be above the truth
+_MOST_GPUS = 512
+_SHORTEST = 256
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    memory: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    impossible: bool
+    message: str
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB"
+
+
+def named_device(text: str, field: str) -> Device:
+    name = text.strip().lower().removesuffix("-80gb")
+    if name in DEVICES:
+        return Device(name, DEVICES[name] * GIB)
+    try:
+        if (memory := float(amount(text.strip().removesuffix("B")))) >= GIB:
+            return Device("the GPU", memory)
+    except ValueError:
+        pass
+    fix = suggestion(name, [*DEVICES, "cpu"])
+    raise InvalidInput(field, f'"{text[:40]}" is no known device or size such as 48Gi; {fix}')
+
+
+def misfit(workload: Workload, device: Device) -> Verdict | None:
+    """Impossible only if the run would fail even where the estimate is too high."""
+    if workload.device <= device.memory:
+        return None
+    certain = workload.device if workload.batch else workload.floor
+    impossible = certain * (1 - _TOLERANCE) > device.memory
+    need = (
+        f"needs {gib(workload.device)} in each process, and {device.name} has {gib(device.memory)}"
+    )
+    lead = "the run cannot fit" if impossible else "the run may not fit"
+    ways = "; or ".join(_remedies(workload, device)) or "a smaller model"
+    return Verdict(impossible, f"{lead}: it {need}. What would fit: {ways}")
+
+
+def _remedies(workload: Workload, device: Device) -> Iterator[str]:
+    def fits(candidate: Workload) -> bool:
+        return candidate.device <= device.memory
+
+    # Each change comes on top of the earlier ones. The first two leave the result as it is.
+    changed, words = workload, []
+    for word, fields in _changes(workload):
+        changed = replace(changed, settings=changed.settings.model_copy(update=fields))
+        words.append(word)
+        if fits(changed):
+            yield " ".join(words)
+            break
+    if shorter := _shorter_length(workload, fits):
+        yield f"tokenizer.max_seq_len={shorter}"
+    if workload.layout.on_gpus:
+        if count := _more_gpus(workload, fits):
+            yield f"{count} GPUs in all"
+        if larger := next(
+            (n for n, size in DEVICES.items() if workload.device <= size * GIB), None
+        ):
+            yield f"the device {larger}"
+
+
+def _changes(workload: Workload) -> Iterator[tuple[str, dict[str, object]]]:
+    settings = workload.settings
+    if not settings.enable_activation_checkpointing:
+        yield "enable_activation_checkpointing=true", {"enable_activation_checkpointing": True}
+    if settings.batch_size > 1:
+        yield "batch_size=1", {"batch_size": 1}
+    if not settings.uses_lora:
+        # The LoRA recipes use plain AdamW, on the device.
+        plain = {"fsdp_cpu_offload": False} if isinstance(settings, TuneSettings) else {}
+        yield "model.lora_rank=8", {"lora_rank": 8, **plain}
+    if not settings.quantize_base:
+        yield "model.quantize_base=true", {"quantize_base": True}
+
+
+def _shorter_length(workload: Workload, fits: Callable[[Workload], bool]) -> int | None:
+    length = 1 << (workload.length - 1).bit_length()
+    while (length := length // 2) >= _SHORTEST:
+        settings = workload.settings.model_copy(update={"max_seq_len": length})
+        if fits(replace(workload, settings=settings)):
+            return length
+    return None
+
+
+def _more_gpus(workload: Workload, fits: Callable[[Workload], bool]) -> int | None:
+    count = 1 << workload.layout.processes.bit_length()
+    while count <= _MOST_GPUS:
+        layout = workload.layout.model_copy(update={"nodes": count, "processes_per_node": 1})
+        if fits(replace(workload, layout=layout)):
+            return count
+        count *= 2
+    return None

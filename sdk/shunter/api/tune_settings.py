@@ -1,0 +1,35 @@
+"""The part of a torchtune config that Shunter reads: to check it, and to size the run."""
+
+from collections.abc import Iterable, Mapping
+
+from pydantic import Field
+
+from shunter.api.layout import Engine
+from shunter.api.settings import Positive, Settings, parse_settings, split_entries, validated
+
+CHUNKED_LOSS = "torchtune.modules.loss.CEWithChunkedOutputLoss"
+NULL = ("null", "None")
+
+
+class TuneSettings(Settings):
+    gradient_accumulation_steps: Positive = 1
+    max_steps_per_epoch: Positive | None = None
+    loss_class: str = Field(CHUNKED_LOSS, alias="loss._component_")
+    optimizer_class: str = Field("torch.optim.AdamW", alias="optimizer._component_")
+    fused: bool = Field(False, alias="optimizer.fused")
+    optimizer_in_bwd: bool = False
+    enable_activation_offloading: bool = False
+    fsdp_cpu_offload: bool = False
+    compile: bool = False
+    packed: bool = Field(False, alias="dataset.packed")
+
+
+def tune_settings(values: Mapping[str, str], field: str = "trainer.args") -> TuneSettings:
+    """Keys that only torchtune reads are passed over."""
+    return validated(TuneSettings, {k: v for k, v in values.items() if v not in NULL}, field)
+
+
+def settings_of(engine: Engine, entries: Iterable[str]) -> Settings:
+    if engine is Engine.TORCHTUNE:
+        return tune_settings(split_entries(entries, "trainer.args"))
+    return parse_settings(entries)

@@ -1,0 +1,83 @@
+"""A pod that the client runs itself, to reach what is on a claim."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+
+from shunter.api import holdings
+from shunter.api.model import Manifest
+from shunter.api.names import JOBSET_PREFIX, TRAINJOB_LABEL
+from shunter.backends.base import BackendError
+from shunter.backends.kubernetes.connection import Connection
+from shunter.backends.kubernetes.pod_logs import pod_log
+from shunter.planning.initializer_claim import CLAIM_TOP
+
+_START_SECONDS = 300
+
+
+def run_errand(
+    api: Connection, pods_path: str, template: Manifest, container: str
+) -> Iterator[str]:
+    """Yields the pod's log. It has none of a job's labels, so the operator never sees it."""
+    metadata = template.get("metadata", {})
+    own = {
+        field: {
+            key: value
+            for key, value in metadata.get(field, {}).items()
+            if key != TRAINJOB_LABEL and not key.startswith(JOBSET_PREFIX)
+        }
+        for field in ("labels", "annotations")
+    }
+    body = {
+        "metadata": {"generateName": "shunter-errand-", **own},
+        "spec": template["spec"] | {"restartPolicy": "Never"},
+    }
+    path = f"{pods_path}/{api.request('POST', pods_path, body)['metadata']['name']}"
+    try:
+        _wait_for_start(api, path)
+        yield from pod_log(api, path, container, follow=True)
+        if api.request("GET", path)["status"]["phase"] != "Succeeded":
+            raise BackendError(f"{container} failed")
+    finally:
+        with contextlib.suppress(BackendError):
+            api.request("DELETE", path)
+
+
+def holdings_pod(initializer: Manifest, claim: str, remove: Sequence[str]) -> Manifest:
+    """With the image and the rights of a runtime's initializer, which made the files."""
+    kept = (
+        "securityContext",
+        "imagePullSecrets",
+        "serviceAccountName",
+        "nodeSelector",
+        "tolerations",
+    )
+    main = initializer["containers"][0]
+    container = {
+        key: main[key] for key in ("image", "securityContext", "resources") if key in main
+    } | {
+        "name": "cache",
+        "command": [
+            "python",
+            "-m",
+            holdings.__name__,
+            CLAIM_TOP,
+            *(n.replace("$", "$$") for n in remove),
+        ],
+        "volumeMounts": [{"name": "claim", "mountPath": CLAIM_TOP}],
+    }
+    volumes = [{"name": "claim", "persistentVolumeClaim": {"claimName": claim}}]
+    spec = {key: initializer[key] for key in kept if key in initializer}
+    return {"spec": spec | {"containers": [container], "volumes": volumes}}
+
+
+def _wait_for_start(api: Connection, path: str) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while (status := api.request("GET", path)["status"])["phase"] == "Pending":
+        if time.monotonic() > deadline:
+            waits = (c["state"].get("waiting", {}) for c in status.get("containerStatuses", []))
+            causes = (cause.get("message") for cause in [*waits, *status.get("conditions", [])])
+            raise BackendError(
+                f"the pod did not start: {next(filter(None, causes), 'it is pending')}"
+            )
+        time.sleep(0.5)

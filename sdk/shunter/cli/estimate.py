@@ -1,0 +1,120 @@
+"""The part of `shunter plan` that says whether a job will fit."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shunter.api.addresses import FileAddress, HubAddress, parse_address
+from shunter.api.catalogue import known_shape
+from shunter.api.errors import InvalidInput
+from shunter.api.fit import DEVICES, Device, Verdict, gib, misfit, named_device
+from shunter.api.layout import Engine
+from shunter.api.memory import GIB, Workload
+from shunter.api.names import Role
+from shunter.api.quantity import amount
+from shunter.api.shape import Shape
+from shunter.api.tune_settings import settings_of
+from shunter.cli.output import print_table, say
+from shunter.planning.draft import env_value
+from shunter.planning.initializers import STORAGE_URI
+from shunter.planning.plan import Plan
+
+_MAX_CONFIG_BYTES = 2**20
+_NO_SHAPE = "the model's sizes are not known offline; pass --model-config with its config.json"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    workload: Workload
+    device: Device | None
+    storage: float | None
+
+    @property
+    def verdict(self) -> Verdict | None:
+        return misfit(self.workload, self.device) if self.device else None
+
+
+def estimate(plan: Plan, device: str | None, config: Path | None) -> Estimate | None:
+    """None if the job's trainer, or its model, is not one that Shunter knows."""
+    if not plan.training or plan.training.layout.engine is Engine.OTHER:
+        if device:
+            raise InvalidInput("--device", "the job runs code whose needs Shunter cannot know")
+        return None
+    if not (shape := _read_shape(config) if config else _shape_of(plan)):
+        if device:
+            raise InvalidInput("--device", _NO_SHAPE)
+        return None
+    layout = plan.training.layout
+    entries = [entry for entry in plan.training.settings if "$(" not in entry]
+    workload = Workload(shape, settings_of(layout.engine, entries), layout)
+    sizes = (claim["spec"]["resources"]["requests"]["storage"] for claim in plan.claims[:1])
+    storage = float(amount(next(sizes))) if plan.claim and plan.claim.created else None
+
+    if device and device.strip().lower() != "cpu":
+        # A job that asks for no GPU is taken to get one on each node.
+        processes = layout.processes_per_node if layout.on_gpus else 1
+        layout = layout.model_copy(update={"on_gpus": True, "processes_per_node": processes})
+        return Estimate(replace(workload, layout=layout), named_device(device, "--device"), storage)
+    if layout.on_gpus and not device:
+        return Estimate(workload, None, storage)
+    share = layout.memory and Device(
+        "its share of the limit", layout.memory / layout.processes_per_node
+    )
+    layout = layout.model_copy(update={"on_gpus": False})
+    return Estimate(replace(workload, layout=layout), share or None, storage)
+
+
+def print_estimate(plan: Plan, found: Estimate | None) -> None:
+    if not found:
+        if plan.training and plan.training.layout.engine is not Engine.OTHER:
+            say(f"\nNo estimate: {_NO_SHAPE}")
+        return
+    workload, layout = found.workload, found.workload.layout
+    say(
+        f"\nEstimate for {workload.shape.parameters / 1e9:.3g}B parameters, "
+        f"{workload.settings.method}, {layout.processes} process(es), "
+        f"if every example has {workload.length:,} tokens"
+    )
+    rows = [
+        ("Device memory", workload.device, "in each process", found.device and found.device.memory),
+        ("Host memory", workload.host, "on each node", layout.memory),
+        ("Disk", workload.disk, "and the data", found.storage),
+    ]
+    print_table(
+        (f"{name}:", gib(need), scope, f"of {gib(have)}" if have else "")
+        for name, need, scope, have in rows
+    )
+    if not found.device and layout.on_gpus:
+        large_enough = [name for name, size in DEVICES.items() if workload.device <= size * GIB]
+        say(f"It fits {', '.join(large_enough) or 'no GPU'}. Choose one with --device")
+    elif found.device:
+        verdict = found.verdict
+        say(f"Warning: {verdict.message}" if verdict else f"It fits {found.device.name}")
+    if layout.on_gpus and layout.memory and workload.host > layout.memory:
+        say("Warning: the host memory may not suffice; raise it in resourcesPerNode")
+    if found.storage and workload.disk > found.storage:
+        say("Warning: the claim is too small; raise the annotation shunter/storage-size")
+
+
+def _shape_of(plan: Plan) -> Shape | None:
+    step = plan.step(Role.MODEL)
+    text = env_value(step.main, STORAGE_URI) if step else None
+    match parse_address(text, "spec.initializer.model.storageUri") if text else None:
+        case HubAddress(repository, _, ""):
+            return known_shape(repository)
+        case FileAddress(folder) if (folder / "config.json").is_file():
+            return _read_shape(folder)
+    return None
+
+
+def _read_shape(path: Path) -> Shape:
+    path = path / "config.json" if path.is_dir() else path
+    try:
+        with path.open("rb") as file:
+            return Shape.of(json.loads(file.read(_MAX_CONFIG_BYTES)))
+    except InvalidInput:
+        raise
+    except (OSError, ValueError, RecursionError) as error:
+        raise InvalidInput(
+            str(path), f"cannot be read as a model's config.json ({error})"
+        ) from None

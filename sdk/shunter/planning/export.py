@@ -1,0 +1,42 @@
+"""Tells `prepare` and `exporter` where the results go, and with whose credentials."""
+
+from collections.abc import Sequence
+
+from shunter.api.addresses import FileAddress, HubAddress, parse_address
+from shunter.api.annotations import EXPORT_TO, Annotations
+from shunter.api.errors import InvalidInput
+from shunter.api.model import Manifest
+from shunter.api.names import EXPORT_VARIABLE, JOB_VARIABLE, Role
+from shunter.api.trainjob import TrainJob
+from shunter.planning.companions import COMPANIONS
+from shunter.planning.draft import StepDraft, set_env, step_with_role
+
+_FIELD = f"metadata.annotations.{EXPORT_TO}"
+_DEFAULT_TOKEN = {
+    "name": "SHUNTER_DEFAULT_HF_TOKEN",
+    "valueFrom": {"secretKeyRef": {"name": "hf-token", "key": "token", "optional": True}},
+}
+
+
+def configure_export(job: TrainJob, annotations: Annotations, steps: Sequence[StepDraft]) -> None:
+    if not annotations.export_to:
+        return
+    if not step_with_role(steps, Role.EXPORTER):
+        problem = f'runtime "{job.spec.runtime_ref.name}" has no exporter step'
+        raise InvalidInput(_FIELD, f"{problem}; remove this, or use a runtime such as finetune")
+    address = parse_address(annotations.export_to, _FIELD)
+    if isinstance(address, FileAddress) and not address.path.is_absolute():
+        problem = "a relative file:// address works only with --local"
+        raise InvalidInput(_FIELD, f"{problem}; on a cluster use the path of a mounted volume")
+    if isinstance(address, HubAddress) and "/" not in address.repository:
+        raise InvalidInput(_FIELD, "must name the owner too, as in hf://owner/name")
+    variables: list[Manifest] = [
+        {"name": EXPORT_VARIABLE, "value": annotations.export_to.replace("$", "$$")},
+        {"name": JOB_VARIABLE, "value": f"{job.metadata.namespace}/{job.name}"},
+        *([_DEFAULT_TOKEN] if isinstance(address, HubAddress) else []),
+    ]
+    for step in (step for step in steps if step.role in COMPANIONS):
+        set_env(step.main, variables)
+        if annotations.credentials:
+            source = {"secretRef": {"name": annotations.credentials}}
+            step.main.setdefault("envFrom", []).append(source)

@@ -1,0 +1,76 @@
+import re
+from dataclasses import replace
+
+import pytest
+
+from shunter.api.catalogue import known_shape, shipped_names
+from shunter.api.fit import misfit, named_device
+from shunter.api.layout import Engine, Layout
+from shunter.api.memory import GIB, Batch, Workload
+from shunter.api.settings import parse_settings
+from shunter.api.tune_settings import settings_of
+from shunter.cli.estimate import estimate
+from tests.support.builders import planned, train_job
+
+PACKED = "batch_size=2 tokenizer.max_seq_len=4096 dataset.packed=True optimizer.fused=True"
+CHECKPOINTED = "compile=True enable_activation_checkpointing=True"
+PLAIN_LOSS = "loss._component_=torch.nn.CrossEntropyLoss"
+ONE_GPU = Layout(on_gpus=True)
+
+
+# From the table of optimizations in torchtune's README: Llama 3.2 3B on one A100.
+@pytest.mark.parametrize(
+    ("entries", "published"),
+    [
+        (PLAIN_LOSS, 60.0),
+        (f"compile=True {PLAIN_LOSS}", 51.0),
+        ("compile=True", 42.9),
+        (CHECKPOINTED, 24.9),
+        (f"{CHECKPOINTED} optimizer_in_bwd=True", 23.1),
+    ],
+)
+def test_torchtunes_published_peaks(entries, published):
+    settings = settings_of(Engine.TORCHTUNE, f"{PACKED} {entries}".split())
+    workload = Workload(known_shape("meta-llama/Llama-3.2-3B"), settings, ONE_GPU)
+    print(f"{workload.device / GIB:.1f} GiB against {published}")
+    assert workload.device / GIB == pytest.approx(published, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("repository", "published"),
+    [
+        ("meta-llama/Meta-Llama-3.1-8B-Instruct", 8_030_261_248),
+        ("meta-llama/Llama-3.3-70B-Instruct", 70_553_706_496),
+        ("Qwen/Qwen3-0.6B-Base", 596_049_920),
+        ("Qwen/Qwen3-32B", 32_762_123_264),
+    ],
+)
+def test_parameter_counts(repository, published):
+    assert known_shape(repository).parameters == pytest.approx(published, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_names() if name != "torch-distributed"])
+def test_a_runtimes_defaults_fit_its_resources(name):
+    plan = planned(train_job(runtime=name))
+    found = estimate(plan, "h100" if plan.training.layout.on_gpus else "cpu", None)
+    assert found.verdict is None
+    assert found.workload.host < found.workload.layout.memory
+    assert found.workload.disk + 5 * GIB < found.storage
+
+
+def test_only_what_cannot_fit_is_refused_and_each_remedy_fits():
+    shape, l4 = known_shape("Qwen/Qwen3-8B"), named_device("L4", "")
+    full = Workload(shape, parse_settings([]), ONE_GPU)
+    verdict = misfit(full, l4)
+    settings = verdict.message.partition("What would fit: ")[2].partition("; or ")[0]
+    assert verdict.impossible
+    assert misfit(replace(full, settings=parse_settings(settings.split())), l4) is None
+    advice = misfit(full, h100 := named_device("h100", "")).message
+    layout = Layout(on_gpus=True, nodes=int(re.search(r"(\d+) GPUs in all", advice)[1]))
+    assert misfit(replace(full, layout=layout), h100) is None
+
+    # Whether this fits depends on the data.
+    lora = replace(full, settings=parse_settings(["model.lora_rank=8"]))
+    assert not misfit(lora, l4).impossible
+    assert misfit(replace(lora, batch=Batch(8192, 8192, 2048)), l4).impossible
+    assert misfit(replace(lora, batch=Batch(256, 128, 128)), l4) is None

@@ -1,0 +1,117 @@
+import logging
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from shunter.api.cache import locked
+from shunter.api.holdings import holdings, remove
+from shunter.api.settings import parse_settings
+from shunter_steps.prepare.__main__ import prepare
+from shunter_steps.token_store import TokenStore
+from shunter_steps.workspace import Workspace
+from tests.support.commands import free_ports, run
+from tests.support.tiny import CHATML, ROWS, save_rows, save_tokenizer
+from tests.support.web import Hub, serving
+
+
+@pytest.fixture
+def fetch(tmp_path):
+    def fetch(job, address="hf://org/name", **env):
+        base = {
+            "STORAGE_URI": address,
+            "SHUNTER_WORKSPACE": tmp_path / job,
+            "SHUNTER_CACHE": tmp_path / "cache",
+        }
+        base |= {
+            "DOWNLOAD_RETRIES": 0,
+            "HF_TOKEN": "",
+            "HF_HOME": tmp_path / "hf",
+            "HF_HUB_DISABLE_XET": 1,
+        }
+        done = run(sys.executable, "-m", "shunter_steps.initialize", "dataset", env=base | env)
+        done.path = tmp_path / job / "dataset/a.json"
+        return done
+
+    return fetch
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    hub = Hub({"main": {"a.json": b"one"}, "same": {"a.json": b"one"}})
+    with serving(hub.handler()) as endpoint:
+        monkeypatch.setenv("HF_ENDPOINT", endpoint)
+        yield hub
+
+
+def test_jobs_side_by_side_fetch_once_and_share_the_bytes(fetch, hub):
+    with ThreadPoolExecutor() as pool:
+        jobs = list(
+            pool.map(fetch, "abc", ["hf://org/name", "hf://org/name", "hf://org/name@same"])
+        )
+    assert [job.path.read_bytes() for job in jobs] == [b"one"] * 3
+    assert (hub.fetched, len({job.path.stat().st_ino for job in jobs})) == (["a.json"], 1)
+
+
+def test_new_content_is_fetched_and_an_outage_gets_the_last(fetch, hub):
+    first = fetch("a")
+    hub.revisions["main"] = {"a.json": b"two"}
+    assert (fetch("b").path.read_bytes(), first.path.read_bytes()) == (b"two", b"one")
+    nowhere = {"HF_ENDPOINT": f"http://127.0.0.1:{free_ports(1)[0]}"}
+    for job, env in (("c", nowhere), ("d", {"HF_HUB_OFFLINE": 1})):
+        done = fetch(job, **env)
+        assert (done.path.read_bytes(), "may be out of date" in done.stdout) == (b"two", True)
+    assert "cannot reach" in fetch("e", "hf://org/name@same", **nowhere).stdout
+
+
+def test_a_file_that_a_job_has_changed_is_not_handed_on(fetch, hub):
+    (path := fetch("a").path).chmod(0o644)
+    path.write_bytes(b"spoilt")
+    assert fetch("b").path.read_bytes() == b"one"
+
+
+def test_s3_objects_are_cached_by_their_content(fetch, s3):
+    for job, content, cached in (("a", b"one", False), ("b", b"one", True), ("c", b"two", False)):
+        done = fetch(job, s3.put("cached/a.json", content), **s3.env)
+        assert (done.path.read_bytes(), "from the cache" in done.stdout) == (content, cached)
+
+
+def test_pruning_spares_jobs_files_and_an_entry_in_use(fetch, hub, tmp_path):
+    job = fetch("a")
+    (entry,) = holdings(tmp_path)
+    with locked(tmp_path / "cache", entry.name.rpartition("/")[2]):
+        assert remove(tmp_path, [entry.name]) == []
+    assert remove(tmp_path, [entry.name, "a", ".."]) == [entry]
+    assert (holdings(tmp_path), job.path.read_bytes()) == ([], b"one")
+
+
+def test_tokens_are_cached_by_all_that_decides_them(workspace, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("SHUNTER_CACHE", str(tmp_path / "cache"))
+    caplog.set_level(logging.INFO)
+
+    def is_cached(*entries, place=workspace):
+        caplog.clear()
+        prepare(place, parse_settings(entries))
+        return "from the cache" in caplog.text
+
+    save_rows(workspace.dataset / "a.jsonl")
+    assert not is_cached()
+    other = Workspace(tmp_path / "other")
+    for name in ("dataset", "model"):
+        shutil.copytree(workspace.root / name, other.root / name)
+    assert is_cached("epochs=3", "model.lora_rank=2", "dataset.held_out=2", place=other)
+    record = TokenStore(other.prepared).record
+
+    for entry in (
+        "tokenizer.max_seq_len=64",
+        "dataset.train_on_input=true",
+        "dataset.split=train[:2]",
+    ):
+        assert not is_cached(entry)
+    assert is_cached()
+    assert TokenStore(workspace.prepared).record == record
+    save_rows(workspace.dataset / "a.jsonl", ROWS[::-1])
+    assert not is_cached()
+    save_tokenizer(workspace.model, CHATML + " ")
+    assert not is_cached()

@@ -1,0 +1,238 @@
+"""torchtune's real recipes, with the commands that `plan` builds."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torchtune
+from peft import PeftModel
+from torchao.dtypes.nf4tensor import to_nf4
+from torchtune._cli.tune import TuneCLIParser
+from torchtune._recipe_registry import get_all_recipes
+from torchtune.config._parse import TuneRecipeArgumentParser
+from torchtune.config._utils import _get_component_from_path, _merge_yaml_and_cli_args
+from torchtune.models.convert_weights import hf_to_tune, tune_to_hf
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from shunter.api.catalogue import shipped_names
+from shunter.api.layout import Engine
+from shunter.api.tune_settings import settings_of, tune_settings
+from shunter.planning.tune_configs import CONFIGS
+from shunter_steps.export.results import write_results
+from shunter_steps.prepare.__main__ import prepare
+from shunter_steps.step import StepError
+from shunter_steps.tune import model as tune_model
+from shunter_steps.tune import recorder
+from shunter_steps.workspace import Workspace
+from tests.support.builders import container_of, env_of, planned, train_job
+from tests.support.commands import BIN, free_ports, read_metrics, run
+from tests.support.tiny import ROWS, plain_loss, save_model, save_rows, with_random_biases
+
+RECIPES = Path(torchtune.__file__).parent.parent / "recipes"
+LORA = ["model.lora_attn_modules=[q_proj,k_proj,v_proj,output_proj]", "model.lora_rank=4"]
+METHODS = {
+    "full": [],
+    "lora": LORA,
+    "dora": [*LORA, "model.use_dora=True"],
+    "qlora": [*LORA, "model.quantize_base=True"],
+    "qdora": [*LORA, "model.quantize_base=True", "model.use_dora=True"],
+}
+QUICK = [
+    "global_batch_size=4",
+    "epochs=2",
+    "shuffle=False",
+    "seed=0",
+    "lr_scheduler.num_warmup_steps=0",
+]
+# NF4 needs 16,384 weights in each matrix, for each process.
+WIDE = {"hidden_size": 256, "intermediate_size": 128, "head_dim": 64, "initializer_range": 0.05}
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0}
+LLAMA3_ROPE |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+MODELS = {
+    "tied": ("llama", {"rope_parameters": LLAMA3_ROPE, "max_position_embeddings": 16384}),
+    "untied": ("llama", {"tie_word_embeddings": False}),
+    "qwen2": ("qwen2", {}),
+}
+
+
+def plan_of(name, args, gpus=0, nodes=1, processes=None):
+    trainer = {"args": args, "numNodes": nodes, "numProcPerNode": processes}
+    trainer["resourcesPerNode"] = {"limits": {"nvidia.com/gpu": gpus}}
+    return planned(train_job(runtime=name, trainer=trainer))
+
+
+def words_of(plan):
+    node = container_of(plan, "node")
+    return [*node["command"], *node.get("args", [])]
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_names() if name.startswith("torchtune")])
+def test_every_command_resolves_in_the_installed_torchtune(name):
+    recipes = {recipe.name: recipe for recipe in get_all_recipes()}
+    configs = {c.name: (r, c) for r in recipes.values() for c in r.configs if c.name in CONFIGS}
+    for method, args in METHODS.items():
+        for gpus, nodes in ((1, 1), (2, 1), (8, 2)):
+            plan = plan_of(name, args, gpus, nodes)
+            words = words_of(plan)
+            recipe, _, config_name, *overrides = words[words.index("--config") - 1 :]
+            home, config = configs[config_name]
+            assert recipes[recipe].supports_distributed == (gpus > 1) == ("--rdzv" in words[2])
+            assert recipe[:4] == home.name[:4] == ("full" if method == "full" else "lora")
+            arguments = ["--config", str(RECIPES / "configs" / config.file_path), *overrides]
+            merged = _merge_yaml_and_cli_args(
+                *TuneRecipeArgumentParser().parse_known_args(arguments)
+            )
+            flat = dict(recorder._flat(recorder.OmegaConf.to_container(merged, resolve=True)))
+            paths = [value for value in flat.values() if value.startswith("/")]
+            assert [path for path in paths if not path.startswith("/workspace/")] == []
+            assert merged.dataset.source == "/workspace/prepared"
+            for key in (key for key in flat if key.endswith("_component_")):
+                assert callable(_get_component_from_path(flat[key]))
+
+            # What `prepare` and the estimate go by is what the recipe will get.
+            real, told = tune_settings(flat), settings_of(Engine.TORCHTUNE, plan.training.settings)
+            keys = {"batch_size", "gradient_accumulation_steps", "enable_activation_checkpointing"}
+            keys |= {"optimizer_class", "fused", "optimizer_in_bwd", "fsdp_cpu_offload", "compile"}
+            keys |= {"packed", "max_seq_len", "lora_rank", "warmup_steps", "loss_class"}
+            assert told.model_dump(include=keys) == real.model_dump(include=keys), config_name
+            assert told.method == real.method == method
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {
+        name: with_random_biases(
+            save_model(tmp_path_factory.mktemp(name), family, **WIDE | changes)
+        )
+        for name, (family, changes) in MODELS.items()
+    }
+
+
+def furnished(folder, model, args, processes=1):
+    """A prepared workspace, the trainer's command for it, and the plan."""
+    workspace = Workspace(folder)
+    shutil.copytree(model, workspace.model, dirs_exist_ok=True)
+    save_rows(workspace.dataset / "rows.jsonl")
+    plan = plan_of("torchtune-llama3.2-1b", args, processes=processes)
+    prepare(workspace, settings_of(Engine.TORCHTUNE, plan.training.settings), plan.training.layout)
+    return workspace, [word.replace("/workspace", str(folder)) for word in words_of(plan)], plan
+
+
+@pytest.fixture
+def train_here(monkeypatch):
+    """Runs `tune` in this process, and returns the model as the recipe left it."""
+
+    def train(workspace, command):
+        built, build = [], tune_model.from_download
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                tune_model, "from_download", lambda **k: built.append(build(**k)) or built[0]
+            )
+            patch.setattr(recorder, "start_step", lambda _: None)
+            patch.setattr(sys, "argv", command)
+            patch.setenv("SHUNTER_WORKSPACE", str(workspace.root))
+            parser = TuneCLIParser()
+            with pytest.raises(SystemExit) as ending:
+                parser.run(parser.parse_args())
+        assert not ending.value.code
+        write_results(workspace)
+        built[0].set_num_output_chunks(0)
+        return built[0].eval()
+
+    return train
+
+
+def base_as_trained(folder, method):
+    """For QLoRA, with the weights that torchtune's NF4 makes of it."""
+    base = AutoModelForCausalLM.from_pretrained(folder)
+    if method[0] == "q":
+        heads = {"num_heads": 4, "num_kv_heads": 2, "dim": 256}
+        is_llama = base.config.model_type == "llama"
+        state = {name: t for name, t in base.state_dict().items() if name.endswith("_proj.weight")}
+        state = hf_to_tune(state, **heads) if is_llama else state
+        state = {name: to_nf4(tensor).to(torch.float32) for name, tensor in state.items()}
+        base.load_state_dict(tune_to_hf(state, **heads) if is_llama else state, strict=False)
+    return base
+
+
+def exported_logits(workspace, method, tokens):
+    merged, faults = AutoModelForCausalLM.from_pretrained(
+        workspace.output / "model", output_loading_info=True
+    )
+    assert not any(faults.values())
+    base = base_as_trained(workspace.model, method)
+    assert (base(tokens).logits - merged(tokens).logits).abs().max() > 0.1
+    adapted = (
+        [] if method == "full" else [PeftModel.from_pretrained(base, workspace.output / "adapter")]
+    )
+    return [model(tokens).logits for model in (merged, *adapted)]
+
+
+def first_loss(workspace, method):
+    tokenizer = AutoTokenizer.from_pretrained(workspace.model)
+    loss = plain_loss(base_as_trained(workspace.model, method), tokenizer, ROWS[:4])
+    return pytest.approx(loss.item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("name", MODELS)
+def test_the_export_gives_the_trained_models_logits(tmp_path, models, train_here, name, method):
+    workspace, command, _ = furnished(
+        tmp_path, models[name], [*METHODS[method], *QUICK, "optimizer.lr=3e-3"]
+    )
+    trained, tokens = train_here(workspace, command), torch.arange(40, 80)[None]
+    with torch.no_grad():
+        for logits in exported_logits(workspace, method, tokens):
+            torch.testing.assert_close(logits, trained(tokens), atol=1e-4, rtol=0)
+    assert read_metrics(workspace.output)[0] == first_loss(workspace, method)
+    assert read_metrics(workspace.output, "epoch") == [1, 1, 2, 2]
+    summary = json.loads(workspace.summary.read_text())
+    assert (summary["method"], summary["examples"], summary["steps"]) == (method, len(ROWS), 4)
+
+
+def test_packed_examples_have_the_same_loss(tmp_path, models, train_here):
+    args = [
+        "dataset.packed=True",
+        "tokenizer.max_seq_len=256",
+        "global_batch_size=1",
+        "shuffle=False",
+    ]
+    workspace, command, _ = furnished(tmp_path, models["tied"], args)
+    train_here(workspace, command)
+    assert read_metrics(workspace.output)[0] == first_loss(workspace, "full")
+
+
+@pytest.mark.parametrize(
+    ("name", "method"), [("untied", "full"), ("qwen2", "dora"), ("tied", "qlora")]
+)
+def test_the_distributed_recipes_on_two_processes(tmp_path, models, train_here, name, method):
+    args = [*METHODS[method], *QUICK, "optimizer.lr=3e-3", "optimizer.weight_decay=0"]
+    workspace, command, plan = furnished(tmp_path / "two", models[name], args, processes=2)
+    command[2] = f"--rdzv_endpoint=127.0.0.1:{free_ports(1)[0]}"
+    env = {"PET_NPROC_PER_NODE": 2, "SHUNTER_WORKSPACE": workspace.root, "OMP_NUM_THREADS": 1}
+    env["PYTHON_EXEC"] = BIN / env_of(plan, "node")["PYTHON_EXEC"]
+    run(BIN / "tune", *command[1:], env=env, check=True)
+    write_results(workspace)
+    assert read_metrics(workspace.output)[0] == first_loss(workspace, method)
+    with torch.no_grad():
+        tokens = torch.arange(40, 80)[None]
+        merged, *others = exported_logits(workspace, method, tokens)
+    if method == "full":
+        others = [train_here(*furnished(tmp_path / "one", models[name], args)[:2])(tokens)]
+    torch.testing.assert_close(merged, others[0], atol=1e-2 if method == "full" else 1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "args", "expected"),
+    [
+        ("llama", ["batch_size=12"], "torchtune would take no step: one needs 12 sequences"),
+        ("llama", METHODS["qlora"], "model.quantize_base: .* q_proj is 32 x 32"),
+        ("qwen3", [], "do not support qwen3 models; use a finetune runtime"),
+    ],
+)
+def test_what_torchtune_cannot_do_fails_in_prepare(tmp_path, family, args, expected):
+    with pytest.raises(StepError, match=expected):
+        furnished(tmp_path / "job", save_model(tmp_path / "model", family), args)
