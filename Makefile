@@ -5,8 +5,8 @@ TORCH_CPU_INDEX ?=
 REGISTRY ?= localhost
 OVERLAY ?= default
 BUILDER ?= docker
-# For `make acceptance`: the Self-Instruct seed tasks, in Alpaca format.
-export SEED_TASKS ?= ../shared/data/self_instruct_seed.alpaca.json
+# For `make acceptance`: a folder of public data. See docs/development.md.
+export SAMPLE_DATA ?= ../shared/data
 
 VERSION := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' sdk/shunter/api/version.py)
 BIN := .venv/bin

@@ -1,55 +1,30 @@
 import json
-import os
-from pathlib import Path
 from statistics import mean
 
 import pytest
 import torch
-from huggingface_hub import snapshot_download
+from kubeflow import trainer as kubeflow
+from torch.utils.data import DistributedSampler
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shunter.api.settings import parse_settings
 from shunter_steps.train.data_order import DataOrder
-from tests.support.builders import train_job
 from tests.support.cluster_finetune import local_losses, s3_job, s3_secret, upload
-from tests.support.commands import read_metrics, shunter, write_yaml
+from tests.support.commands import read_metrics
+from tests.support.real_model import job_file, run_job
+from tests.support.s3 import KEY_ID, SECRET_KEY
 from tests.support.tiny import assert_adapter_matches_model, plain_loss
 from tests.support.usage import reporting_usage
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(1800)]
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-@pytest.fixture(scope="module")
-def seed_tasks():
-    path = Path(os.environ.get("SEED_TASKS", "")).absolute()
-    if not path.is_file():
-        pytest.skip("set SEED_TASKS to the Self-Instruct seed tasks, in Alpaca format")
-    return path
-
-
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    patterns = ["*.json", "*.txt", "model.safetensors"]
-    return Path(
-        snapshot_download(MODEL, allow_patterns=patterns, local_dir=tmp_path_factory.mktemp("base"))
-    )
 
 
 def test_two_epochs_of_the_seed_tasks(tmp_path, seed_tasks, base):
     args = ["model.lora_rank=8", "optimizer.lr=1e-3", "epochs=2", "batch_size=2"]
-    sources = {
-        "model": {"storageUri": f"hf://{MODEL}"},
-        "dataset": {"storageUri": f"file://{seed_tasks}"},
-    }
-    job = write_yaml(
-        tmp_path, train_job(runtime="finetune", initializer=sources, trainer={"args": args})
-    )
     with reporting_usage("two epochs"):
-        shunter("run", "--local", job, "--output", results := tmp_path / "out", check=True)
+        results, summary, _ = run_job(job_file(tmp_path, seed_tasks, args))
 
     rows, losses = json.loads(seed_tasks.read_text()), read_metrics(results)
-    summary = json.loads((results / "summary.json").read_text())
     first = [rows[index] for index in DataOrder(len(rows), parse_settings(args)).batch(1)]
     tokenizer = AutoTokenizer.from_pretrained(base)
     with torch.no_grad():
@@ -84,3 +59,51 @@ def test_two_nodes_equal_one_local_process(
     largest = max(abs(ours - local) for ours, local in zip(losses, expected, strict=True))
     print(f"\nlargest difference: {largest:.1e}")
     assert (len(losses), losses) == (10, pytest.approx(expected, abs=1e-4))
+
+
+def test_torchtune_through_kubeflows_sdk_and_the_operator(
+    nodes, namespace, cluster, s3, seed_tasks, base
+):
+    sources = upload(s3, base, seed_tasks)
+    access = {
+        "endpoint": cluster.expose(s3.port),
+        "access_key_id": KEY_ID,
+        "secret_access_key": SECRET_KEY,
+    }
+    user = str(namespace.user_kubeconfig())
+    client = kubeflow.TrainerClient(
+        kubeflow.KubernetesBackendConfig(config_file=user, namespace=namespace.name)
+    )
+    config = kubeflow.TorchTuneConfig(
+        dtype=kubeflow.DataType.FP32,
+        batch_size=2,
+        epochs=1,
+        loss=kubeflow.Loss.CEWithChunkedOutputLoss,
+        peft_config=kubeflow.LoraConfig(lora_rank=8, lora_alpha=64),
+        dataset_preprocess_config=kubeflow.TorchTuneInstructDataset(
+            source=kubeflow.DataFormat.JSON, split="train[:16]"
+        ),
+    )
+    name = client.train(
+        runtime=client.get_runtime("torchtune-smollm2-135m"),
+        initializer=kubeflow.Initializer(
+            dataset=kubeflow.S3DatasetInitializer(storage_uri=sources["dataset"], **access),
+            model=kubeflow.S3ModelInitializer(storage_uri=sources["model"], **access),
+        ),
+        trainer=kubeflow.BuiltinTrainer(config=config),
+    )
+    namespace.wait(name, phase="Complete", seconds=900)
+    assert any(line.startswith("[8/8 steps]") for line in client.get_job_logs(name))
+
+    results, rows = (
+        namespace.volume(f"initializer-{name}") / "output",
+        json.loads(seed_tasks.read_text()),
+    )
+    first = [rows[index] for index in list(DistributedSampler(range(16), 1, 0))[:2]]
+    with torch.no_grad():
+        model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+        expected = plain_loss(model, AutoTokenizer.from_pretrained(base), first).item()
+    loss, (gap, change) = read_metrics(results)[0], assert_adapter_matches_model(base, results)
+    print(f"\ntorchtune's step 1: {loss:.7f}, transformers: {expected:.7f}")
+    print(f"logits: adapter to model {gap:.1e}, model to base {change:.2f}")
+    assert loss == pytest.approx(expected, abs=1e-4)

@@ -209,7 +209,8 @@ def test_packed_examples_have_the_same_loss(tmp_path, models, train_here):
     ("name", "method"), [("untied", "full"), ("qwen2", "dora"), ("tied", "qlora")]
 )
 def test_the_distributed_recipes_on_two_processes(tmp_path, models, train_here, name, method):
-    args = [*METHODS[method], *QUICK, "optimizer.lr=3e-3", "optimizer.weight_decay=0"]
+    args = [*METHODS[method], *QUICK, "optimizer.lr=3e-3", "dataset.split=train[:8]"]
+    args += ["optimizer_in_bwd=False"] if method == "full" else []  # it scales the loss otherwise
     workspace, command, plan = furnished(tmp_path / "two", models[name], args, processes=2)
     command[2] = f"--rdzv_endpoint=127.0.0.1:{free_ports(1)[0]}"
     env = {"PET_NPROC_PER_NODE": 2, "SHUNTER_WORKSPACE": workspace.root, "OMP_NUM_THREADS": 1}

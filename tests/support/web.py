@@ -90,7 +90,7 @@ class Hub:
 
 @dataclass
 class WritableHub:
-    """Takes the repository org/new. It asks for every file inline, as the Hub does for small ones."""
+    """Takes the repository org/new. It asks for each file inline, as the Hub does small ones."""
 
     token: str = "may-write"
     private: bool | None = None

@@ -13,7 +13,7 @@ from shunter.api.status import ClaimChoice
 from shunter.api.trainjob import TrainJob
 from shunter.planning.claim_templates import DeclaredClaim, attach_volumes, declared_claims
 from shunter.planning.companions import COMPANIONS, follow_trainer
-from shunter.planning.draft import StepDraft, draft_steps, set_env, step_with_role
+from shunter.planning.draft import StepDraft, draft_steps, env_value, set_env, step_with_role
 from shunter.planning.export import configure_export
 from shunter.planning.initializer_claim import (
     SHARED,
@@ -30,7 +30,7 @@ from shunter.planning.pod_group import form_pod_group, gang
 from shunter.planning.resources import gpu_count, tolerate_accelerator_taints
 from shunter.planning.runtime_checks import check_runtime, refuse_exclusive_placement
 from shunter.planning.torch_policy import add_shared_memory, process_count
-from shunter.planning.trainer import Training, configure_trainer
+from shunter.planning.trainer import TIDY_HEAP, Training, configure_trainer
 
 
 @dataclass(frozen=True)
@@ -154,9 +154,11 @@ def _apply_job(job: TrainJob, runtime: Runtime, steps: Sequence[StepDraft]) -> T
     for step in companions:
         follow_trainer(step, trainer, training.settings)
         apply_patches(step, patches)
-    if training.layout.engine is not Engine.OTHER and (gpus := gpu_count(trainer.main)):
-        # So that the trainer fails, and does not train on the CPU, if CUDA does not start.
-        set_env(trainer.main, [{"name": GPUS_VARIABLE, "value": str(gpus)}])
+    if training.layout.engine is not Engine.OTHER:
+        # With the count, the trainer fails if CUDA does not start, and does not train on the CPU.
+        gpus = gpu_count(trainer.main)
+        for name, value in ({GPUS_VARIABLE: str(gpus)} if gpus else TIDY_HEAP).items():
+            set_env(trainer.main, [{"name": name, "value": env_value(trainer.main, name) or value}])
     if runtime.spec.ml_policy and runtime.spec.ml_policy.torch:
         add_shared_memory(trainer)
     return training

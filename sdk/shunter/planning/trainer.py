@@ -28,6 +28,10 @@ from shunter.planning.tune_command import (
     split_config_word,
 )
 
+# glibc's caches of small blocks keep the holes between freed tensors from joining. On a CPU that
+# costs a third more memory, and buys no speed.
+TIDY_HEAP = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+
 
 @dataclass(frozen=True)
 class Training:

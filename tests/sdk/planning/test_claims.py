@@ -41,7 +41,10 @@ def test_which_claim(declared, annotations, existing, name, folder):
     assert (plan.mounted_claims, bool(plan.claims)) == ({name}, not existing)
     for each in plan.steps:
         mounts = container_of(plan, each.name)["volumeMounts"]
-        assert [m.get("subPath") for m in mounts if m["name"] == "initializer"] == [folder]
+        # Only Shunter's own programs see the top of a shared claim, for the cache.
+        caches = folder and not declared and each.name not in ("node", "exporter")
+        expected = [folder, None] if caches else [folder]
+        assert [m.get("subPath") for m in mounts if m["name"] == "initializer"] == expected
 
 
 def test_a_recorded_choice_stands():

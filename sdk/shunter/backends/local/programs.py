@@ -20,6 +20,7 @@ from shunter.backends.local.run_folder import RunFolder
 from shunter.backends.local.variables import container_variables, expand
 from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.resources import gpu_count
+from shunter.planning.trainer import TIDY_HEAP
 from shunter.planning.tune_command import ON_A_CPU, as_words, reads_prepared_data
 
 LOOPBACK = "127.0.0.1"
@@ -118,6 +119,8 @@ def _with_devices(variables: dict[str, str], container: Manifest, node: int) -> 
     )
     # A laptop rehearses a GPU job on its CPU.
     own = {name: value for name, value in variables.items() if name != names.GPUS_VARIABLE}
+    if names.GPUS_VARIABLE in variables and not shares.get("CUDA_VISIBLE_DEVICES"):
+        shares |= TIDY_HEAP
     return shares | own | {"PET_NPROC_PER_NODE": shares["PET_NPROC_PER_NODE"]}
 
 

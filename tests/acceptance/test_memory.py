@@ -1,0 +1,42 @@
+"""`shunter plan`'s estimate beside the trainer's real peak."""
+
+import re
+
+import pytest
+
+from tests.support.commands import shunter
+from tests.support.real_model import job_file, run_job
+from tests.support.tiny import save_rows
+
+pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(900)]
+LORA = "model.lora_rank=8"
+RUNS = {
+    "full": ("finetune", 4, 256, []),
+    "lora": ("finetune", 2, 512, [LORA]),
+    "qlora-checkpointed": (
+        "finetune",
+        2,
+        512,
+        ["model.quantize_base=true", "enable_activation_checkpointing=true"],
+    ),
+    "torchtune-lora": ("torchtune-smollm2-135m", 2, 512, [LORA]),
+}
+
+
+@pytest.mark.parametrize("case", RUNS)
+def test_the_estimate_is_within_a_fifth_of_the_peak(tmp_path, case):
+    runtime, batch, length, args = RUNS[case]
+    # Every row is cut to the full length, as `plan` assumes.
+    data = save_rows(tmp_path / "rows.jsonl", [{"text": f"Row {n}. " * length} for n in range(16)])
+    args = [
+        *args,
+        f"batch_size={batch}",
+        f"global_batch_size={batch}",
+        f"tokenizer.max_seq_len={length}",
+    ]
+    job = job_file(tmp_path, data, [*args, "max_steps=2"], runtime)
+    planned = shunter("plan", job, "--device", "cpu", check=True).stdout
+    estimate = float(re.search(r"Device memory: +([\d.]+) GiB", planned)[1])
+    peak = run_job(job)[1]["peak_memory"] / 2**30
+    print(f"\n{case}, {batch} x {length}: estimated {estimate} GiB, peak {peak:.2f} GiB")
+    assert estimate == pytest.approx(peak, rel=0.2)
