@@ -13,7 +13,7 @@ from tests.support.commands import ROOT, eventually, read_metrics, run, unavaila
 from tests.support.tiny import save_rows
 
 pytestmark = [pytest.mark.images, pytest.mark.timeout(3000)]
-IMAGES = ("operator", "initializer", "trainer-cpu")
+IMAGES = ("operator", "initializer", "trainer-cpu", "torchtune-cpu")
 REGISTRY = "localhost/built"
 
 
@@ -95,7 +95,13 @@ def test_the_deployment_completes_a_job_while_it_is_replaced(archives, s3, tiny_
         assert {pod["metadata"]["uid"] for pod in namespace.pods("node")} == trainers
         assert len(read_metrics(namespace.volume("initializer-job") / "output")) == 400
 
+        tune = s3_job(sources, ["global_batch_size=4", "model.lora_rank=4"], nodes=2)
+        tune["metadata"]["name"] = "tune"
+        tune["spec"]["runtimeRef"]["name"] = "torchtune-smollm2-135m"
+        namespace.apply(tune)
+        namespace.wait("tune", phase="Complete", seconds=600)
+
         cluster.make("undeploy")
         eventually(lambda: not cluster.api.items("/api/v1/namespaces/kubeflow-system/pods"))
         assert namespace.status()["phase"] == "Complete"
-        assert namespace.names("PersistentVolumeClaim") == ["initializer-job"]
+        assert namespace.names("PersistentVolumeClaim") == ["initializer-job", "initializer-tune"]

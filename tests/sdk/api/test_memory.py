@@ -2,6 +2,7 @@ import re
 from dataclasses import replace
 
 import pytest
+import yaml
 
 from shunter.api.catalogue import known_shape, shipped_names
 from shunter.api.fit import misfit, named_device
@@ -11,6 +12,7 @@ from shunter.api.settings import parse_settings
 from shunter.api.tune_settings import settings_of
 from shunter.cli.estimate import estimate
 from tests.support.builders import planned, train_job
+from tests.support.commands import ROOT
 
 PACKED = "batch_size=2 tokenizer.max_seq_len=4096 dataset.packed=True optimizer.fused=True"
 CHECKPOINTED = "compile=True enable_activation_checkpointing=True"
@@ -74,3 +76,16 @@ def test_only_what_cannot_fit_is_refused_and_each_remedy_fits():
     assert not misfit(lora, l4).impossible
     assert misfit(replace(lora, batch=Batch(8192, 8192, 2048)), l4).impossible
     assert misfit(replace(lora, batch=Batch(256, 128, 128)), l4) is None
+
+
+def test_the_manual_has_each_runtimes_resources():
+    manual = (ROOT / "docs/runtimes.md").read_text()
+    for row in yaml.safe_load((ROOT / "runtimes/catalogue.yaml").read_text())["runtimes"][1:]:
+        gpus = (
+            f"{row.get('nodes', 1)} \N{MULTIPLICATION SIGN} {row['gpus']}"
+            if "gpus" in row
+            else "CPU"
+        )
+        assert (
+            f"`{row['name']}` | {gpus} | {row.get('memory', 32)}Gi | {row['storage']}Gi" in manual
+        )

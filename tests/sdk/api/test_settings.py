@@ -69,6 +69,6 @@ def test_bad_settings(entries, expected):
 
 
 def test_every_key_is_in_the_manual():
-    manual = (ROOT / "docs/fine-tuning.md").read_text()
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("fine-tuning", "data"))
     keys = Settings.keys()
     assert [key for key in keys if f"`{key}`" not in manual] == []
