@@ -14,6 +14,11 @@ RUN python3 -m venv --system-site-packages /opt/shunter \
     --requirement /lock.txt /wheels/shunter-*.whl
 
 FROM ${BASE}
+ARG LOCK=trainer
+# On CUDA, torch.compile and torchtune's packed attention build their kernels' launchers with gcc.
+RUN case ${LOCK} in *-cpu) ;; *) \
+    apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -r /var/lib/apt/lists/* ;; esac
 COPY --from=build /opt/shunter /opt/shunter
 RUN useradd --uid 1000 --user-group --create-home shunter \
  && install --directory --owner shunter --group shunter /workspace

@@ -12,6 +12,7 @@ from tests.support.commands import eventually, shunter
 from tests.support.s3 import BUCKET
 from tests.support.tiny import ROWS, plain_loss, save_rows
 
+ARGS = ["global_batch_size=4", "shuffle=False", "max_steps=2", "optimizer.lr=1e-3"]
 SMALL = {"limits": {"nvidia.com/gpu": 0, "cpu": 1, "memory": "4Gi"}, "requests": {"cpu": "500m"}}
 
 
@@ -22,7 +23,7 @@ def test_one_node_then_two_from_the_cache(namespace, cluster, s3, tiny_model, tm
     user = {"env": {"KUBECONFIG": namespace.user_kubeconfig()}, "check": True}
     losses = {}
     for name, nodes in (("one", 1), ("two", 2)):
-        job = s3_job(sources, ["global_batch_size=4", "shuffle=False", "optimizer.lr=1e-3"], nodes)
+        job = s3_job(sources, ARGS, nodes)
         export = {
             "shunter/export-to": f"s3://{BUCKET}/{namespace.name}/{name}",
             "shunter/credentials": "s3",

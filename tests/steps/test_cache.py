@@ -57,7 +57,9 @@ def test_jobs_side_by_side_fetch_once_and_share_the_bytes(fetch, hub):
 def test_new_content_is_fetched_and_an_outage_gets_the_last(fetch, hub):
     first = fetch("a")
     hub.revisions["main"] = {"a.json": b"two"}
-    assert (fetch("b").path.read_bytes(), first.path.read_bytes()) == (b"two", b"one")
+    hub.outages = 1  # which must not pass for being offline
+    second = fetch("b", DOWNLOAD_RETRIES=1)
+    assert (second.path.read_bytes(), first.path.read_bytes()) == (b"two", b"one")
     nowhere = {"HF_ENDPOINT": f"http://127.0.0.1:{free_ports(1)[0]}"}
     for job, env in (("c", nowhere), ("d", {"HF_HUB_OFFLINE": 1})):
         done = fetch(job, **env)

@@ -112,6 +112,12 @@ def test_a_new_repository_is_private_and_an_upload_is_retried(send, hub):
     assert hub.files["model.safetensors"] == b"weights"
 
 
+def test_a_large_file_that_breaks_off_is_retried(send, hub):
+    hub.as_lfs = "model.safetensors"
+    done = send("hf://org/new")
+    assert ("Trying again" in done.stdout, "The results are safe" in done.error) == (True, True)
+
+
 def test_a_destination_that_cannot_be_written(send, s3, tmp_path):
     wrong = s3.env | {"SECRET_ACCESS_KEY": f"not-{SECRET_KEY}"}
     in_a_pod = {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}

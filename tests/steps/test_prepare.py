@@ -79,6 +79,12 @@ SAVED = {
     "csv-index": ("a.csv", ",instruction,input,output\n0,Add.,1 and ½,1.50\n1,Greet.,,Hi"),
     "csv-header-again": ("a.csv", CSV.replace("Greet.", "instruction,input,output\nGreet.")),
     "csv-cell-of-lines": ("a.csv", 'question,answer\r\n"Add.\r\n\r\n1 and ½",1.50\r\nGreet.,Hi'),
+    "csv-spaced": (
+        "a.csv",
+        '"instruction", "input", "output"\n"Add.", "1 and ½", "1.50"\nGreet., , Hi',
+    ),
+    "csv-joined": ("a.csv", CSV.replace("Greet.", "\ufeffinstruction,input,output\nGreet.")),
+    "wrapped-lines": ("a.json", '{"data": [\n' + ",\n".join(LINES.splitlines()) + "\n]}"),
     "tsv": ("a.tsv", CSV.replace(",", "\t")),
     "gzip": ("a.jsonl.gz", gzip.compress(LINES.encode())),
     "prompt-completion": ("a.jsonl", pairs("prompt", "completion")),
@@ -146,6 +152,18 @@ def test_arrow(workspace, writer):
             pyarrow.Table.from_pylist(ROWS), workspace.dataset / "[a].arrow"
         )
     assert prepared(workspace) == EXPECTED
+
+
+def test_a_line_inside_a_cell_is_no_header(workspace):
+    save(workspace.dataset / "a.csv", 'id,text\n1,first\n2,"so:\nquestion,answer\na,b"\n')
+    assert len(prepared(workspace)) == 2
+    assert TokenStore(workspace.prepared).record["columns"] == {"used": ["text"], "unused": ["id"]}
+
+
+def test_a_missing_value_in_parquet_is_blank(workspace):
+    table = pyarrow.Table.from_pylist([ROWS[1] | {"input": float("nan")}])
+    pyarrow.parquet.write_table(table, workspace.dataset / "a.parquet")
+    assert prepared(workspace) == EXPECTED[1:]
 
 
 def test_plain_text_is_trained_on_whole(workspace):
@@ -265,6 +283,11 @@ BAD = {
     "extra-cell.csv": (CSV + "a,b,c, and d\n", "a.csv line 4 has 4 cells, but the header has 3"),
     "open-quote.csv": (CSV + 'a,"b,c\nd,e,f\n', "a.csv line 4 has a stray quote"),
     "columns.csv": ("Title\nq;r\na;b\n", "a.csv line 3 has the columns q, r"),
+    "ditto.tsv": (
+        'prompt\tanswer\na\t"\nb\tc\nd\t5"\n',
+        "line 2 has a quote that takes in the rows",
+    ),
+    "damaged.csv.bz2": ("no", "does not unpack"),
     "twice.csv": ("prompt,answer,Answer\na,b,c", "names a column twice"),
     "utf-16.csv": (CSV.encode("utf-16"), "save it as UTF-8"),
     "cut.json.gz": (gzip.compress(LINES.encode())[:-9], "does not unpack"),

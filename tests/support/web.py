@@ -96,6 +96,8 @@ class WritableHub:
     private: bool | None = None
     files: dict = field(default_factory=dict)
     lost_commits: int = 0
+    as_lfs: str | None = None
+    """A file to ask for by LFS, whose storage then always fails."""
 
     def handler(self):
         hub = self
@@ -110,8 +112,12 @@ class WritableHub:
                 body = self.rfile.read(int(self.headers["Content-Length"]))
                 if self.headers["Authorization"] != f"Bearer {hub.token}":
                     return self.answer(403)
-                code, answer = hub.write(self.path, body)
+                code, answer = hub.write(self.path, body, self.headers["Host"])
                 return self.answer(code, json.dumps(answer).encode())
+
+            def do_PUT(self):
+                self.rfile.read(int(self.headers["Content-Length"]))
+                self.answer(408)
 
         return UploadHandler
 
@@ -127,14 +133,19 @@ class WritableHub:
             return 404, b"", {"X-Error-Code": "EntryNotFound"}
         return 200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
 
-    def write(self, path, body):
+    def write(self, path, body, host):
         if path.endswith("/repos/create"):
             request = json.loads(body)
             self.private = request.get("private") or request.get("visibility") == "private"
             return 200, {"url": "org/new"}
         if "/preupload/" in path:
             inline = {"uploadMode": "regular", "shouldIgnore": False}
-            return 200, {"files": [file | inline for file in json.loads(body)["files"]]}
+            files = [file | inline for file in json.loads(body)["files"]]
+            lfs = {"uploadMode": "lfs"}
+            return 200, {"files": [f | lfs if f["path"] == self.as_lfs else f for f in files]}
+        if path.endswith("/objects/batch"):
+            upload = {"actions": {"upload": {"href": f"http://{host}/storage"}}}
+            return 200, {"objects": [entry | upload for entry in json.loads(body)["objects"]]}
         if "/commit/" not in path:
             return 200, {}
         if b"config.json" in body and self.lost_commits:

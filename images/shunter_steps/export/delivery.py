@@ -19,7 +19,10 @@ from shunter_steps.workspace import FORMAT_VERSION, Workspace
 
 T = TypeVar("T")
 _MARKER = ".shunter-export.json"
-_SIGNS_OF_A_MODEL = ("summary.json", "config.json", "model/config.json", "adapter_config.json")
+_SIGNS_OF_A_MODEL = (
+    *("summary.json", "config.json", "adapter_config.json"),
+    *("model/config.json", "adapter/adapter_config.json"),
+)
 
 
 class Destination(Protocol):
@@ -41,6 +44,8 @@ def check_destination(workspace: Workspace) -> None:
     if address := os.environ.get(EXPORT_VARIABLE):
         with _connected(address, workspace) as destination:
             _mark(destination, _earlier_files(destination, address))
+            if _patiently(lambda: destination.read(_MARKER)) is None:
+                log.warning("Warning: %s cannot be read, so what it holds may be replaced", address)
         log.info("The results will go to %s", address)
 
 
@@ -110,6 +115,10 @@ def _earlier_files(destination: Destination, address: str) -> list[str]:
         if _patiently(partial(destination.read, sign)) is not None:
             whose = f"the results of job {owner}" if files else f"a {sign} already"
             raise StepError(f"{address} holds {whose}; choose another address, or empty this one")
+    if owner not in (None, os.environ.get(JOB_VARIABLE)):
+        log.warning(
+            "Warning: job %s chose %s too; only the first to finish gets it", owner, address
+        )
     return []
 
 

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,10 @@ from shunter_steps.initialize.source import RemoteFile, Source
 from shunter_steps.shared_cache import Cache, Entry
 from shunter_steps.step import ProgressLog, StepError, log
 from shunter_steps.storage.certificates import shared_ca_bundle
-from shunter_steps.storage.retries import Offline, TransientError, with_retries
+from shunter_steps.storage.retries import Offline, TransientError, Unreachable, with_retries
 
 _PARALLEL_FILES = 4
+_ATTEMPTS_BEFORE_THE_CACHE = 3
 _RETRIES = "DOWNLOAD_RETRIES"
 
 
@@ -59,7 +61,7 @@ class _Download:
     cache: Cache | None
 
     def run(self) -> None:
-        if (listed := with_retries(self._list_or_restore, _RETRIES)) is None:
+        if (listed := self._list_or_restore()) is None:
             return
         files = self._chosen(listed)
         origin = {"address": self.address, **self.source.origin()}
@@ -82,11 +84,21 @@ class _Download:
         return key_of(self.source.server, self.address, self.kind, self._ignored)
 
     def _list_or_restore(self) -> list[RemoteFile] | None:
-        """None if the source is out of reach, and the cache has what it last held."""
+        """None if the source stays out of reach, and the cache has what it last held."""
+        last, attempts = self.cache.recall(self._request) if self.cache else {}, count(1)
+
+        def listing() -> list[RemoteFile]:
+            try:
+                return self.source.list_files()
+            except Unreachable as error:
+                if last and next(attempts) == _ATTEMPTS_BEFORE_THE_CACHE:
+                    raise Offline(str(error)) from None
+                raise
+
         try:
-            return self.source.list_files()
+            return with_retries(listing, _RETRIES)
         except (TransientError, Offline) as error:
-            if self.cache and (last := self.cache.recall(self._request)):
+            if self.cache and last:
                 with self.cache.entry("downloads", last["key"]) as entry:
                     if self._restore(entry, last["origin"]):
                         log.warning("The cached copy may be out of date: %s", error)

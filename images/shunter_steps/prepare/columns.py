@@ -36,7 +36,8 @@ def fields_of(value: Any, place: str) -> dict[str, Any]:
 
 
 def is_blank(value: Any) -> bool:
-    return not value.strip() if isinstance(value, str) else value in (None, [])
+    """pandas writes NaN for a missing value, and only NaN differs from itself."""
+    return not value.strip() if isinstance(value, str) else value in (None, []) or value != value
 
 
 def chosen_columns(

@@ -21,7 +21,7 @@ Conversation = list[dict[str, str]]
 
 
 class Unanswered(StepError):
-    """The row is well formed, but there is nothing in it to learn."""
+    """The row is well formed, but lacks a question or an answer."""
 
 
 def is_blank_row(row: Row) -> bool:
@@ -54,7 +54,10 @@ def _conversation(
     fields: dict[str, Any], columns: Mapping[Column, str], place: str
 ) -> Conversation:
     cells = {role: fields[name] for role, name in columns.items()}
-    halves = [cells.get("instruction") or cells.get("input"), cells.get("output")]
+    halves = [
+        _unpacked(cells.get("instruction") or cells.get("input")),
+        _unpacked(cells.get("output")),
+    ]
     if "messages" in cells:
         conversation = _from_messages(_unpacked(cells["messages"]), columns["messages"], place)
     elif all(map(_are_messages, halves)):
@@ -75,7 +78,7 @@ def _check_length(characters: int, place: str) -> None:
 def _refuse_unread(fields: dict[str, Any], place: str) -> None:
     """Other trainers give these a meaning, so passing over them would train the wrong thing."""
     for name in ("history", "tool_calls", "reasoning_content"):
-        if not is_blank(fields.get(name)):
+        if not is_blank(_unpacked(fields.get(name))):
             raise StepError(f'{place}: "{name}" is not supported; write it into "messages" as text')
 
 
@@ -91,7 +94,7 @@ def _from_pair(
         raise Unanswered(f'{place} has no answer; fill in "{column}" or remove the row')
     if not (question := "\n\n".join(part for part in (instruction, context) if part.strip())):
         column = columns.get("instruction") or columns.get("input", "instruction")
-        raise StepError(f'{place} has no question; fill in "{column}" or remove the row')
+        raise Unanswered(f'{place} has no question; fill in "{column}" or remove the row')
     return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
 
 
@@ -102,7 +105,7 @@ def _are_messages(value: Any) -> bool:
 def _unpacked(cell: Any) -> Any:
     """A spreadsheet holds a conversation as JSON in one cell."""
     try:
-        return DECODER.decode(cell) if isinstance(cell, str) else cell
+        return DECODER.decode(cell) if isinstance(cell, str) and cell.lstrip()[:1] == "[" else cell
     except (ValueError, RecursionError):
         return cell
 
@@ -136,7 +139,7 @@ def _message(message: Any, place: str) -> dict[str, str]:
     if role == "assistant" and not content.strip():
         raise Unanswered(f'{place} has no answer; fill in "{words}" or remove the row')
     if role == "user" and not content.strip():
-        raise StepError(f'{place} has no question; fill in "{words}" or remove the row')
+        raise Unanswered(f'{place} has no question; fill in "{words}" or remove the row')
     return {"role": role, "content": content}
 
 
@@ -145,7 +148,13 @@ def _text(value: Any, place: str) -> str:
         return "".join(_text(part["text"], place) for part in value)
     if isinstance(value, list | dict | bytes):
         raise StepError(f"{place} must be text, not a list, an object or bytes")
-    text = "" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    text = (
+        ""
+        if value is None or value != value
+        else str(value).lower()
+        if isinstance(value, bool)
+        else str(value)
+    )
     try:
         text.encode()
     except UnicodeEncodeError:

@@ -14,6 +14,8 @@ _METADATA = re.compile(
 )
 # Data that cannot be read. Such a file is refused by name if it is chosen, never passed over.
 _UNREADABLE = {".xlsx", ".xls", ".xml", ".gz", ".zst", ".bz2", ".xz", ".zip"}
+# How the Hub names the files of one configuration and split.
+_SHARD = re.compile(r"(.*)-\d{5}-of-\d{5}")
 # Of one file in several formats, the first of these is read.
 _PREFERENCE = ("parquet", "arrow", "json", "csv", "text", None)
 _SPLIT_OF_WORD = {
@@ -33,7 +35,7 @@ def find_data_files(dataset: Path, settings: Settings, split: str) -> list[Path]
     everything = [
         path
         for path in sorted(folder.rglob("*"))
-        if path.is_file() and not any(part[0] == "." for part in path.relative_to(folder).parts)
+        if path.is_file() and not any(part[0] in ".~" for part in path.relative_to(folder).parts)
     ]
     files = _data_among(everything, settings)
     key = "dataset.held_out" if split == settings.held_out_split else "dataset.split"
@@ -54,7 +56,8 @@ def _data_among(everything: list[Path], settings: Settings) -> list[Path]:
         if settings.source in (None, format_of(path))
     ]
     if any(format_of(path) not in ("text", None) for path in files):
-        files = [path for path in files if format_of(path) != "text"]  # notes, most likely
+        # Beside other data, a text file is a note unless it is named for a split.
+        files = [p for p in files if format_of(p) != "text" or p.stem.lower() in _SPLIT_OF_WORD]
     if not any(map(format_of, files)):
         found = ", ".join(path.name for path in everything[:5]) or "nothing"
         raise StepError(f"the dataset has no {settings.source or FORMATS} file; it has {found}")
@@ -83,14 +86,19 @@ def _of_split(files: list[Path], folder: Path, split: str, key: str) -> list[Pat
     """As on the Hub, a word in a file's name, or else in its nearest folder's, names its split."""
     wanted = _SPLIT_OF_WORD.get(split.lower(), split.lower())
     words = {wanted: wanted} | _SPLIT_OF_WORD
-    pattern = re.compile(rf"(?<![a-z])({'|'.join(words)})(?![a-z])")
+    pattern = re.compile(rf"(?<![a-z])({'|'.join(words)})(?:set|data)?(?![a-z])")
 
     def split_of(file: Path) -> str | None:
         parts = reversed(file.relative_to(folder).parts)
-        found = next(filter(None, (pattern.search(part.lower()) for part in parts)), None)
+        spaced = (re.sub("(?<=[a-z])(?=[A-Z])", " ", part).lower() for part in parts)
+        found = next(filter(None, map(pattern.search, spaced)), None)
         return words[found[1]] if found else None
 
     if named := [file for file in files if split_of(file) == wanted]:
+        sets = {m[1] for f in named if (m := _SHARD.match(str(f.relative_to(folder))))}
+        if len(sets) > 1:
+            fix = f"choose one, as in dataset.data_files={min(sets)}-*"
+            raise StepError(f"the dataset has several parts, {', '.join(sorted(sets)[:10])}; {fix}")
         return named
     unnamed = files if len(files) == 1 else [file for file in files if not split_of(file)]
     if wanted != "train" or not unnamed:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from shunter.api.settings import SPLIT, Settings
+from shunter_steps.prepare.columns import chosen_columns, fields_of
 from shunter_steps.prepare.conversations import Unanswered, content_of, is_blank_row
 from shunter_steps.prepare.rows import read_rows
 from shunter_steps.prepare.text_files import Row
@@ -31,6 +32,9 @@ class ExampleReader:
     counts: Counter[str] = field(
         default_factory=lambda: Counter(rows=0, rows_dropped=0, rows_truncated=0)
     )
+
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    """Those of the first row, as `used` and `unused`."""
 
     def read(self, files: Mapping[str, Path], split: str) -> Iterator[Example]:
         progress = ProgressLog(None, "rows")
@@ -61,6 +65,10 @@ class ExampleReader:
     def _rendered(self, rows: Iterable[Row]) -> Iterator[Rendered]:
         for row in rows:
             self.counts["rows"] += 1
+            if not self.columns:
+                fields = fields_of(row.value, row.place)
+                used = list(chosen_columns(fields, self.settings.column_map, row.place).values())
+                self.columns = {"used": used, "unused": [n for n in fields if n not in used][:20]}
             try:
                 yield render(self.tokenizer, content_of(row, self.settings), row.place)
             except Unanswered as error:

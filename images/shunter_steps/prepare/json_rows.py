@@ -24,7 +24,7 @@ def json_rows(file: TextIO, name: str) -> Iterator[Row]:
     file.seek(0)
     if first[:1] == "[":
         values = _Array(file, name).values()
-    elif first[:1] == "{" and second[:1] != "{":
+    elif first[:1] == "{" and (second[:1] != "{" or first[-1] == "["):
         values = _rows_in_object(file, name)
     else:
         for number, line in enumerate(lines_of(file, name), 1):

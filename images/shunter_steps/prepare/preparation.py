@@ -73,7 +73,7 @@ class Preparation:
         tokenizer.save_pretrained(folder / "tokenizer")
         log.info("Reading %s", ", ".join([*self.files, *self.held_out_files]))
         counts = write_examples(folder, self._examples(reader, record))
-        finish_store(folder, {**counts, **reader.counts, **record})
+        finish_store(folder, {**counts, **reader.counts, "columns": reader.columns, **record})
 
     def _examples(self, reader: ExampleReader, record: dict[str, Any]) -> Iterator[Example]:
         """The held-out split's come last."""
@@ -115,7 +115,9 @@ def report(record: dict[str, Any]) -> str:
     ]
     # The bar keeps a line of the data from passing for a line of ours.
     example = [f"  | {line}" for line in record["example"].splitlines()]
-    return "\n".join([*(line.format_map(record) for line in lines), *example])
+    used, unused = (", ".join(record["columns"][which]) for which in ("used", "unused"))
+    columns = f"Columns: {used}" + (f" (not used: {unused})" if unused else "")
+    return "\n".join([columns, *(line.format_map(record) for line in lines), *example])
 
 
 def _digest(path: Path) -> str:

@@ -2,7 +2,8 @@
 
 import csv
 from collections.abc import Collection, Iterator
-from itertools import islice
+from contextlib import suppress
+from itertools import chain, islice
 from typing import TextIO
 
 from shunter_steps.prepare.columns import is_known_column, normal
@@ -11,6 +12,7 @@ from shunter_steps.step import StepError
 
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 20
+_QUOTING = "put quotes around a cell that has any, and double those inside it"
 
 
 def table_rows(file: TextIO, name: str, mapped: Collection[str]) -> Iterator[Row]:
@@ -19,17 +21,24 @@ def table_rows(file: TextIO, name: str, mapped: Collection[str]) -> Iterator[Row
     skipped, separator = _find_header(file, name, {normal(column) for column in mapped})
     file.seek(0)
     lines = islice(lines_of(file, name), skipped, None)
-    reader = csv.reader(lines, delimiter=separator, strict=True)
+    first = next(lines, "")
+    spaced = f"{separator} " in first
+    reader = csv.reader(
+        chain([first], lines), delimiter=separator, strict=True, skipinitialspace=spaced
+    )
     header: list[str] | None = None
     while True:
         place = f"{name} line {skipped + reader.line_num + 1}"
         try:
             cells = next(reader, None)
         except csv.Error as error:
-            fix = "put quotes around a cell that has any, and double those inside it"
-            raise StepError(f"{place} has a stray quote, or is too long ({error}); {fix}") from None
+            raise StepError(
+                f"{place} has a stray quote, or is too long ({error}); {_QUOTING}"
+            ) from None
         if cells is None:
             return
+        if separator == "\t" and header and any(_holds_rows(cell, len(header)) for cell in cells):
+            raise StepError(f"{place} has a quote that takes in the rows after it; {_QUOTING}")
         if header is None:
             header = _checked_header(cells, place)
         elif any(map(str.strip, cells)) and cells != header:
@@ -38,12 +47,15 @@ def table_rows(file: TextIO, name: str, mapped: Collection[str]) -> Iterator[Row
 
 def _find_header(file: TextIO, name: str, mapped: set[str]) -> tuple[int, str]:
     """The number of lines above it, and its separator."""
-    candidates = []
-    for number, line in enumerate(islice(lines_of(file, name), _TITLE_LINES)):
-        for separator in _SEPARATORS:
-            cells = [cell.strip().strip('"') for cell in line.split(separator, 1000)]
-            known = sum(is_known_column(cell) or normal(cell) in mapped for cell in cells)
-            candidates.append((min(known, 2), sum(map(bool, cells)), number, separator))
+    lines, candidates = list(islice(lines_of(file, name), _TITLE_LINES)), []
+    for separator in _SEPARATORS:
+        reader, above = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
+        with suppress(csv.Error):
+            for cells in reader:
+                known = sum(is_known_column(cell) or normal(cell) in mapped for cell in cells)
+                candidates.append((min(known, 2), sum(map(bool, cells)), above, separator))
+                above = reader.line_num
+    candidates.sort(key=lambda entry: entry[2])
     # A title may name one column, but hardly two.
     for wanted in (2, 1):
         if found := [entry for entry in candidates if entry[0] == wanted]:
@@ -52,6 +64,19 @@ def _find_header(file: TextIO, name: str, mapped: set[str]) -> tuple[int, str]:
         found = [entry for entry in candidates if entry[1] > 1] or [e for e in candidates if e[1]]
     first = [entry for entry in found if entry[2] == found[0][2]]
     return max(first, key=lambda entry: entry[1])[2:] if first else (0, ",")
+
+
+def _holds_rows(cell: str, width: int) -> bool:
+    """Many TSV files quote nothing, and there two stray quotes would join all that lies between."""
+    *lines, last = cell.split("\n")
+    whole = [line.count("\t") == width - 1 for line in lines[1:]]
+    return (
+        width > 1
+        and bool(lines)
+        and all(whole)
+        and (lines[0] + last).count("\t") == width - 1
+        and not last.startswith("\t")
+    )
 
 
 def _checked_header(cells: list[str], place: str) -> list[str]:

@@ -1,6 +1,5 @@
 """Opens a text file, compressed or not, and bounds what one line of it may cost."""
 
-import gzip
 import lzma
 import zlib
 from collections.abc import Iterator
@@ -34,7 +33,9 @@ def open_text(path: Path, name: str) -> Iterator[TextIO]:
             yield file
     except UnicodeDecodeError:
         raise StepError(f"{name} is not UTF-8 text; save it as UTF-8") from None
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
         raise StepError(f"{name} does not unpack ({error}); fetch or pack it again") from None
 
 
@@ -44,4 +45,4 @@ def lines_of(file: TextIO, name: str) -> Iterator[str]:
             raise StepError(f"{name} line {number} is over {MAX_LINE_LENGTH // 2**20} MiB long")
         if "\0" in line:
             raise StepError(f"{name} is not UTF-8 text; save it as UTF-8")
-        yield line
+        yield line.removeprefix("\ufeff")  # files that were joined keep one mark each

@@ -26,5 +26,11 @@ def shared_ca_bundle() -> Iterator[None]:
                 raise StepError(f"{named[path]} names {path}, which is not a file; mount it")
             bundle.write(Path(path).read_bytes() + b"\n")
         bundle.flush()
+        before = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
         os.environ.update(dict.fromkeys(_VARIABLES, bundle.name))
-        yield
+        try:
+            yield
+        finally:
+            for name in _VARIABLES:
+                del os.environ[name]
+            os.environ.update(before)

@@ -11,7 +11,7 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from shunter.api.addresses import HubAddress
 from shunter_steps.step import StepError
-from shunter_steps.storage.retries import Offline, TransientError
+from shunter_steps.storage.retries import Offline, TransientError, Unreachable
 
 # The runtimes fill the last from the Secret hf-token. Its own name lets a job's token win.
 _TOKEN_VARIABLES = ("ACCESS_TOKEN", "HF_TOKEN", "SHUNTER_DEFAULT_HF_TOKEN")
@@ -46,10 +46,15 @@ class HubPlace:
                     f"the certificate of {self._api.endpoint} is not trusted; "
                     "set SSL_CERT_FILE to your CA bundle"
                 ) from None
-            raise TransientError(
+            raise Unreachable(
                 f"cannot reach {self._api.endpoint} ({error}); "
                 "check the network, HF_ENDPOINT and HTTPS_PROXY"
             ) from None
+        except (RuntimeError, ConnectionError, TimeoutError) as error:
+            # Large files travel by LFS or Xet, whose failures come wrapped like this.
+            if isinstance(error.__cause__, errors.HfHubHTTPError):
+                raise self._refusal(error.__cause__) from None
+            raise TransientError(f"a transfer with {self._name} broke off ({error})") from None
 
     def _refusal(self, error: errors.HfHubHTTPError) -> StepError:
         code = error.response.status_code

@@ -22,6 +22,10 @@ class TransientError(StepError):
     """Trying again may help."""
 
 
+class Unreachable(TransientError):
+    """No server answered."""
+
+
 class Offline(StepError):
     """The user has ruled out the network."""
 

@@ -15,7 +15,7 @@ from botocore.credentials import AssumeRoleCredentialFetcher, DeferredRefreshabl
 
 from shunter.api.addresses import S3Address
 from shunter_steps.step import StepError
-from shunter_steps.storage.retries import TransientError
+from shunter_steps.storage.retries import TransientError, Unreachable
 
 if TYPE_CHECKING:
     from mypy_boto3_s3 import S3Client
@@ -53,7 +53,7 @@ class S3Place:
                 f"({error})"
             ) from None
         except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
-            raise TransientError(f"{error}; check the network, ENDPOINT and HTTPS_PROXY") from None
+            raise Unreachable(f"{error}; check the network, ENDPOINT and HTTPS_PROXY") from None
         except RetriesExceededError:
             raise TransientError(
                 f"the connection keeps dropping while reading {self._name}"

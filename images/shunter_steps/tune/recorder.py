@@ -5,7 +5,6 @@ import math
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ import tqdm
 from omegaconf import OmegaConf
 
 from shunter.api.layout import Engine
+from shunter.api.memory import GIB
 from shunter.api.shape import Shape
 from shunter.api.tune_settings import tune_settings
 from shunter_steps.fit import check_device, memory_figures, workload_of
@@ -30,7 +30,7 @@ class Recorder:
         self._workspace = Workspace.from_environment()
         start_step(self._workspace.log_file("rank-0"))
         # The recipe's own bar would share its line with ours.
-        vars(sys.modules["__main__"])["tqdm"] = partial(tqdm.tqdm, disable=True)
+        vars(sys.modules["__main__"])["tqdm"] = lambda **_: tqdm.tqdm(disable=True)
 
     @failing_clearly()
     def log_config(self, config: Any) -> None:
@@ -50,13 +50,15 @@ class Recorder:
         self._summary = describe_run(self._workload, config.dtype, store)
         self._per_epoch = steps_per_epoch(store, settings, layout.processes)
         self._metrics = MetricsLog(self._workspace, self._per_epoch * config.epochs)
-        self._last = time.perf_counter()
+        self._last, self._peak = time.perf_counter(), 0
 
     @failing_clearly()
     def log_dict(self, payload: Mapping[str, Any], step: int) -> None:
         figures = {name: float(value) for name, value in payload.items()}
         if not math.isfinite(figures["loss"]):
             raise StepError(f"at step {step} the loss is {figures['loss']}; lower optimizer.lr")
+        # The recipe resets CUDA's count each time that it reports it.
+        self._peak = max(self._peak, round(figures.get("peak_memory_alloc", 0) * GIB))
         rate = figures.pop("tokens_per_second_per_gpu") * self._workload.layout.processes
         seconds, self._last = time.perf_counter() - self._last, time.perf_counter()
         timing = {"seconds": round(seconds, 4), "tokens_per_second": round(rate, 1)}
@@ -66,6 +68,7 @@ class Recorder:
     @failing_clearly()
     def close(self) -> None:
         memory = memory_figures(self._workload, self._device)
+        memory["peak_memory"] = max(memory["peak_memory"], self._peak)
         finish_trained(self._workspace.trained, self._summary | self._metrics.totals | memory)
 
 

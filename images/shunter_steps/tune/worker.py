@@ -3,6 +3,7 @@
 import os
 import runpy
 import sys
+from datetime import timedelta
 
 import torch.distributed
 from torchtune import training
@@ -11,11 +12,19 @@ from shunter_steps.step import run_step
 from shunter_steps.train.world import settle_on_the_cpu
 from shunter_steps.workspace import Workspace
 
+# The others wait while the first process saves a whole model, and NCCL would give it ten minutes.
+_PATIENCE = timedelta(hours=1)
+
 
 def _run_recipe() -> None:
     del sys.argv[: sys.argv.index("-u") + 1]
-    if [word for word in sys.argv if word.startswith("device=")][-1:] == ["device=cpu"]:
+    on_a_cpu = [word for word in sys.argv if word.startswith("device=")][-1:] == ["device=cpu"]
+    if on_a_cpu:
         _do_without_cuda()
+    join = torch.distributed.init_process_group
+    vars(torch.distributed)["init_process_group"] = lambda backend: join(
+        "gloo" if on_a_cpu else backend, timeout=_PATIENCE
+    )
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
     except SystemExit as ending:
@@ -24,10 +33,8 @@ def _run_recipe() -> None:
 
 
 def _do_without_cuda() -> None:
-    """The recipes name NCCL, and ask for CUDA's memory, whatever their device."""
+    """The recipes ask for CUDA's memory, whatever their device."""
     settle_on_the_cpu()
-    join = torch.distributed.init_process_group
-    vars(torch.distributed)["init_process_group"] = lambda *_, **options: join("gloo", **options)
     for name in ("get_memory_stats", "log_memory_stats", "cleanup_before_training"):
         setattr(training, name, lambda *_, **__: None)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from shunter.api.errors import InvalidInput, suggestion
 from shunter.api.memory import GIB, Workload
 from shunter.api.quantity import amount
+from shunter.api.settings import Settings
 from shunter.api.tune_settings import TuneSettings
 
 # In GiB, as CUDA reports them.
@@ -23,6 +24,7 @@ DEVICES = {
 _TOLERANCE = 0.2  # how far the estimate may be above the truth
 _MOST_GPUS = 512
 _SHORTEST = 256
+_CHECKPOINTING = "enable_activation_checkpointing"
 
 
 @dataclass(frozen=True)
@@ -72,37 +74,60 @@ def _remedies(workload: Workload, device: Device) -> Iterator[str]:
     def fits(candidate: Workload) -> bool:
         return candidate.device <= device.memory
 
-    # Each change comes on top of the earlier ones. The first two leave the result as it is.
-    changed, words = workload, []
-    for word, fields in _changes(workload):
+    # Each change comes on top of the earlier ones.
+    changed, words = workload, {}
+    for key, value, fields in _changes(workload.settings):
+        words[key] = value
+        if key.startswith("model.") and not changed.settings.uses_lora:
+            changed, words = _on_another_config(changed), _spelt_out(changed.settings) | words
         changed = replace(changed, settings=changed.settings.model_copy(update=fields))
-        words.append(word)
         if fits(changed):
-            yield " ".join(words)
+            yield _joined(words)
             break
     if shorter := _shorter_length(workload, fits):
         yield f"tokenizer.max_seq_len={shorter}"
     if workload.layout.on_gpus:
-        if count := _more_gpus(workload, fits):
-            yield f"{count} GPUs in all"
+        alone = workload.layout.processes == 1
+        if count := _more_gpus(_on_another_config(workload) if alone else workload, fits):
+            kept = _joined(_spelt_out(workload.settings)) if alone else ""
+            yield f"{count} GPUs in all" + (kept and f" with {kept}")
         if larger := next(
             (n for n, size in DEVICES.items() if workload.device <= size * GIB), None
         ):
             yield f"the device {larger}"
 
 
-def _changes(workload: Workload) -> Iterator[tuple[str, dict[str, object]]]:
-    settings = workload.settings
+def _changes(settings: Settings) -> Iterator[tuple[str, object, dict[str, object]]]:
     if not settings.enable_activation_checkpointing:
-        yield "enable_activation_checkpointing=true", {"enable_activation_checkpointing": True}
+        yield _CHECKPOINTING, True, {_CHECKPOINTING: True}
     if settings.batch_size > 1:
-        yield "batch_size=1", {"batch_size": 1}
+        yield "batch_size", 1, {"batch_size": 1}
     if not settings.uses_lora:
-        # The LoRA recipes use plain AdamW, on the device.
-        plain = {"fsdp_cpu_offload": False} if isinstance(settings, TuneSettings) else {}
-        yield "model.lora_rank=8", {"lora_rank": 8, **plain}
+        yield "model.lora_rank", 8, {"lora_rank": 8}
     if not settings.quantize_base:
-        yield "model.quantize_base=true", {"quantize_base": True}
+        yield "model.quantize_base", True, {"quantize_base": True}
+
+
+def _on_another_config(workload: Workload) -> Workload:
+    """LoRA, or a second GPU, takes another of torchtune's configs, with a plain optimizer."""
+    if not isinstance(workload.settings, TuneSettings):
+        return workload
+    plain = {"optimizer_class": "torch.optim.AdamW", "optimizer_in_bwd": False}
+    plain |= {"fsdp_cpu_offload": False, "gradient_accumulation_steps": 2}
+    return replace(workload, settings=workload.settings.model_copy(update=plain))
+
+
+def _spelt_out(settings: Settings) -> dict[str, object]:
+    """What that other config might set otherwise."""
+    kept = {
+        _CHECKPOINTING: settings.enable_activation_checkpointing,
+        "batch_size": settings.batch_size,
+    }
+    return dict(kept) if isinstance(settings, TuneSettings) else {}
+
+
+def _joined(words: dict[str, object]) -> str:
+    return " ".join(f"{key}={str(value).lower()}" for key, value in words.items())
 
 
 def _shorter_length(workload: Workload, fits: Callable[[Workload], bool]) -> int | None:

@@ -56,10 +56,12 @@ class Workload:
         if not layout.on_gpus:
             return self.device * layout.processes_per_node
         total: float = _PROCESS_WITH_CUDA * layout.processes_per_node
-        if tune and tune.fsdp_cpu_offload:
+        if self._offloads:
             total += (self._weights + self._gradients + self._optimizer) / layout.nodes
-        if tune and self.settings.method not in ("lora", "dora"):
-            # The first process gathers the whole model, and after all but the last epoch more.
+        elif self._pages:
+            total += self._optimizer / layout.nodes
+        if tune and (layout.processes > 1 or self.settings.method not in ("lora", "dora")):
+            # To save, the first process gathers the whole model, and between epochs more.
             total += self.shape.parameters * self._width
             total += self._optimizer if (tune.epochs or 1) > 1 else 0
         return total
@@ -98,9 +100,9 @@ class Workload:
 
     def _peak(self, tokens: int, targets: int) -> float:
         tune, processes = self._tune, self.layout.processes
-        share = 0 if tune and tune.fsdp_cpu_offload and self.layout.on_gpus else 1 / processes
+        share = 0 if self._offloads else 1 / processes
         gradients = 0 if tune and tune.optimizer_in_bwd else self._gradients * share
-        held = (self._weights + self._optimizer) * share + self._gathered
+        held = (self._weights + (0 if self._pages else self._optimizer)) * share + self._gathered
         at_the_loss = (
             (gradients if self._accumulates else 0)
             + self._kept_for_backward * tokens
@@ -108,7 +110,10 @@ class Workload:
         )
         # AdamW makes a temporary the size of the weights, unless it is fused.
         unfused = (
-            tune and self.layout.on_gpus and not tune.fused and "8bit" not in tune.optimizer_class
+            tune
+            and self.layout.on_gpus
+            and not tune.fused
+            and "torch.optim" in tune.optimizer_class
         )
         after_backward = gradients + max(self._last_gradient, gradients if unfused else 0)
         overhead = _CUDA_CONTEXT if self.layout.on_gpus else _PROCESS
@@ -117,6 +122,17 @@ class Workload:
     @cached_property
     def _tune(self) -> TuneSettings | None:
         return self.settings if isinstance(self.settings, TuneSettings) else None
+
+    @property
+    def _offloads(self) -> bool:
+        """Only the distributed recipes read the setting."""
+        wanted = bool(self._tune and self._tune.fsdp_cpu_offload)
+        return wanted and self.layout.on_gpus and self.layout.processes > 1
+
+    @property
+    def _pages(self) -> bool:
+        """A paged optimizer's state moves to the host when the device is full."""
+        return bool(self._tune and "Paged" in self._tune.optimizer_class)
 
     @property
     def _width(self) -> int:
@@ -168,8 +184,9 @@ class Workload:
     @property
     def _optimizer(self) -> float:
         """Two moments for each trained parameter."""
-        small = self._tune and "8bit" in self._tune.optimizer_class
-        return 2 * self._trained * (1 if small else self._trained_width)
+        name = self._tune.optimizer_class if self._tune else ""
+        width = 1 if "8bit" in name else _FP32 if "bitsandbytes" in name else self._trained_width
+        return 2 * self._trained * width
 
     @property
     def _is_sharded(self) -> bool:

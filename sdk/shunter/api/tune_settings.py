@@ -1,6 +1,7 @@
 """The part of a torchtune config that Shunter reads: to check it, and to size the run."""
 
 from collections.abc import Iterable, Mapping
+from typing import Literal
 
 from pydantic import Field
 
@@ -9,11 +10,14 @@ from shunter.api.settings import Positive, Settings, parse_settings, split_entri
 
 CHUNKED_LOSS = "torchtune.modules.loss.CEWithChunkedOutputLoss"
 NULL = ("null", "None")
+_NULLABLE = ("seed", "clip_grad_norm", "max_steps_per_epoch", "tokenizer.max_seq_len")
 
 
 class TuneSettings(Settings):
     gradient_accumulation_steps: Positive = 1
     max_steps_per_epoch: Positive | None = None
+    log_every_n_steps: Positive = 1
+    device: Literal["cuda", "cpu"] | None = None
     loss_class: str = Field(CHUNKED_LOSS, alias="loss._component_")
     optimizer_class: str = Field("torch.optim.AdamW", alias="optimizer._component_")
     fused: bool = Field(False, alias="optimizer.fused")
@@ -26,7 +30,10 @@ class TuneSettings(Settings):
 
 def tune_settings(values: Mapping[str, str], field: str = "trainer.args") -> TuneSettings:
     """Keys that only torchtune reads are passed over."""
-    return validated(TuneSettings, {k: v for k, v in values.items() if v not in NULL}, field)
+    known = {
+        key: value for key, value in values.items() if key not in _NULLABLE or value not in NULL
+    }
+    return validated(TuneSettings, known, field)
 
 
 def settings_of(engine: Engine, entries: Iterable[str]) -> Settings:

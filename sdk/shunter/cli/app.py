@@ -229,7 +229,7 @@ def delete(name: Name, local: Local = False, namespace: Namespace = None, yes: Y
     backend = _backend(local, namespace)
     place = None if yes else only_copy(backend, backend.job(name))
     if place and not confirm(f"The results of {name} may exist only at {place}. Delete them?"):
-        fix = f"save the results with `shunter export {name} --to ADDRESS`, or pass --yes"
+        fix = f"pass --yes, once `shunter export {name} --to ADDRESS` has saved what you need"
         raise InvalidInput("", f"{name} was not deleted; {fix}")
     backend.delete(name)
     say(f"Deleted {name}")

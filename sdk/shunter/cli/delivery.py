@@ -27,16 +27,22 @@ def check_destination(
         raise InvalidInput("--output", f"{problem}; choose another folder, or pass --replace")
 
 
-def deliver(results: Path, folder: Path, *, replace: bool) -> None:
+def deliver(results: Path, folder: Path, uid: str, *, replace: bool) -> None:
     names = sorted(path.name for path in results.iterdir())
     check_destination(folder, replace=replace, names=names)
     for path in (folder / name for name in _delivered(folder)):
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
     folder.mkdir(parents=True, exist_ok=True)
-    write_stored(folder / _RECORD, {"names": names})
+    write_stored(folder / _RECORD, {"names": names, "uid": uid})
     for name in names:
         copy = shutil.copytree if (results / name).is_dir() else shutil.copy2
         copy(results / name, folder / name)
+
+
+def holds_results(folder: Path, uid: str) -> bool:
+    """Whether all that was delivered for that job is still there."""
+    record = read_stored(folder / _RECORD)
+    return record.get("uid") == uid and _delivered(folder) == set(record["names"])
 
 
 def _delivered(folder: Path) -> set[str]:

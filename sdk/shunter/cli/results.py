@@ -13,6 +13,7 @@ from shunter.api.trainjob import TrainJob
 from shunter.backends.base import Backend, BackendError, Refused, StoredJob
 from shunter.backends.local.backend import LocalBackend
 from shunter.backends.local.preflight import absolute_address
+from shunter.cli.delivery import holds_results
 from shunter.cli.output import say
 from shunter.planning.plan import Plan, plan
 
@@ -28,10 +29,10 @@ def only_copy(backend: Backend, job: StoredJob) -> str | None:
     if planned and "ownerReferences" not in planned.claims[0]["metadata"]:
         return None  # the claim is kept
     results = backend.results(job)
-    if isinstance(backend, LocalBackend) and (
-        backend.has_copy(job.name) or not Path(str(results)).exists()
-    ):
-        return None
+    if isinstance(backend, LocalBackend):
+        copy, uid = backend.noted_copy(job.name), job.body["metadata"]["uid"]
+        if (copy and holds_results(copy, uid)) or not Path(str(results)).exists():
+            return None
     return results
 
 

@@ -65,7 +65,7 @@ def _announce_results(backend: Backend, job: StoredJob, output: Path | None, rep
     elif results and Path(results).is_dir():
         if output:
             try:
-                deliver(Path(results), output, replace=replace)
+                deliver(Path(results), output, job.body["metadata"]["uid"], replace=replace)
                 backend.note_copy(job.name, output)
             except (InvalidInput, OSError):
                 say(f"The results are in {results}")

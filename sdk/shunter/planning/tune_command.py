@@ -19,7 +19,7 @@ from shunter.planning.tune_overrides import (
 
 TUNE_RUN = ["tune", "run"]
 WORKER = "shunter-tune-worker"
-ON_A_CPU = {
+_ON_A_CPU = {
     "device": "cpu",
     "dtype": "fp32",
     "optimizer._component_": "torch.optim.AdamW",  # the paged ones need CUDA
@@ -53,7 +53,7 @@ def reads_prepared_data(command: Sequence[str]) -> bool:
     return command[:2] == TUNE_RUN and any(word.startswith(ours) for word in command)
 
 
-def as_words(values: Mapping[str, str]) -> list[str]:
+def _as_words(values: Mapping[str, str]) -> list[str]:
     return [f"{key}={value}" for key, value in values.items()]
 
 
@@ -79,18 +79,21 @@ class TuneLaunch:
         method = checked(given).method
         config = self._config(method)
         if not self.layout.on_gpus:
-            fixed |= ON_A_CPU
+            fixed |= _ON_A_CPU
         if method != "full":
             # Only torchtune knows its 4-bit weights. Otherwise the exporter merges, on a CPU.
             fixed["save_adapter_weights_only"] = str(not method.startswith("q"))
-        defaults = CONFIGS.get(config, {}) | ({} if self.layout.on_gpus else ON_A_CPU)
+        defaults = CONFIGS.get(config, {}) | ({} if self.layout.on_gpus else _ON_A_CPU)
         processes = 1 if self.single else self.layout.processes
         overrides = in_torchtunes_terms(given, defaults, processes)
         data = {key: value for key, value in given.items() if key.startswith("dataset")}
+        # Only PyTorch's own optimizers take the config's `fused`.
+        foreign = not given.get("optimizer._component_", "torch.optim.").startswith("torch.optim.")
+        removed = ["~optimizer.fused"] if foreign and "optimizer.fused" in defaults else []
         return TuneRun(
-            [*self._start(method, config), *as_words(fixed)],
-            as_words(overrides),
-            as_words(defaults | data | overrides),
+            [*self._start(method, config), *_as_words(fixed), *removed],
+            _as_words(overrides),
+            _as_words(defaults | data | overrides),
         )
 
     def on_kubeflows_runtime(self, has_dataset: bool) -> TuneRun:
@@ -105,7 +108,7 @@ class TuneLaunch:
             kept["dataset.source"] = DATASET_PATH
         elif has_dataset and not asked.keys() & {"dataset.data_dir", "dataset.data_files"}:
             kept["dataset.data_dir"] = DATASET_PATH
-        return TuneRun([*self._start(method, self._config(method)), *as_words(kept)], [*self.args])
+        return TuneRun([*self._start(method, self._config(method)), *_as_words(kept)], [*self.args])
 
     def _start(self, method: str, config: str) -> list[str]:
         family = "full" if method == "full" else "lora"

@@ -2,7 +2,7 @@
 
 _ADAMW = {"optimizer._component_": "torch.optim.AdamW", "optimizer.fused": "True"}
 _PAGED = {"optimizer._component_": "bitsandbytes.optim.PagedAdamW8bit", "optimizer_in_bwd": "True"}
-_OFFLOADED = {"optimizer._component_": "torch.optim.AdamW", "fsdp_cpu_offload": "True"}
+_OFFLOADED = _ADAMW | {"optimizer.fused": "False", "fsdp_cpu_offload": "True"}
 _PACKED = {"dataset.packed": "True", "tokenizer.max_seq_len": "1024", "compile": "True"}
 
 

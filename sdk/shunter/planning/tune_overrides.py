@@ -7,16 +7,24 @@ from shunter.api.settings import check_known
 from shunter.api.tune_settings import NULL, TuneSettings, tune_settings
 
 FIELD = "spec.trainer.args"
-_COMPONENTS = ("model", "optimizer", "lr_scheduler", "loss", "profiler", "tensor_parallel_plan")
+_COMPONENTS = ("model", "optimizer", "lr_scheduler", "loss", "profiler")
 _SCHEDULE = "torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup"
-_RECIPE_KEYS = [
+_SIZES = "vocab_size num_layers num_heads num_kv_heads embed_dim intermediate_dim max_seq_len"
+# Beside those that TuneSettings checks. A component that the job names may take any others.
+_OTHER_KEYS = [
     *("ac_mode", "ac_option", "collate_fn", "cudnn_deterministic_mode", "custom_sharded_layers"),
-    *("device", "fsdp_reshard_after_forward", "log_every_n_steps", "log_peak_memory_stats"),
-    *("low_cpu_ram", "tensor_parallel_dim"),
+    *("fsdp_reshard_after_forward", "log_peak_memory_stats", "low_cpu_ram"),
+    *(f"model.{key}" for key in f"{_SIZES} attn_dropout norm_eps rope_base scale_factor".split()),
+    *(f"optimizer.{key}" for key in ("betas", "eps", "amsgrad", "foreach")),
+    *("lr_scheduler.num_cycles", "loss.num_output_chunks"),
     # The checkpointer finds these by itself.
     *("checkpointer.checkpoint_files", "checkpointer.model_type"),
 ]
-_LACKING = ("dataset.held_out", "run_val_every_n_steps", "lr_scheduler.type", "save_every_n_steps")
+_LACKING = (
+    *("dataset.held_out", "run_val_every_n_steps", "lr_scheduler.type", "save_every_n_steps"),
+    *("parallel.tensor", "parallel.pipeline", "tensor_parallel_dim"),
+)
+_DECIDE_THE_COMMAND = ("model.lora", "model.apply", "model.quantize", "model.use", "global_batch")
 _OWNED = (
     *("output_dir", "tokenizer", "checkpointer", "metric_logger"),
     *("resume_from_checkpoint", "save_adapter_weights_only", "enable_async_checkpointing"),
@@ -36,16 +44,18 @@ def checked(values: Mapping[str, str]) -> TuneSettings:
 
 
 def check_keys(values: Mapping[str, str]) -> None:
-    known = [*TuneSettings.keys(), *_RECIPE_KEYS]
+    known = [*TuneSettings.keys(), *_OTHER_KEYS]
     for key, value in values.items():
         group = key.partition(".")[0]
-        if key in _LACKING or group == "parallel":
-            problem = f"torchtune 0.6.1 has no {key}"
+        if key in _LACKING:
+            problem = f"the torchtune runtimes have no {key}"
             raise Unsupported(FIELD, f"{problem}; remove it, or use a finetune runtime")
         if group in _OWNED and key not in known:
             raise InvalidInput(FIELD, f"{key} belongs to the runtime; remove it")
-        if group not in _COMPONENTS or key.startswith(("model.lora", "model.apply", "model.use")):
+        if group != "profiler" and not (group in _COMPONENTS and f"{group}._component_" in values):
             check_known(key, known, FIELD)
+        if "$(" in value and key.startswith(_DECIDE_THE_COMMAND):
+            raise InvalidInput(FIELD, f"{key} decides the command, so it cannot be a variable")
         if "=" in value and not is_for_prepare(key):
             raise InvalidInput(FIELD, f'torchtune cannot read the "=" in {key}; remove it')
 
@@ -60,8 +70,13 @@ def in_torchtunes_terms(
     """`given`, less what only `prepare` reads, and with what torchtune needs to honour it."""
     settings = checked({**defaults, **given})
     values = {key: value for key, value in given.items() if not is_for_prepare(key)}
-    # YAML's booleans are fewer than ours, and any other word would count as true.
-    values |= {k: str(v) for k, v in settings.given.items() if k in values and isinstance(v, bool)}
+    # YAML has fewer spellings than we take, and would read any other as text.
+    values |= {k: str(v) for k, v in settings.given.items() if k in values and isinstance(v, int)}
+    if settings.enable_activation_offloading and (
+        settings.device == "cpu" or not settings.enable_activation_checkpointing
+    ):
+        needs = "a GPU, and enable_activation_checkpointing=True"
+        raise InvalidInput(FIELD, f"enable_activation_offloading needs {needs}")
     if "dtype" in values and settings.dtype:
         values["dtype"] = settings.dtype
     if modules := values.get("model.lora_attn_modules", "") and settings.lora_attn_modules:

@@ -89,3 +89,36 @@ def test_the_manual_has_each_runtimes_resources():
         assert (
             f"`{row['name']}` | {gpus} | {row.get('memory', 32)}Gi | {row['storage']}Gi" in manual
         )
+
+
+def on_one_gpu(name, args, device, gpus=1):
+    trainer = {
+        "args": args,
+        "numNodes": 1,
+        "resourcesPerNode": {"limits": {"nvidia.com/gpu": gpus}},
+    }
+    return estimate(planned(train_job(runtime=name, trainer=trainer)), device, None)
+
+
+def test_paging_counts_on_one_device_and_offloading_does_not():
+    # torchtune's README has this run at 18.9 GiB.
+    args = ["compile=True", "dataset.packed=True", "enable_activation_offloading=True"]
+    assert on_one_gpu("torchtune-llama3.1-8b", args, "24Gi").workload.device / GIB == pytest.approx(
+        18.9, rel=0.2
+    )
+    assert on_one_gpu("torchtune-llama3.1-70b", [], "h100").verdict.impossible
+
+
+@pytest.mark.parametrize(
+    "name", ["torchtune-llama3.1-8b", "torchtune-llama3.2-1b", "finetune-qwen3-4b"]
+)
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_each_remedy_fits_once_it_is_planned(name, gpus):
+    advice = on_one_gpu(name, [], "12Gi", gpus).verdict.message.partition("What would fit: ")[2]
+    for remedy in advice.split("; or "):
+        count = re.match(r"(\d+) GPUs", remedy)
+        device = remedy.removeprefix("the device ") if "device" in remedy else "12Gi"
+        args = [word for word in remedy.split() if "=" in word]
+        assert on_one_gpu(name, args, device, int(count[1]) if count else gpus).verdict is None, (
+            remedy
+        )

@@ -49,6 +49,9 @@ def test_one_trainjob_becomes_a_model_that_loads(tmp_path, tiny_model):
         "rank-0",
     ]
     assert list((results / "tensorboard").glob("events.*"))
+    (results / "model").rename(tmp_path / "moved")
+    assert shunter("delete", "job", input="").returncode == 2
+    (tmp_path / "moved").rename(results / "model")
     shunter("delete", "job", input="", check=True)  # the results are in --output too
 
     assert "file://" in shunter("cache").stdout

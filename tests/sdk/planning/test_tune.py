@@ -102,6 +102,7 @@ def test_what_kubeflows_runtime_cannot_do(arguments):
             2,
             "max_steps_per_epoch=5 batch_size=3 gradient_accumulation_steps=2",
         ),
+        ("epochs=2.0 seed=null", 2, "epochs=2 seed=null"),
         ("clip_grad_norm=1", 1, "clip_grad_norm=1 optimizer_in_bwd=False"),
         ("optimizer=a.B optimizer.eps=$(E)", 2, "optimizer._component_=a.B optimizer.eps=$(E)"),
     ],
@@ -129,7 +130,12 @@ def test_prepare_gets_the_data_settings_and_the_configs_defaults():
         ("epoch=3", 'did you mean "epochs"?'),
         ("model.lora_r=3", 'did you mean "model.lora_rank"?'),
         ("dataset.source=xml", "dataset.source must be"),
-        ("dataset.held_out=0.1", "torchtune 0.6.1 has no dataset.held_out"),
+        ("dataset.held_out=0.1", "the torchtune runtimes have no dataset.held_out"),
+        ("optimizer.learning_rate=1", "unknown key"),
+        ("model.quantise_base=True", 'did you mean "model.quantize_base"?'),
+        ("batch_size=None", "batch_size must be a valid integer"),
+        ("enable_activation_offloading=True", "needs a GPU, and enable_activation_checkpointing"),
+        ("model.lora_rank=$(R)", "cannot be a variable"),
         ("tokenizer.path=/x", "tokenizer.path belongs to the runtime"),
         ("global_batch_size=7", "cannot deal global_batch_size evenly"),
         ("epochs=2 max_steps=3", "use max_steps_per_epoch"),
@@ -145,3 +151,8 @@ def test_a_command_of_the_jobs_own_is_left_alone():
     plan = planned(train_job(runtime="torchtune-llama3.2-1b", trainer={"command": ["mine"]}))
     assert container_of(plan, "node")["command"] == ["mine"]
     assert '"engine":"other"' in env_of(plan, "prepare")["SHUNTER_TRAINER"]
+
+
+def test_an_optimizer_that_cannot_be_fused():
+    command = container_of(on_ours(["optimizer=bitsandbytes.optim.AdamW8bit"]), "node")["command"]
+    assert command[-1] == "~optimizer.fused"

@@ -39,6 +39,7 @@ from shunter.backends.local.preflight import (
     check_inputs_survive,
     check_runs_here,
     with_absolute_addresses,
+    with_the_gpus_here,
 )
 from shunter.backends.local.processes import GRACE_SECONDS, MARK, end_marked, marked_processes
 from shunter.backends.local.programs import Translator
@@ -71,7 +72,7 @@ class LocalBackend:
             "uid": str(uuid.uuid4()),
             "creationTimestamp": timestamp(datetime.now(UTC)),
         }
-        job = parse(TrainJob, body)
+        job = with_the_gpus_here(preview(parse(TrainJob, body), runtime))
         plan = preview(job, runtime)
         check_runs_here(plan)
         run = RunFolder(self._runs / job.name)
@@ -85,7 +86,11 @@ class LocalBackend:
             raise name_taken(job.name, self.place) from None
         _furnish(run, plan, submission)
         with run.lock() as lock:
-            request = {"job": body, "runtime": runtime.manifest(), "folder": str(submission.folder)}
+            request = {
+                "job": job.manifest(),
+                "runtime": runtime.manifest(),
+                "folder": str(submission.folder),
+            }
             write_stored(run.request, request)
             _start_runner(run, job.metadata.uid, lock.fileno())
 
@@ -188,10 +193,9 @@ class LocalBackend:
     def note_copy(self, name: str, folder: Path) -> None:
         write_stored(self._run(name).copy, {"folder": str(folder.absolute())})
 
-    def has_copy(self, name: str) -> bool:
-        """Whether `--output` delivered the results, and they are still there."""
+    def noted_copy(self, name: str) -> Path | None:
         folder = read_stored(self._run(name).copy).get("folder")
-        return bool(folder) and any(Path(str(folder)).glob("[!.]*"))
+        return Path(folder) if folder else None
 
     def _run(self, name: str) -> RunFolder:
         if not re.fullmatch(DNS_LABEL, name) or not (self._runs / name[:100]).is_dir():

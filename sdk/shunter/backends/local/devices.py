@@ -13,7 +13,7 @@ def device_variables(
 ) -> dict[str, str]:
     """`processes` is the plan's PET_NPROC_PER_NODE. Shunter's loop trains alike on `any_layout`."""
     gpus = _gpus()
-    share = len(gpus) // nodes
+    share = gpus_per_node(nodes)
     count = int(processes) if processes.isdecimal() else max(1, min(gpus_wanted, share))
     if any_layout and share:
         count = min(count, share)
@@ -25,6 +25,10 @@ def device_variables(
     if "OMP_NUM_THREADS" not in os.environ:
         variables["OMP_NUM_THREADS"] = str(max(1, _cores() // (nodes * count)))
     return variables
+
+
+def gpus_per_node(nodes: int) -> int:
+    return len(_gpus()) // nodes
 
 
 def _cores() -> int:

@@ -8,10 +8,14 @@ from pathlib import Path
 from shunter.api import names
 from shunter.api.annotations import EXPORT_TO
 from shunter.api.errors import InvalidInput
+from shunter.api.layout import Engine
 from shunter.api.model import parse
 from shunter.api.trainjob import TrainJob
+from shunter.backends.local.devices import gpus_per_node
 from shunter.backends.local.programs import command_of
+from shunter.planning.merge import merge_into
 from shunter.planning.plan import Plan
+from shunter.planning.resources import gpu_count, requested
 
 MAX_PODS = 64
 _LIBRARIES = {
@@ -37,6 +41,22 @@ def absolute_address(address: str, folder: Path) -> str:
     if scheme.lower() == "file" and path:
         return f"file://{folder / os.path.expanduser(path)}"  # noqa: PTH111
     return address
+
+
+def with_the_gpus_here(plan: Plan) -> TrainJob:
+    """torchtune's command depends on the devices, so its job asks for those that there are."""
+    trainer, training = plan.step(names.Role.TRAINER), plan.training
+    if not trainer or not training or training.layout.engine is not Engine.TORCHTUNE:
+        return plan.job
+    if (here := gpus_per_node(training.layout.nodes)) >= gpu_count(trainer.main):
+        return plan.job
+    body = plan.job.manifest()
+    wanted = body["spec"].setdefault("trainer", {})
+    gpus = {name: here for name in requested(trainer.main["resources"]) if "gpu" in name.lower()}
+    merge_into(wanted, {"resourcesPerNode": {"requests": gpus, "limits": gpus}})
+    if here or not isinstance(wanted.get("numProcPerNode"), int):
+        wanted["numProcPerNode"] = here or 1
+    return parse(TrainJob, body)
 
 
 def check_inputs_survive(job: TrainJob, doomed: Path) -> None:

@@ -21,7 +21,6 @@ from shunter.backends.local.variables import container_variables, expand
 from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.resources import gpu_count
 from shunter.planning.trainer import TIDY_HEAP
-from shunter.planning.tune_command import ON_A_CPU, as_words, reads_prepared_data
 
 LOOPBACK = "127.0.0.1"
 # Those of the machine stay, so that ~/.aws and a saved Hub token are found.
@@ -74,13 +73,10 @@ class Translator:
             variables["PET_MASTER_PORT"] = str(self.port)
         if layout := variables.get(LAYOUT_VARIABLE):
             variables[LAYOUT_VARIABLE] = _without_limits(layout)
-        words = command_of(container)
         if "PET_NPROC_PER_NODE" in variables:
             variables = _with_devices(variables, container, int(index))
-            if reads_prepared_data(words) and not variables.get("CUDA_VISIBLE_DEVICES"):
-                words = [*container["command"], *as_words(ON_A_CPU), *container.get("args", [])]
 
-        command = [expand(localize(word), variables) for word in words]
+        command = [expand(localize(word), variables) for word in command_of(container)]
         # The TrainJob's folder stands in for the image's files.
         working = container.get("workingDir", names.HOME)
         folder = Path(localize(working)) if working != names.HOME else self.job_folder
