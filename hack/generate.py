@@ -43,8 +43,9 @@ def _runtimes(catalogue: dict[str, Any]) -> dict[str, str]:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    defaults = {"version": VERSION, "dataset": catalogue["dataset"]}
-    defaults |= {"nodes": 1, "gpus": 0, "settings": []}
+    defaults = {"version": VERSION, **{key: catalogue[key] for key in ("dataset", "corpus")}}
+    defaults |= {"nodes": 1, "gpus": 0, "cpus": 0, "settings": []}
+    defaults |= {"layout": [1, 1], "length": 4096, "steps": 1000}
     return {
         row["name"]: templates.get_template(f"{row['engine']}.yaml.j2").render(defaults | row)
         for row in catalogue["runtimes"]

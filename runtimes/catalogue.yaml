@@ -2,8 +2,9 @@
 # template. Run `make generate` after a change. A test checks that each row's defaults fit 80 GB
 # GPUs, its memory and its storage.
 dataset: hf://tatsu-lab/alpaca
+corpus: hf://HuggingFaceFW/fineweb/sample/10BT
 
-# Sizes are here so that `shunter plan` needs no network. The steps read the model's config.json.
+# Sizes are here so that `shunter plan` and benchmarks need no network. Other jobs read config.json.
 # [family, layers, hidden, heads, key-value heads, head size, intermediate, vocabulary, tied, context]
 models:
   HuggingFaceTB/SmolLM2-135M-Instruct: [llama, 30, 576, 9, 3, 64, 1536, 49152, true, 8192]
@@ -36,6 +37,17 @@ runtimes:
   - {name: finetune-qwen3-8b, engine: finetune, model: Qwen/Qwen3-8B, gpus: 4, memory: 64, storage: 100, global_batch_size: 32}
   - {name: finetune-qwen3-14b, engine: finetune, model: Qwen/Qwen3-14B, gpus: 8, memory: 128, storage: 160, global_batch_size: 32}
   - {name: finetune-qwen3-32b, engine: finetune, model: Qwen/Qwen3-32B, nodes: 2, gpus: 8, memory: 128, storage: 350, global_batch_size: 64}
+
+  # `layout` is [tensor, pipeline].
+  - {name: pretrain, engine: pretrain, model: HuggingFaceTB/SmolLM2-135M-Instruct, storage: 20, global_batch_size: 8, length: 256, steps: 20}
+  - {name: pretrain-llama3.1-8b, engine: pretrain, model: meta-llama/Llama-3.1-8B, gpus: 8, memory: 128, storage: 100, global_batch_size: 128}
+  - {name: pretrain-qwen3-0.6b, engine: pretrain, model: Qwen/Qwen3-0.6B, gpus: 1, memory: 16, storage: 30, global_batch_size: 32}
+  - {name: pretrain-qwen3-1.7b, engine: pretrain, model: Qwen/Qwen3-1.7B, gpus: 1, memory: 16, storage: 30, global_batch_size: 32}
+  - {name: pretrain-qwen3-4b, engine: pretrain, model: Qwen/Qwen3-4B, layout: [2, 1], gpus: 2, memory: 32, storage: 50, global_batch_size: 32}
+  - {name: pretrain-qwen3-8b, engine: pretrain, model: Qwen/Qwen3-8B, layout: [4, 1], gpus: 4, memory: 64, storage: 100, global_batch_size: 32}
+  - {name: pretrain-qwen3-14b, engine: pretrain, model: Qwen/Qwen3-14B, layout: [8, 1], gpus: 8, memory: 128, storage: 130, global_batch_size: 32}
+  - {name: pretrain-qwen3-32b, engine: pretrain, model: Qwen/Qwen3-32B, layout: [8, 2], nodes: 2, gpus: 8, memory: 128, storage: 260, global_batch_size: 32, settings: [enable_activation_checkpointing=true]}
+  - {name: benchmark-llama3.1-8b, engine: pretrain, model: meta-llama/Llama-3.1-8B, gpus: 8, cpus: 32, memory: 596, storage: 100, global_batch_size: 128, steps: 50, settings: [dataset=synthetic]}
 
   # `config` is the start of the names of torchtune's configs.
   - {name: torchtune-llama3.1-8b, engine: torchtune, model: meta-llama/Llama-3.1-8B-Instruct, config: llama3_1/8B, gpus: 4, memory: 96, storage: 80}

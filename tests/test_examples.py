@@ -1,8 +1,12 @@
-"""two-nodes.yaml runs in tests/cluster, and first-run whole in tests/acceptance."""
+"""two-nodes.yaml and pretrain.yaml run in tests/cluster, and first-run whole in acceptance."""
 
+import json
 import shutil
 
-from tests.support.commands import BIN, ROOT, read_metrics, run, shunter
+import yaml
+
+from tests.support.commands import BIN, ROOT, read_metrics, run, shunter, write_yaml
+from tests.support.tiny import save_model
 
 
 def test_the_first_run_with_the_real_model_for_two_steps(tmp_path):
@@ -18,3 +22,16 @@ def test_the_first_run_with_the_real_model_for_two_steps(tmp_path):
 def test_the_function():
     lines = run(BIN / "python", ROOT / "examples/function.py", check=True).stdout.splitlines()
     assert ("total 21" in lines, lines[-1]) == (True, "Complete")
+
+
+def test_the_benchmark_on_a_small_model_with_two_parts(tmp_path):
+    job = yaml.safe_load((ROOT / "examples/benchmark.yaml").read_text())
+    shunter("plan", ROOT / "examples/benchmark.yaml", "--device", "h100", check=True)
+    config = save_model(tmp_path / "model", vocab_size=260) / "config.json"
+    job["spec"]["initializer"] = {"model": {"storageUri": f"file://{config}"}}
+    job["spec"]["trainer"]["args"] = ["max_steps=3", "global_batch_size=4", "parallel.tensor=2"]
+    printed = shunter(
+        "run", write_yaml(tmp_path, job), "--output", tmp_path / "out", check=True
+    ).stdout
+    assert all("synthetic" in log.read_text() for log in (tmp_path / "out/logs").iterdir()), printed
+    assert json.loads((tmp_path / "out/summary.json").read_text())["parallel"]["tensor"] == 2

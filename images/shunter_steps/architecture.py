@@ -8,7 +8,9 @@ import torch
 from accelerate import init_empty_weights
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from shunter.api.parallelism import check_shape
 from shunter.api.settings import Settings
+from shunter.api.shape import Shape
 from shunter_steps.base_weights import BaseWeights
 from shunter_steps.step import StepError
 
@@ -47,9 +49,13 @@ def parameter_names(model: torch.nn.Module) -> dict[torch.nn.Parameter, list[str
 
 
 def check_trainable(model: Any, folder: Path, settings: Settings) -> None:
-    weights = BaseWeights(folder)
-    for parameter, names in parameter_names(model).items():
-        weights.stored_name(names, tuple(parameter.shape))
+    check_shape(settings, Shape.of(config := model.config.to_dict()))
+    if settings.tensor > 1 and (config.get("attention_bias") or config.get("mlp_bias")):
+        raise StepError("parallel.tensor cannot cut an output projection with a bias; set it to 1")
+    if not settings.from_scratch:
+        weights = BaseWeights(folder)
+        for parameter, names in parameter_names(model).items():
+            weights.stored_name(names, tuple(parameter.shape))
     if settings.uses_lora:
         _check_lora_modules(model, settings)
 

@@ -14,7 +14,7 @@ from shunter.api.settings import Settings
 from shunter.api.shape import Shape
 from shunter.api.tune_settings import TuneSettings
 from shunter_steps.step import StepError, log
-from shunter_steps.token_store import Examples, TokenStore
+from shunter_steps.token_store import Examples, Store, TokenStore
 from shunter_steps.train.data_order import DataOrder, micro_batches
 from shunter_steps.tune import batches
 from shunter_steps.workspace import Workspace
@@ -22,11 +22,14 @@ from shunter_steps.workspace import Workspace
 _EXAMPLES_EXAMINED = 100_000
 
 
-def workload_of(shape: Shape, settings: Settings, layout: Layout, store: TokenStore) -> Workload:
+def workload_of(shape: Shape, settings: Settings, layout: Layout, store: Store) -> Workload:
     if isinstance(settings, TuneSettings):
+        assert isinstance(store, TokenStore)
         batch = batches.largest_batch(store, settings, layout.processes)
     else:
-        batch = _largest_batch(store.split(settings)[0], settings, layout.processes)
+        batch = _largest_batch(
+            store.split(settings)[0], settings, max(1, layout.processes // settings.model_parts)
+        )
     return Workload(shape, settings, layout, batch)
 
 
@@ -56,7 +59,11 @@ def check_device(workload: Workload, device: torch.device) -> None:
     layout = workload.layout
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
+        if workload.settings.dtype == "fp8" and (card.major, card.minor) < (8, 9):
+            raise StepError(f"{card.name} has no fp8; use dtype=bf16, or an H100")
         available = Device(card.name, card.total_memory)
+    elif workload.settings.dtype == "fp8":
+        raise StepError("dtype=fp8 needs a GPU such as the H100; use bf16 or fp32")
     else:
         whole = psutil.virtual_memory().total + psutil.swap_memory().total
         share = min(whole, layout.memory or whole) / layout.processes_per_node

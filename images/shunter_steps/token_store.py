@@ -1,6 +1,7 @@
 """The prepared dataset: every example's tokens end to end, read through a memory map."""
 
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,10 +54,44 @@ def finish_store(folder: Path, record: dict[str, Any]) -> None:
     write_record(folder / _RECORD, record)
 
 
-class TokenStore:
+def store_record(folder: Path) -> dict[str, Any]:
+    return read_record(folder / _RECORD, "prepare")
+
+
+class Store(ABC):
+    counts: dict[str, Any]
+    """For summary.json."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Example: ...
+
+    @abstractmethod
+    def lengths(self) -> NDArray[np.int64]: ...
+
+    def split(self, settings: Settings) -> tuple["Examples", "Examples"]:
+        """Those to train on, and those held out."""
+        wanted = settings.held_out or "0"
+        count = self._held_out_count(wanted)
+        if settings.held_out and not 0 < count < len(self):
+            problem = f"dataset.held_out={wanted} takes {count:,} of the {len(self):,} examples"
+            raise StepError(f"{problem}; leave some on each side")
+        trained, held_out = np.split(self._held_out_last(settings), [len(self) - count])
+        return Examples(self, np.sort(trained)), Examples(self, np.sort(held_out))
+
+    def _held_out_count(self, wanted: str) -> int:
+        return max(1, round(float(wanted) * len(self))) if "." in wanted else int(wanted)
+
+    def _held_out_last(self, settings: Settings) -> NDArray[np.int64]:
+        return np.arange(len(self))
+
+
+class TokenStore(Store):
     def __init__(self, folder: Path) -> None:
-        self.record = read_record(folder / _RECORD, "prepare")
-        self.counts: dict[str, int] = {key: self.record[key] for key in _COUNTS}
+        self.record = store_record(folder)
+        self.counts = {key: self.record[key] for key in _COUNTS}
         self._tokens = np.memmap(folder / _TOKENS, "<u4", "r")
         self._targets = np.memmap(folder / _TARGETS, np.bool_, "r")
         self._ends = np.memmap(folder / _ENDS, "<u8", "r")
@@ -71,24 +106,21 @@ class TokenStore:
     def lengths(self) -> NDArray[np.int64]:
         return np.asarray(np.diff(self._ends.astype(np.int64), prepend=0), np.int64)
 
-    def split(self, settings: Settings) -> tuple["Examples", "Examples"]:
-        """Those to train on, and those held out. The seed has no say, so that runs compare."""
-        order, wanted = np.arange(len(self)), settings.held_out or "0"
-        if settings.held_out_split:
-            count = self.record["held_out_split_examples"]
-        else:
-            count = max(1, round(float(wanted) * len(self))) if "." in wanted else int(wanted)
-            order = np.random.RandomState(0).permutation(order) if count else order
-        if settings.held_out and not 0 < count < len(self):
-            problem = f"dataset.held_out={wanted} takes {count:,} of the {len(self):,} examples"
-            raise StepError(f"{problem}; leave some on each side")
-        trained, held_out = np.split(order, [len(self) - count])
-        return Examples(self, np.sort(trained)), Examples(self, np.sort(held_out))
+    def _held_out_count(self, wanted: str) -> int:
+        if wanted[0].isalpha():
+            return int(self.record["held_out_split_examples"])
+        return super()._held_out_count(wanted)
+
+    def _held_out_last(self, settings: Settings) -> NDArray[np.int64]:
+        """Rows are often sorted, so they are drawn. The seed has no say, so that runs compare."""
+        if not settings.held_out or settings.held_out_split:
+            return np.arange(len(self))
+        return np.random.RandomState(0).permutation(len(self))
 
 
 @dataclass(frozen=True)
 class Examples:
-    store: TokenStore
+    store: Store
     indexes: NDArray[np.int64]
 
     def __len__(self) -> int:

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from shunter.api.memory import Workload
 from shunter.api.settings import Settings
-from shunter_steps.token_store import TokenStore
+from shunter_steps.token_store import Store
 from shunter_steps.workspace import read_record, write_record
 
 _RECORD, _SHARDS = "training.json", "shards"
@@ -22,10 +22,14 @@ def clear_trained(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def save_shards(folder: Path, model: torch.nn.Module) -> None:
+def part_name(name: str, dimension: int, rank: int) -> str:
+    """Of one process's part of a parameter that tensor parallelism has cut."""
+    return f"{name}@{dimension}@{rank:05}"
+
+
+def save_shards(folder: Path, tensors: dict[str, torch.Tensor]) -> None:
     """Every rank calls this, and writes only what it holds."""
-    trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
-    dcp.save(trained, checkpoint_id=folder / _SHARDS)  # type: ignore[attr-defined]
+    dcp.save(tensors, checkpoint_id=folder / _SHARDS)  # type: ignore[attr-defined]
 
 
 def adapter_config(settings: Settings) -> dict[str, Any]:
@@ -40,14 +44,19 @@ def adapter_config(settings: Settings) -> dict[str, Any]:
     }
 
 
-def describe_run(workload: Workload, dtype: str, store: TokenStore) -> dict[str, Any]:
+def describe_run(workload: Workload, dtype: str, store: Store) -> dict[str, Any]:
     settings, layout = workload.settings, workload.layout
     return {
         "engine": layout.engine,
-        "method": settings.method,
+        "method": "pretrain" if settings.pretrain else settings.method,
         "dtype": dtype,
         "device": "cuda" if layout.on_gpus else "cpu",
         "processes": layout.processes,
+        "parallel": {
+            "data": workload.replicas,
+            "tensor": settings.tensor,
+            "pipeline": settings.pipeline,
+        },
         **store.counts,
         "settings": settings.given,
         **({"adapter": adapter_config(settings)} if settings.uses_lora else {}),
@@ -55,6 +64,7 @@ def describe_run(workload: Workload, dtype: str, store: TokenStore) -> dict[str,
 
 
 def finish_trained(folder: Path, summary: dict[str, Any]) -> None:
+    folder.mkdir(exist_ok=True)
     write_record(folder / _RECORD, summary)
 
 
@@ -72,14 +82,27 @@ class Shards:
     def __init__(self, folder: Path) -> None:
         self._folder = folder / _SHARDS
         entries = dcp.FileSystemReader(self._folder).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
-        self.shapes = {
-            name: tuple(entry.size)
+        self._sizes = {
+            name: entry.size
             for name, entry in entries.items()
             if isinstance(entry, TensorStorageMetadata)
         }
+        self._parts: dict[str, list[str]] = {}
+        for part in sorted(self._sizes):
+            self._parts.setdefault(part.partition("@")[0], []).append(part)
+        empty = {part: torch.empty(size, device="meta") for part, size in self._sizes.items()}
+        self.shapes = {name: tuple(self._joined(name, empty).shape) for name in self._parts}
 
     def read_many(self, names: list[str]) -> dict[str, torch.Tensor]:
-        tensors = {name: torch.empty(self.shapes[name]) for name in names}
+        parts = {
+            part: torch.empty(self._sizes[part]) for name in names for part in self._parts[name]
+        }
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # "single process"
-            dcp.load(tensors, checkpoint_id=self._folder, no_dist=True)  # type: ignore[attr-defined]
-        return tensors
+            dcp.load(parts, checkpoint_id=self._folder, no_dist=True)  # type: ignore[attr-defined]
+        return {name: self._joined(name, parts) for name in names}
+
+    def _joined(self, name: str, parts: dict[str, torch.Tensor]) -> torch.Tensor:
+        if name in parts:
+            return parts[name]
+        own = self._parts[name]
+        return torch.cat([parts.pop(part) for part in own], int(own[0].split("@")[1]))

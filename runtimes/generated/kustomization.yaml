@@ -15,6 +15,15 @@ resources:
 - finetune-qwen3-8b.yaml
 - finetune-qwen3-14b.yaml
 - finetune-qwen3-32b.yaml
+- pretrain.yaml
+- pretrain-llama3.1-8b.yaml
+- pretrain-qwen3-0.6b.yaml
+- pretrain-qwen3-1.7b.yaml
+- pretrain-qwen3-4b.yaml
+- pretrain-qwen3-8b.yaml
+- pretrain-qwen3-14b.yaml
+- pretrain-qwen3-32b.yaml
+- benchmark-llama3.1-8b.yaml
 - torchtune-llama3.1-8b.yaml
 - torchtune-llama3.1-70b.yaml
 - torchtune-llama3.2-1b.yaml

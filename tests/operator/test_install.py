@@ -37,7 +37,7 @@ def test_an_overlay_reaches_every_image_and_each_container_has_limits(tmp_path, 
     (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(mine))
     objects = [item for item in rendered(tmp_path) if item["kind"] != "CustomResourceDefinition"]
     containers = list(containers_in(objects))
-    assert (len(containers), {c["image"] for c in containers}) == (2 + 19 * 5, {"mirror/x:t"})
+    assert (len(containers), {c["image"] for c in containers}) == (2 + 28 * 5, {"mirror/x:t"})
     for resources in (container["resources"] for container in containers):
         assert resources["requests"].keys() == {"cpu", "memory"}
         assert resources["limits"].keys() in ({"cpu", "memory"}, {"nvidia.com/gpu", "memory"})

@@ -1,6 +1,5 @@
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +22,7 @@ from shunter_steps.train.model import load_model
 from shunter_steps.train.world import World
 from shunter_steps.workspace import Workspace, write_record
 from tests.support.commands import BIN, free_ports, read_metrics, run
+from tests.support.launching import train_all
 from tests.support.tiny import CHATML, ROWS, plain_loss, save_model, save_rows
 
 ALONE = World(0, 1, torch.device("cpu"))
@@ -56,7 +56,7 @@ def steps_alone(workspace, *entries):
     save_rows(workspace.dataset / "rows.jsonl")
     prepare(workspace, settings)
     examples, held_out = TokenStore(workspace.prepared).split(settings)
-    model = load_model(workspace.model, settings, torch.float32, ALONE)
+    model = load_model(workspace.model, settings, ALONE)
     return list(train_steps(model, examples, held_out, DataOrder(len(examples), settings), ALONE))
 
 
@@ -67,19 +67,8 @@ def launch(folder, model, processes, batch_size, gpus=False):
         save_rows(workspace.dataset / "rows.jsonl")
         workspace.output.mkdir()
         prepare(workspace, parse_settings([]))
-    work = {
-        str(folder / name): [*COMMON, f"batch_size={batch_size}", *CASES[name]] for name in CASES
-    }
-    torchrun = [
-        BIN / "torchrun",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={processes}",
-    ]
-    env = {"OMP_NUM_THREADS": 1} | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""})
-    run(
-        *torchrun, Path(__file__).with_name("launch_many.py"), json.dumps(work), env=env, check=True
-    )
+    work = {folder / name: [*COMMON, f"batch_size={batch_size}", *CASES[name]] for name in CASES}
+    train_all(work, processes, gpus)
     return workspaces
 
 

@@ -46,6 +46,11 @@ def save_model(folder, family="llama", **changes):
     return folder
 
 
+def without_weights(folder):
+    (folder / "model.safetensors").unlink()
+    return folder
+
+
 def with_random_biases(folder):
     """transformers starts them at zero, which would hide a fault in how they are scaled."""
     import torch

@@ -46,6 +46,7 @@ class Hub:
     outages: int = 0
     broken: set = field(default_factory=set)
     tokens_seen: set = field(default_factory=set)
+    bytes_sent: int = 0
     fetched: list = field(default_factory=list)
 
     def handler(self):
@@ -85,6 +86,10 @@ class Hub:
         if name in self.broken:
             return (403,)
         body = self.files[name]
+        if span := headers.get("Range"):
+            first, last = map(int, span.removeprefix("bytes=").split("-"))
+            self.bytes_sent += last + 1 - first
+            return 206, body[first : last + 1]
         return 200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
 
 

@@ -12,6 +12,7 @@ import yaml
 from shunter.api.secrecy import redact_text
 
 _METHODS = {
+    "pretrain": "All weights were trained to predict plain text.",
     "full": "All weights were trained.",
     "lora": "A LoRA adapter was trained.",
     "dora": "A DoRA adapter was trained.",
@@ -34,30 +35,36 @@ _FIGURES = {
 
 def model_card(summary: Mapping[str, Any], *, is_adapter: bool) -> str:
     model, dataset = summary["model"], summary["dataset"]
+    pretrained = summary["method"] == "pretrain"
+    from_scratch = pretrained and summary["settings"].get("model.init") != "checkpoint"
+    kind = "pre-trained" if pretrained else "fine-tuned"
     head = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
-        "base_model": model.get("repository"),
+        "base_model": None if from_scratch else model.get("repository"),
         "datasets": [dataset["repository"]] if "repository" in dataset else None,
-        "tags": ["shunter", "sft", summary["method"]],
+        "tags": ["shunter", summary["method"]],
     }
     merged = "adapter" in summary and not is_adapter
     into = "those rounded weights" if summary["method"].startswith("q") else "the base model"
-    rows = {"Base model": _source(model), "Data": _source(dataset)} | {
+    rows = {
+        "Architecture" if from_scratch else "Base model": _source(model),
+        "Data": _source(dataset),
+    } | {
         label: f"{value:.4f}" if isinstance(value := summary[key], float) else value
         for key, label in _FIGURES.items()
         if key in summary
     }
     paragraphs = [
         f"---\n{yaml.safe_dump({key: value for key, value in head.items() if value})}---",
-        f"# A fine-tuned {'adapter' if is_adapter else 'model'}",
+        f"# A {kind} {'adapter' if is_adapter else 'model'}",
         f"Made with Shunter {summary['shunter_version']}. {_METHODS[summary['method']]}"
         + (f" Here it is merged into {into}." if merged else ""),
         "\n".join(["| | |", "|---|---|", *(f"| {k} | {value} |" for k, value in rows.items())]),
         "The settings:",
         textwrap.indent(json.dumps(summary["settings"], indent=2), "    "),
-        "Prompt it through its tokenizer's chat template. The licences of the base model and of "
-        "the data apply.",
+        ("" if pretrained else "Prompt it through its tokenizer's chat template. ")
+        + "The licences of the model and the data that it came from apply.",
     ]
     return redact_text("\n\n".join(paragraphs)) + "\n"
 

@@ -21,7 +21,7 @@ from shunter_steps.export.weights import (
     write_model,
 )
 from shunter_steps.step import log
-from shunter_steps.token_store import TokenStore
+from shunter_steps.token_store import store_record
 from shunter_steps.trained_weights import TORCHTUNES_FOLDER, Shards, trained_at, training_summary
 from shunter_steps.workspace import Workspace, write_record
 
@@ -39,6 +39,16 @@ def write_results(workspace: Workspace, settings: dict[str, Any] | None = None) 
         log.info("The results are in %s already", workspace.output)
         return
     summary["settings"] = (settings or {}) | summary["settings"]
+    if not summary.get("synthetic"):
+        _write_weights(workspace, summary)
+    with _whole_folder(workspace.output / "tensorboard") as folder:
+        write_tensorboard(workspace.metrics, folder)
+    write_record(workspace.summary, summary)
+    of_what = " of a run on synthetic data" if summary.get("synthetic") else ""
+    log.info("Wrote the results%s to %s", of_what, workspace.output)
+
+
+def _write_weights(workspace: Workspace, summary: dict[str, Any]) -> None:
     adapter = read_adapter(workspace, summary["engine"]) if "adapter" in summary else {}
     weights = _whole_model(workspace, summary, adapter)
     summary["parameters"] = sum(map(math.prod, weights.shapes.values()))
@@ -52,13 +62,9 @@ def write_results(workspace: Workspace, settings: dict[str, Any] | None = None) 
             _add_tokenizer_and_card(workspace, model_card(summary, is_adapter=True), folder)
     with _whole_folder(workspace.output / "model") as folder:
         write_model(workspace, weights, summary["dtype"], folder)
-        stop_tokens = TokenStore(workspace.prepared).record["stop_tokens"]
+        stop_tokens = store_record(workspace.prepared)["stop_tokens"]
         write_generation_config(workspace, stop_tokens, folder)
         _add_tokenizer_and_card(workspace, model_card(summary, is_adapter=False), folder)
-    with _whole_folder(workspace.output / "tensorboard") as folder:
-        write_tensorboard(workspace.metrics, folder)
-    write_record(workspace.summary, summary)
-    log.info("Wrote the results to %s", workspace.output)
 
 
 def _sources(workspace: Workspace) -> dict[str, Any]:

@@ -17,8 +17,11 @@ def write_tensorboard(metrics: Path, folder: Path) -> None:
     with metrics.open() as lines:
         for step in map(json.loads, lines):
             moment += step["seconds"]
+            group = "synthetic/" if step.get("synthetic") else ""
             values = [
-                Summary.Value(tag=tag, simple_value=step[tag]) for tag in _SCALARS if tag in step
+                Summary.Value(tag=group + tag, simple_value=step[tag])
+                for tag in _SCALARS
+                if tag in step
             ]
             writer.add_event(
                 Event(wall_time=moment, step=step["step"], summary=Summary(value=values))

@@ -14,7 +14,7 @@ from shunter_steps.step import ProgressLog
 from shunter_steps.workspace import Workspace
 
 ELEMENTS_PER_FILE = 500_000_000  # 2 GB in fp32, the precision in which they are read
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp8": "bfloat16"}
 
 
 class Weights(Protocol):

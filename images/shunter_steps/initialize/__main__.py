@@ -4,9 +4,11 @@ import argparse
 import os
 from pathlib import Path
 
+from shunter.api.names import FETCH_VARIABLE
+from shunter_steps.download_folder import staging
 from shunter_steps.initialize.download import download
 from shunter_steps.shared_cache import Cache
-from shunter_steps.step import run_step
+from shunter_steps.step import log, run_step
 from shunter_steps.workspace import Workspace
 
 
@@ -18,7 +20,15 @@ def main() -> None:
     workspace = Workspace.from_environment()
     folder = arguments.folder or workspace.root / arguments.kind
     address = os.environ.get("STORAGE_URI", "").strip()
-    download(address, arguments.kind, folder, Cache.from_environment(workspace))
+    wanted = os.environ.get(FETCH_VARIABLE, arguments.kind)
+    if wanted == "nothing":
+        log.info("Nothing to fetch: pre-training reads no more of its data than it needs")
+    elif wanted.startswith("{"):
+        with staging(folder, ["config.json"], {"address": address}) as stage:
+            (stage / "config.json").write_text(wanted)
+        log.info("Nothing to fetch: Shunter knows the sizes of %s", address)
+    else:
+        download(address, wanted, folder, Cache.from_environment(workspace))
 
 
 if __name__ == "__main__":

@@ -34,10 +34,10 @@ _RETRIES = "DOWNLOAD_RETRIES"
 def download(address: str, kind: str, folder: Path, cache: Cache | None) -> None:
     """`kind` is dataset, model, or tokenizer: a model without its weights."""
     with shared_ca_bundle():
-        _Download(_source(address, kind, folder), address, kind, folder, cache).run()
+        _Download(open_source(address, kind, folder), address, kind, folder, cache).run()
 
 
-def _source(text: str, kind: str, folder: Path) -> Source:
+def open_source(text: str, kind: str, folder: Path) -> Source:
     # Each client takes a while to import, and the Hub's reads its settings as it does.
     address = parse_address(text, f"spec.initializer.{kind}.storageUri")
     if isinstance(address, HubAddress):
@@ -111,7 +111,7 @@ class _Download:
             raise StepError(f"{cause} {self.address}")
         if self.kind == "model" and not self.source.names_one_file:
             files = model_files(files, self.address)
-        if self.kind == "tokenizer":
+        if self.kind == "tokenizer" and not self.source.names_one_file:
             files = [file for file in files if is_companion(file.path)]
         check_paths(files)
         return files

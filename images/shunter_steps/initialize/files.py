@@ -3,7 +3,7 @@
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from shunter.api.addresses import FileAddress
 from shunter_steps.initialize.source import RemoteFile
@@ -42,6 +42,9 @@ class FileSource:
 
     def fetch(self, file: RemoteFile, stage: Path) -> None:
         shutil.copyfile(file.key, stage / file.path)
+
+    def open(self, file: RemoteFile) -> BinaryIO:
+        return Path(file.key).open("rb")
 
     def origin(self) -> dict[str, Any]:
         return {}

@@ -1,13 +1,15 @@
 """`hf://` addresses."""
 
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
-from huggingface_hub import hf_hub_url
+from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
+from huggingface_hub.utils._headers import build_hf_headers
 
 from shunter_steps.initialize.source import RemoteFile
 from shunter_steps.step import StepError
 from shunter_steps.storage.hub import HubPlace
+from shunter_steps.storage.ranges import ranged_file
 
 
 class HubSource(HubPlace):
@@ -50,12 +52,29 @@ class HubSource(HubPlace):
     def fetch(self, file: RemoteFile, stage: Path) -> None:
         where: dict[str, Any] = {"repo_type": self._kind, "revision": self._commit}
         with self._explained():
-            url = hf_hub_url(self._address.repository, file.key, **where)
-            self._api.get_hf_file_metadata(url=url, timeout=60)  # names a refusal, as above
+            self._api.get_hf_file_metadata(
+                url=self._url(file), timeout=60
+            )  # names a refusal, as above
             fetched = self._api.hf_hub_download(
                 self._address.repository, file.key, local_dir=stage / ".hub", **where
             )
         Path(fetched).replace(stage / file.path)
+
+    def open(self, file: RemoteFile) -> BinaryIO:
+        url, access = self._url(file), build_hf_headers(token=self._token or False)
+
+        def fetch(span: str) -> bytes:
+            headers = access | {"Range": span, "Accept-Encoding": "identity"}
+            with self._explained():
+                answer = get_session().get(url, headers=headers, follow_redirects=True, timeout=60)
+                hf_raise_for_status(answer)
+            return answer.content
+
+        return ranged_file(file.size or 0, fetch)
+
+    def _url(self, file: RemoteFile) -> str:
+        where: dict[str, Any] = {"repo_type": self._kind, "revision": self._commit}
+        return hf_hub_url(self._address.repository, file.key, endpoint=self._api.endpoint, **where)
 
     def origin(self) -> dict[str, Any]:
         return {"repository": self._address.repository, "revision": self._commit}

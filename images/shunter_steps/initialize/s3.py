@@ -2,12 +2,13 @@
 
 import os
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 from botocore.exceptions import ClientError
 
 from shunter_steps.initialize.source import RemoteFile
 from shunter_steps.step import StepError
+from shunter_steps.storage.ranges import ranged_file
 from shunter_steps.storage.s3 import S3Place, http_status
 
 
@@ -40,6 +41,15 @@ class S3Source(S3Place):
     def fetch(self, file: RemoteFile, stage: Path) -> None:
         with self._explained():
             self._client.download_file(self._address.bucket, file.key, str(stage / file.path))
+
+    def open(self, file: RemoteFile) -> BinaryIO:
+        def fetch(span: str) -> bytes:
+            with self._explained():
+                return self._client.get_object(
+                    Bucket=self._address.bucket, Key=file.key, Range=span
+                )["Body"].read()
+
+        return ranged_file(file.size or 0, fetch)
 
     def origin(self) -> dict[str, Any]:
         return {}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,9 @@ class Source(Protocol):
 
     def fetch(self, file: RemoteFile, stage: Path) -> None:
         """Write `file` to `stage / file.path`."""
+
+    def open(self, file: RemoteFile) -> BinaryIO:
+        """For reading in place. Only what is read is fetched."""
 
     def origin(self) -> dict[str, Any]:
         """What to record of where the files came from."""

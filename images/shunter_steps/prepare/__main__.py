@@ -8,24 +8,30 @@ from shunter.api.settings import Settings
 from shunter.api.shape import Shape
 from shunter.api.tune_settings import TuneSettings, settings_of
 from shunter_steps.architecture import check_trainable, empty_model
+from shunter_steps.corpus_store import open_store
 from shunter_steps.download_folder import download_record, require_whole
 from shunter_steps.export.delivery import check_destination
 from shunter_steps.fit import check_before_training, workload_of
+from shunter_steps.prepare.corpus import prepare_corpus
 from shunter_steps.prepare.preparation import Preparation, report
 from shunter_steps.shared_cache import Cache
 from shunter_steps.step import log, run_step
 from shunter_steps.token_store import TokenStore, clear_store
+from shunter_steps.train.data_order import DataOrder
 from shunter_steps.tune.checks import check_model, check_steps
 from shunter_steps.workspace import Workspace
 
 
 def prepare(workspace: Workspace, settings: Settings, layout: Layout | None = None) -> None:
     layout = layout or Layout()
-    require_whole(workspace.dataset)
     require_whole(workspace.model)
     model = empty_model(workspace.model)
     check_trainable(model, workspace.model, settings)
     shape = Shape.of(config := model.config.to_dict())
+    if settings.pretrain:
+        _prepare_pretraining(workspace, settings, shape, layout)
+        return
+    require_whole(workspace.dataset)
     if isinstance(settings, TuneSettings):
         check_model(config, settings, layout)
 
@@ -38,6 +44,26 @@ def prepare(workspace: Workspace, settings: Settings, layout: Layout | None = No
     note = "{examples} examples, {tokens} tokens, {rows_truncated} cut, {rows_dropped} left out"
     rows = store.counts["rows"]
     log.info("%s", Progress(rows, rows, "rows", note.format_map(store.counts)))
+
+
+def _prepare_pretraining(
+    workspace: Workspace, settings: Settings, shape: Shape, layout: Layout
+) -> None:
+    if settings.synthetic:
+        log.info("The data is synthetic: random tokens, for measuring speed")
+    else:
+        prepare_corpus(workspace, settings, shape)
+    store = open_store(workspace.prepared, settings, shape)
+    if not settings.synthetic:
+        log.info(
+            "The corpus: %s", "{documents:,} documents, {tokens:,} tokens".format_map(store.counts)
+        )
+    order = DataOrder(len(store.split(settings)[0]), settings)
+    if not settings.epochs and (epochs := order.epoch(order.steps)) > 1:
+        log.warning(
+            "Warning: the text is too short for max_steps, and will be read %d times", epochs
+        )
+    check_before_training(workload_of(shape, settings, layout, store), workspace)
 
 
 def _tokenize(preparation: Preparation, workspace: Workspace) -> None:

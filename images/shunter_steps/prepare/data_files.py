@@ -37,6 +37,13 @@ def find_data_files(dataset: Path, settings: Settings, split: str) -> list[Path]
         for path in sorted(folder.rglob("*"))
         if path.is_file() and not any(part[0] in ".~" for part in path.relative_to(folder).parts)
     ]
+    return data_files_among(everything, folder, settings, split)
+
+
+def data_files_among(
+    everything: list[Path], folder: Path, settings: Settings, split: str
+) -> list[Path]:
+    """By their names alone, so the files need not be here."""
     files = _data_among(everything, settings)
     key = "dataset.held_out" if split == settings.held_out_split else "dataset.split"
     chosen = _of_split(files, folder, split, key)

@@ -48,15 +48,10 @@ class Preparation:
         return files
 
     def key(self) -> str:
-        tokenizer = [
-            path
-            for path in sorted([*self.model.glob("*"), *self.model.glob("*chat_templates/*")])
-            if path.is_file() and path.name[0] != "." and not path.name.endswith(WEIGHT_ENDINGS)
-        ]
-        groups = (self.files.values(), self.held_out_files.values(), tokenizer)
+        groups = (self.files.values(), self.held_out_files.values(), tokenizer_files(self.model))
         return key_of(
             VERSION,
-            [[(path.name, _digest(path)) for path in group] for group in groups],
+            list(map(digests, groups)),
             self.settings.model_dump(include=_TOKEN_SETTINGS),
             max_length(self.settings, self.shape),
             self._skips_unanswered,
@@ -118,6 +113,18 @@ def report(record: dict[str, Any]) -> str:
     used, unused = (", ".join(record["columns"][which]) for which in ("used", "unused"))
     columns = f"Columns: {used}" + (f" (not used: {unused})" if unused else "")
     return "\n".join([columns, *(line.format_map(record) for line in lines), *example])
+
+
+def tokenizer_files(model: Path) -> list[Path]:
+    return [
+        path
+        for path in sorted([*model.glob("*"), *model.glob("*chat_templates/*")])
+        if path.is_file() and path.name[0] != "." and not path.name.endswith(WEIGHT_ENDINGS)
+    ]
+
+
+def digests(paths: Iterable[Path]) -> list[tuple[str, str]]:
+    return [(path.name, _digest(path)) for path in paths]
 
 
 def _digest(path: Path) -> str:

@@ -4,11 +4,12 @@ import glob
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from shunter.api.settings import Settings, Source
 from shunter_steps.prepare.json_rows import json_rows
 from shunter_steps.prepare.table_rows import table_rows
-from shunter_steps.prepare.text_files import COMPRESSIONS, Row, lines_of, open_text
+from shunter_steps.prepare.text_files import COMPRESSIONS, Row, as_text, lines_of
 from shunter_steps.step import StepError
 
 FORMATS = "JSON, JSON Lines, CSV, TSV, Parquet, Arrow or text"
@@ -32,19 +33,23 @@ def read_rows(path: Path, name: str, settings: Settings) -> Iterator[Row]:
     match settings.source or format_of(path):
         case "parquet" | "arrow" as builder:
             yield from _typed_rows(path, name, builder)
-        case "json":
-            with open_text(path, name) as file:
-                yield from json_rows(file, name)
-        case "csv":
-            with open_text(path, name) as file:
-                yield from table_rows(file, name, settings.column_map.values())
-        case "text":
-            with open_text(path, name) as file:
-                for number, line in enumerate(lines_of(file, name), 1):
-                    yield Row(f"{name} line {number}", {"text": line.removesuffix("\n")})
+        case "json" | "csv" | "text" as form:
+            with path.open("rb") as stream:
+                yield from text_rows(stream, name, form, settings)
         case _:
             fix = "convert it, or name its format with dataset.source"
             raise StepError(f"{name} is not {FORMATS} by its ending; {fix}")
+
+
+def text_rows(stream: BinaryIO, name: str, form: str, settings: Settings) -> Iterator[Row]:
+    with as_text(stream, name) as file:
+        if form == "json":
+            yield from json_rows(file, name)
+        elif form == "csv":
+            yield from table_rows(file, name, settings.column_map.values())
+        else:
+            for number, line in enumerate(lines_of(file, name), 1):
+                yield Row(f"{name} line {number}", {"text": line.removesuffix("\n")})
 
 
 def _typed_rows(path: Path, name: str, builder: str) -> Iterator[Row]:

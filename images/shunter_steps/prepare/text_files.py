@@ -1,19 +1,25 @@
 """Opens a text file, compressed or not, and bounds what one line of it may cost."""
 
+import bz2
+import gzip
+import io
 import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TextIO
-
-from fsspec.implementations.local import LocalFileSystem
+from functools import partial
+from pathlib import PurePath
+from typing import Any, BinaryIO, TextIO
 
 from shunter_steps.step import StepError
 
 MAX_LINE_LENGTH = 16 * 2**20
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
+COMPRESSIONS: dict[str, Callable[..., Any]] = {
+    ".gz": partial(gzip.open, mode="rt"),
+    ".bz2": partial(bz2.open, mode="rt"),
+    ".xz": partial(lzma.open, mode="rt"),
+}
 
 
 @dataclass(frozen=True)
@@ -24,12 +30,10 @@ class Row:
 
 
 @contextmanager
-def open_text(path: Path, name: str) -> Iterator[TextIO]:
-    compression = COMPRESSIONS.get(path.suffix.lower())
+def as_text(stream: BinaryIO, name: str) -> Iterator[TextIO]:
+    unpack = COMPRESSIONS.get(PurePath(name).suffix.lower(), io.TextIOWrapper)
     try:
-        with LocalFileSystem().open(
-            str(path), "rt", compression=compression, encoding="utf-8-sig"
-        ) as file:
+        with unpack(stream, encoding="utf-8-sig") as file:
             yield file
     except UnicodeDecodeError:
         raise StepError(f"{name} is not UTF-8 text; save it as UTF-8") from None

@@ -26,7 +26,7 @@ _PLAIN_TEMPLATE = (
 _MARKER = "\ue000marker\ue000"
 
 
-def load_tokenizer(model: Path) -> Any:
+def load_plain_tokenizer(model: Path) -> Any:
     if not any(model.glob("tokenizer*")) and not (model / "vocab.json").exists():
         raise StepError("the model has no tokenizer files; save the tokenizer beside the weights")
     try:
@@ -35,7 +35,20 @@ def load_tokenizer(model: Path) -> Any:
         raise StepError(f"the model's tokenizer does not load: {error}") from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise StepError("the model has no tokenizer.json; save its tokenizer with transformers")
-    if not tokenizer.chat_template:
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+def text_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The tokens before and after a plain text."""
+    first = tokenizer.backend_tokenizer.encode("a").ids[:1]
+    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    return [token for token in first if token == tokenizer.bos_token_id], end
+
+
+def load_tokenizer(model: Path) -> Any:
+    if not (tokenizer := load_plain_tokenizer(model)).chat_template:
         log.warning("The model has no chat template. Using ### User: and ### Assistant: headings")
         tokenizer.chat_template = _PLAIN_TEMPLATE
     return tokenizer
@@ -66,11 +79,7 @@ def render(tokenizer: Any, content: Conversation | str, place: str) -> Rendered:
 
 def tokenize(tokenizer: Any, batch: Sequence[Rendered]) -> Iterator[Example]:
     """The tokenizer's own core takes a batch on all cores, and makes no Python lists of offsets."""
-    core = tokenizer.backend_tokenizer
-    core.no_truncation()
-    core.no_padding()
-    start = [token for token in core.encode("a").ids[:1] if token == tokenizer.bos_token_id]
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+    core, (start, end) = tokenizer.backend_tokenizer, text_frame(tokenizer)
     encodings = core.encode_batch([row.text for row in batch], add_special_tokens=False)
     for row, encoding in zip(batch, encodings, strict=True):
         ids = [*start, *encoding.ids, *end] if row.answers is None else encoding.ids

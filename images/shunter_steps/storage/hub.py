@@ -23,7 +23,10 @@ class HubPlace:
         disable_progress_bars()
         tokens = (os.environ.get(name, "").strip() for name in _TOKEN_VARIABLES)
         self._token = next(filter(None, tokens), None) or get_token()
-        self._api = HfApi(token=self._token or False)
+        self._api = HfApi(
+            endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None,
+            token=self._token or False,
+        )
         self._address, self._kind = address, kind
 
     @property

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor
 
 from shunter.api.settings import Settings
 from shunter_steps.step import StepError
 from shunter_steps.token_store import Example, Examples
 from shunter_steps.train.data_order import DataOrder, micro_batches
-from shunter_steps.train.packing import summed_loss
+from shunter_steps.train.gradients import finish_gradients
+from shunter_steps.train.model import compute_dtype
+from shunter_steps.train.pipeline import Pass
 from shunter_steps.train.schedule import learning_rate
 from shunter_steps.train.world import World
 
@@ -41,23 +42,24 @@ def train_steps(
     model: Any, store: Examples, held_out: Examples, order: DataOrder, world: World
 ) -> Iterator[StepMetrics]:
     settings = order.settings
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=True)
+    optimizer = _optimizer(model, settings)
     for step in range(1, order.steps + 1):
         started = time.perf_counter()
         batch = [store[index] for index in order.batch(step)]
         targets = sum(int(example.is_target.sum()) for example in batch)
         loss = _accumulate(model, batch, targets, step, settings, world)
-        norm = torch.nn.utils.clip_grad_norm_(parameters, settings.clip_grad_norm or math.inf)
-        grad_norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).item()
+        grad_norm = finish_gradients(model, settings.clip_grad_norm, world)
         if not (math.isfinite(loss) and math.isfinite(grad_norm)):
             raise StepError(
                 f"at step {step} the loss is {loss} and the gradient norm {grad_norm}; "
                 "lower optimizer.lr"
             )
-        optimizer.param_groups[0]["lr"] = rate = learning_rate(settings, step, order.steps)
+        for group in optimizer.param_groups:
+            group["lr"] = rate = learning_rate(settings, step, order.steps)
         optimizer.step()
         optimizer.zero_grad()
+        if world.device.type == "cuda":
+            torch.cuda.synchronize()  # or the update would count towards the next step
         tokens, seconds = sum(len(e.tokens) for e in batch), time.perf_counter() - started
         interval = settings.run_val_every_n_steps or order.steps_per_epoch
         due = step == order.steps or not step % interval
@@ -83,10 +85,11 @@ def held_out_loss(model: Any, examples: Examples, settings: Settings, world: Wor
     total, targets = torch.zeros((), dtype=torch.float64, device=world.device), 0
     model.eval()
     with torch.no_grad():
-        for start in range(0, len(examples), size := settings.batch_size * world.size):
+        for start in range(0, len(examples), size := settings.batch_size * world.replicas):
             batch = [examples[index] for index in range(start, min(start + size, len(examples)))]
             targets += sum(int(example.is_target.sum()) for example in batch)
-            total += summed_loss(model, batch[world.rank :: world.size], world.device)
+            share = [batch[world.replica :: world.replicas]]
+            total += Pass(model, share, compute_dtype(settings, world), world).evaluate()
     if isinstance(model, FSDPModule):
         model.reshard()  # without a backward pass, the embeddings stay gathered
     model.train()
@@ -97,13 +100,23 @@ def _accumulate(
     model: Any, batch: list[Example], targets: int, step: int, settings: Settings, world: World
 ) -> float:
     """Leaves the gradient of the mean loss over all `targets` of the batch, and returns that."""
-    total = torch.zeros((), dtype=torch.float64, device=world.device)
     lengths = [len(example.tokens) for example in batch]
     # Dropout then repeats on the same layout, with no random state to carry between steps.
     torch.manual_seed(zlib.crc32(f"{step} {world.rank}".encode(), settings.seed))
-    for positions in micro_batches(lengths, world.rank, world.size, settings.batch_size):
-        loss = summed_loss(model, [batch[position] for position in positions], world.device)
-        # FSDP averages over the ranks, and we want their sum.
-        (loss * (world.size / targets)).backward()
-        total += loss.detach()
+    shares = micro_batches(lengths, world.replica, world.replicas, settings.batch_size)
+    batches = [[batch[position] for position in positions] for positions in shares]
+    # FSDP averages over the replicas, and we want their sum.
+    total = Pass(model, batches, compute_dtype(settings, world), world).train(
+        world.replicas / targets
+    )
     return world.total(total) / targets
+
+
+def _optimizer(model: Any, settings: Settings) -> torch.optim.AdamW:
+    """Norms and biases do not decay. Pre-training's second moment forgets sooner, for spikes."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, betas=(0.9, 0.95 if settings.pretrain else 0.999), fused=True)

@@ -1,13 +1,10 @@
-"""Builds the model empty, shards it, and has each process read only its own shard."""
+"""Builds the model empty, cuts and shards it, and has each process read only its own part."""
 
 import math
-import zlib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -15,57 +12,80 @@ from shunter.api.settings import Settings
 from shunter_steps import nf4
 from shunter_steps.architecture import check_trainable, empty_model, parameter_names
 from shunter_steps.base_weights import BaseWeights
+from shunter_steps.train.fp8 import use_fp8
+from shunter_steps.train.gradients import EMBEDDINGS, HEAD
+from shunter_steps.train.initial_weights import InitialWeights
 from shunter_steps.train.packing import ATTENTION
+from shunter_steps.train.pipeline import keep_own_stage
+from shunter_steps.train.tensor_parallel import cut_dimension, cut_layers
 from shunter_steps.train.world import World
 from shunter_steps.trained_weights import adapter_config
 
 
-def load_model(folder: Path, settings: Settings, dtype: torch.dtype, world: World) -> Any:
-    """Trained parameters are kept in fp32, and computed with in `dtype`."""
-    model = empty_model(folder)
+def dtype_name(settings: Settings, world: World) -> str:
+    return settings.dtype or ("bf16" if world.device.type == "cuda" else "fp32")
+
+
+def compute_dtype(settings: Settings, world: World) -> torch.dtype:
+    """With fp8, all but the matrix products are in bf16."""
+    return torch.float32 if dtype_name(settings, world) == "fp32" else torch.bfloat16
+
+
+def load_model(folder: Path, settings: Settings, world: World) -> Any:
+    """Trained parameters are kept in fp32."""
+    model = arranged_model(folder, settings, world)
+    base = None if settings.from_scratch else BaseWeights(folder)
+    _fill(model, InitialWeights(model, base, settings, world.device), world)
+    return model.train()
+
+
+def arranged_model(folder: Path, settings: Settings, world: World) -> Any:
+    """This process's part, still on the meta device."""
+    model, dtype = empty_model(folder), compute_dtype(settings, world)
     check_trainable(model, folder, settings)
     model.config._attn_implementation = ATTENTION
     if settings.uses_lora:
-        from peft import (
-            LoraConfig,
-            inject_adapter_in_model,
-        )  # takes seconds, so only when it is needed
-
-        config = LoraConfig(**adapter_config(settings))
-        inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+        _add_adapter(model, settings, dtype)
     if settings.enable_activation_checkpointing:
         model.activation_checkpointing_enable(
             activation_checkpointing_kwargs={"use_reentrant": False}
         )
+    if world.pipeline > 1:
+        keep_own_stage(model, world)
+    if world.tensor > 1:
+        cut_layers(model, world)
+    if settings.dtype == "fp8":
+        use_fp8(model)
+    layers = [m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]
+    if settings.compile and world.device.type == "cuda":
+        for layer in layers:
+            layer.forward = torch.compile(layer.forward)  # FSDP's hooks stay outside
+    if world.replicas > 1 or dtype != torch.float32:
+        precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
+        for module in [*layers, model]:
+            fully_shard(module, mesh=world.mesh["data"], mp_policy=precision)
+    return model
+
+
+def _add_adapter(model: Any, settings: Settings, dtype: torch.dtype) -> None:
+    from peft import LoraConfig, inject_adapter_in_model  # takes seconds
+
+    inject_adapter_in_model(LoraConfig(**adapter_config(settings)), model, low_cpu_mem_usage=True)
     for parameter in model.parameters():
         if not parameter.requires_grad:
             parameter.data = parameter.data.to(dtype)
     if settings.quantize_base:
         for name, layer in nf4.quantized_layers(model).items():
             model.set_submodule(name, nf4.NF4Linear(layer, dtype))
-    if world.size > 1 or dtype != torch.float32:
-        _shard(model, dtype, world)
-    _fill(model, _InitialWeights(model, BaseWeights(folder), settings, world.device), world)
-    return model.train()
 
 
-def _shard(model: Any, dtype: torch.dtype, world: World) -> None:
-    mesh = init_device_mesh(world.device.type, (world.size,))
-    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
-    layers = [m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]
-    for module in [*layers, model]:
-        fully_shard(module, mesh=mesh, mp_policy=precision)
-
-
-def _fill(model: Any, initial: "_InitialWeights", world: World) -> None:
+def _fill(model: Any, initial: InitialWeights, world: World) -> None:
     state: dict[str, torch.nn.Parameter] = {}
     for parameter, names in parameter_names(model).items():
-        # FSDP2 cuts the first dimension as torch.chunk does.
-        share = math.ceil(len(parameter) / world.size)
-        rows = slice(*(min(share * rank, len(parameter)) for rank in (world.rank, world.rank + 1)))
-        shard = initial.rows_of(names, tuple(parameter.shape), rows).to(
-            world.device, parameter.dtype
-        )
+        is_tied = model.config.tie_word_embeddings and {EMBEDDINGS, HEAD} & set(names)
+        sources = [EMBEDDINGS, HEAD] if is_tied else names
+        shard = _own_values(initial, sources, list(parameter.shape), world)
+        shard = shard.to(world.device, parameter.dtype)
         if isinstance(parameter, DTensor):
             shard = DTensor.from_local(
                 shard,
@@ -80,38 +100,16 @@ def _fill(model: Any, initial: "_InitialWeights", world: World) -> None:
         buffer.data = buffer.data.to(world.device)
 
 
-@dataclass(frozen=True)
-class _InitialWeights:
-    model: Any
-    base: BaseWeights
-    settings: Settings
-    device: torch.device
-
-    def rows_of(self, names: list[str], shape: tuple[int, ...], rows: slice) -> torch.Tensor:
-        module, is_magnitude, _ = names[0].partition(".lora_magnitude_vector.")
-        if is_magnitude:
-            return self._base_rows(module, rows, as_trained=True).square().sum(dim=1).sqrt()
-        if ".lora_" in names[0]:
-            return _initial_lora(names[0], shape, self.settings.seed)[rows].clone()
-        if names[0].endswith(".packed"):
-            return nf4.pack(self._base_rows(names[0].removesuffix(".packed"), rows))
-        plain_names = [name.replace(".base_layer", "") for name in names]
-        return self.base.read(self.base.stored_name(plain_names, shape), rows)
-
-    def _base_rows(self, module: str, rows: slice, *, as_trained: bool = False) -> torch.Tensor:
-        layer = self.model.get_submodule(module)
-        name = f"{module.removesuffix('.base_layer')}.weight"
-        stored = self.base.stored_name([name], (layer.out_features, layer.in_features))
-        weight = self.base.read(stored, rows).to(self.device, torch.float32)
-        if as_trained and hasattr(layer.base_layer, "packed"):
-            return nf4.unpack(nf4.pack(weight), layer.in_features, torch.float32)
-        return weight
-
-
-def _initial_lora(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
-    """peft's distribution, drawn from the seed and the name so that any layout starts alike."""
-    weight = torch.zeros(shape)
-    if ".lora_A." in name:
-        generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), seed))
-        torch.nn.init.kaiming_uniform_(weight, a=math.sqrt(5), generator=generator)
-    return weight
+def _own_values(
+    initial: InitialWeights, names: list[str], shape: list[int], world: World
+) -> torch.Tensor:
+    """`shape` is that of this process's tensor-parallel part, of which FSDP leaves it some rows."""
+    share = math.ceil(shape[0] / world.replicas)  # as torch.chunk cuts
+    start, stop = (min(share * replica, shape[0]) for replica in (world.replica, world.replica + 1))
+    dimension = cut_dimension(names[0]) if world.tensor > 1 else None
+    offset = world.tensor_rank * shape[0] if dimension == 0 else 0
+    whole = tuple(size * (world.tensor if n == dimension else 1) for n, size in enumerate(shape))
+    values = initial.rows_of(names, whole, slice(offset + start, offset + stop))
+    return (
+        values.chunk(world.tensor, 1)[world.tensor_rank].contiguous() if dimension == 1 else values
+    )

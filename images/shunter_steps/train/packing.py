@@ -1,6 +1,7 @@
 """Batches without padding: examples lie end to end, and each attends only to itself."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,33 +10,56 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from shunter_steps.token_store import Example
+from shunter_steps.train.tensor_parallel import cross_entropy_in_parts
+from shunter_steps.train.world import World
 
 ATTENTION = "shunter_packed"
 _NO_TARGET = -100
 
 
-def summed_loss(model: Any, examples: Sequence[Example], device: torch.device) -> torch.Tensor:
-    """Cross-entropy, summed over the target tokens. Logits are computed for those alone."""
-    # A rank with no example must still join the collectives of a forward and backward pass.
-    packed = examples or [Example(np.zeros(2, np.uint32), np.array([False, True]))]
-    lengths = [len(example.tokens) for example in packed]
-    tokens = np.concatenate([example.tokens for example in packed]).astype(np.int64)
-    targets = np.flatnonzero(np.concatenate([example.is_target for example in packed]))
-    positions = np.concatenate([np.arange(length) for length in lengths])
-    labels = tokens[targets] if examples else np.array([_NO_TARGET])
-    logits = model(
-        input_ids=torch.from_numpy(tokens)[None].to(device),
-        position_ids=torch.from_numpy(positions)[None].to(device),
-        logits_to_keep=torch.from_numpy(targets - 1).to(device),
-        example_lengths=lengths,
-        use_cache=False,
-    ).logits
-    return functional.cross_entropy(
-        logits[0].float(),
-        torch.from_numpy(labels).to(device),
-        ignore_index=_NO_TARGET,
-        reduction="sum",
-    )
+@dataclass(frozen=True)
+class Packed:
+    tokens: torch.Tensor
+    positions: torch.Tensor
+    predictors: torch.Tensor
+    """The places of the tokens before the targets. Logits are computed for those alone."""
+    labels: torch.Tensor
+    lengths: list[int]
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], device: torch.device) -> "Packed":
+        # A rank with no example must still join the collectives of a forward and backward pass.
+        packed = examples or [Example(np.zeros(2, np.uint32), np.array([False, True]))]
+        lengths = [len(example.tokens) for example in packed]
+        tokens = np.concatenate([example.tokens for example in packed]).astype(np.int64)
+        targets = np.flatnonzero(np.concatenate([example.is_target for example in packed]))
+        positions = np.concatenate([np.arange(length) for length in lengths])
+        return cls(
+            tokens=torch.from_numpy(tokens)[None].to(device),
+            positions=torch.from_numpy(positions)[None].to(device),
+            predictors=torch.from_numpy(targets - 1).to(device),
+            labels=torch.from_numpy(tokens[targets] if examples else np.array([_NO_TARGET])).to(
+                device
+            ),
+            lengths=lengths,
+        )
+
+    def through(self, model: Any, hidden: torch.Tensor | None, world: World) -> torch.Tensor:
+        """What the next stage takes or, from the last, the summed cross-entropy."""
+        output: torch.Tensor = model(
+            **({"input_ids": self.tokens} if hidden is None else {"inputs_embeds": hidden}),
+            position_ids=self.positions,
+            logits_to_keep=self.predictors if world.is_last_stage else 0,
+            example_lengths=self.lengths,
+            use_cache=False,
+        ).logits
+        if not world.is_last_stage:
+            return output
+        if world.tensor > 1:
+            return cross_entropy_in_parts(output[0].float(), self.labels, world)
+        return functional.cross_entropy(
+            output[0].float(), self.labels, ignore_index=_NO_TARGET, reduction="sum"
+        )
 
 
 def _attention(

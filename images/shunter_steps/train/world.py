@@ -1,12 +1,14 @@
-"""This process's device and its peers."""
+"""This process's device, its peers, and its place among them."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from shunter.api.layout import Engine, Layout
 from shunter.api.names import GPUS_VARIABLE
@@ -18,14 +20,48 @@ class World:
     rank: int
     size: int
     device: torch.device
+    tensor: int = 1
+    pipeline: int = 1
+
+    @property
+    def replicas(self) -> int:
+        return self.size // (self.tensor * self.pipeline)
+
+    @property
+    def tensor_rank(self) -> int:
+        """Neighbours share a layer, since they talk the most and so should share a node."""
+        return self.rank % self.tensor
+
+    @property
+    def replica(self) -> int:
+        return self.rank // self.tensor % self.replicas
+
+    @property
+    def stage(self) -> int:
+        return self.rank // (self.tensor * self.replicas)
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.pipeline - 1
+
+    def peer_in(self, stage: int) -> int:
+        return self.rank + (stage - self.stage) * self.tensor * self.replicas
+
+    @cached_property
+    def mesh(self) -> DeviceMesh:
+        sizes = (self.pipeline, self.replicas, self.tensor)
+        return init_device_mesh(
+            self.device.type, sizes, mesh_dim_names=("pipeline", "data", "tensor")
+        )
 
     def total(self, value: torch.Tensor) -> float:
         if self.size > 1:
             dist.all_reduce(value)
         return value.item()
 
-    def barrier(self) -> None:
-        dist.barrier()
+    def largest(self, value: int) -> int:
+        dist.all_reduce(tensor := torch.tensor(value, device=self.device), dist.ReduceOp.MAX)
+        return int(tensor.item())
 
 
 @contextmanager

@@ -77,5 +77,5 @@ def _flat(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, s
     for key, value in section.items():
         if isinstance(value, dict):
             yield from _flat(value, f"{prefix}{key}.")
-        elif f"{prefix}{key}" != "dataset.source":
+        elif f"{prefix}{key}" not in ("dataset.source", "tokenizer.path"):
             yield f"{prefix}{key}", str(value)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from shunter.api.documents import read_documents
 from shunter.api.model import parse
@@ -21,11 +22,14 @@ def shipped_runtime(name: str) -> Runtime | None:
     return parse(Runtime, next(read_documents(_FOLDER / f"{name}.yaml")))
 
 
-def known_shape(repository: str) -> Shape | None:
+def known_config(repository: str) -> dict[str, Any] | None:
     """Of the runtimes' models, and of the same models with or without instruction tuning."""
     configs = json.loads((_FOLDER / "models.json").read_bytes())
-    found = (config for name, config in configs.items() if _stem(name) == _stem(repository))
-    return next(map(Shape.of, found), None)
+    return next((c for name, c in configs.items() if _stem(name) == _stem(repository)), None)
+
+
+def known_shape(repository: str) -> Shape | None:
+    return Shape.of(config) if (config := known_config(repository)) else None
 
 
 def _stem(repository: str) -> str:

@@ -21,6 +21,7 @@ DEVICES = {
     "h200": 140,
     "b200": 178,
 }
+WITHOUT_FP8 = ("t4", "a10g", "a100-40gb", "a100")
 _TOLERANCE = 0.2  # how far the estimate may be above the truth
 _MOST_GPUS = 512
 _SHORTEST = 256
@@ -102,6 +103,8 @@ def _changes(settings: Settings) -> Iterator[tuple[str, object, dict[str, object
         yield _CHECKPOINTING, True, {_CHECKPOINTING: True}
     if settings.batch_size > 1:
         yield "batch_size", 1, {"batch_size": 1}
+    if settings.pretrain or settings.model_parts > 1 or settings.dtype == "fp8":
+        return
     if not settings.uses_lora:
         yield "model.lora_rank", 8, {"lora_rank": 8}
     if not settings.quantize_base:
@@ -143,7 +146,7 @@ def _more_gpus(workload: Workload, fits: Callable[[Workload], bool]) -> int | No
     count = 1 << workload.layout.processes.bit_length()
     while count <= _MOST_GPUS:
         layout = workload.layout.model_copy(update={"nodes": count, "processes_per_node": 1})
-        if fits(replace(workload, layout=layout)):
+        if not count % workload.settings.model_parts and fits(replace(workload, layout=layout)):
             return count
         count *= 2
     return None

@@ -69,11 +69,13 @@ class Workload:
     @property
     def disk(self) -> float:
         """The data comes on top."""
-        return self.shape.parameters * _STORED + self.results
+        return (0 if self.settings.from_scratch else self.shape.parameters * _STORED) + self.results
 
     @property
     def results(self) -> float:
         """What the trainer saves, and the exported model."""
+        if self.settings.synthetic:
+            return 0
         model = self.shape.parameters * self._width
         merged_by_torchtune = model if self._tune and self.settings.quantize_base else 0
         return self._trained * self._trained_width + merged_by_torchtune + model
@@ -93,6 +95,10 @@ class Workload:
         return (
             min(self.batch.targets, self.tokens) if self.batch and not self._tune else self.tokens
         )
+
+    @property
+    def replicas(self) -> int:
+        return max(1, self.layout.processes // self.settings.model_parts)
 
     @property
     def length(self) -> int:
@@ -137,7 +143,7 @@ class Workload:
     @property
     def _width(self) -> int:
         default = "bf16" if self.layout.on_gpus else "fp32"
-        return 2 if (self.settings.dtype or default) == "bf16" else _FP32
+        return _FP32 if (self.settings.dtype or default) == "fp32" else 2
 
     @property
     def _trained_width(self) -> int:
@@ -145,7 +151,7 @@ class Workload:
 
     @property
     def _examples_per_process(self) -> int:
-        return -(-self.settings.global_batch_size // self.layout.processes)
+        return -(-self.settings.global_batch_size // self.replicas)
 
     @property
     def _accumulates(self) -> bool:
@@ -190,13 +196,14 @@ class Workload:
 
     @property
     def _is_sharded(self) -> bool:
-        return self.layout.processes > 1 or self._trained_width != self._width
+        return self.replicas > 1 or self._trained_width != self._width
 
     @property
     def _gathered(self) -> float:
         """FSDP holds the embeddings whole, and one layer while the next arrives in a buffer."""
         layers = 3 * self.shape.layer_parameters * self._layer_width
-        return layers + self.shape.embedding_parameters * self._width if self._is_sharded else 0
+        whole = layers + self.shape.embedding_parameters * self._width
+        return whole / self.settings.tensor if self._is_sharded else 0
 
     @property
     def _last_gradient(self) -> float:
@@ -204,7 +211,7 @@ class Workload:
         if self.settings.uses_lora:
             return 0
         copies = self._width + (self._trained_width if self._is_sharded else 0)
-        return self.shape.embedding_parameters * copies
+        return self.shape.embedding_parameters * copies / self.settings.tensor
 
     @property
     def _scratch(self) -> float:
@@ -217,7 +224,9 @@ class Workload:
 
     @property
     def _kept_for_backward(self) -> float:
-        """Like the sizes below, for each token."""
+        """Like the sizes below, for each token. A stage has its share of the layers, but as many
+        micro-batches in flight as there are stages.
+        """
         if self._tune and self._tune.enable_activation_offloading:
             return 0
         if self.settings.enable_activation_checkpointing:
@@ -247,11 +256,11 @@ class Workload:
         norms += (queries + keys) * norm if shape.family in ("qwen3", "olmo2") else 0
         # Query, key, value, the result and its reshaped copy. torchtune repeats keys per head.
         attention = 5 * queries if self._tune else 3 * queries + 2 * keys
-        return adapter + norms + width * (attention + 4 * shape.intermediate)
+        return adapter + norms + width * (attention + 4 * shape.intermediate) / settings.tensor
 
     @property
     def _logits(self) -> float:
-        tune, vocabulary = self._tune, self.shape.vocabulary
+        tune, vocabulary = self._tune, self.shape.vocabulary / self.settings.tensor
         if not tune or tune.loss_class != CHUNKED_LOSS:
             return vocabulary * 3 * _FP32  # log-probabilities, and two gradients
         if tune.compile:

@@ -39,6 +39,10 @@ PREPARE_MODULE = "shunter_steps.prepare"
 TUNE_COMPONENTS = "shunter_steps.tune"
 EXPORT_VARIABLE = "SHUNTER_EXPORT_TO"
 LOCAL_POD_VARIABLE = "SHUNTER_LOCAL_POD"
+# For an initializer that is to fetch less than all: "tokenizer", "nothing", or a config.json.
+FETCH_VARIABLE = "SHUNTER_FETCH"
+# `prepare` gets the dataset initializer's variables under this, apart from the exporter's.
+CORPUS_PREFIX = "SHUNTER_CORPUS_"
 JOB_VARIABLE = "SHUNTER_JOB"
 CACHE_VARIABLE = "SHUNTER_CACHE"
 # The workspace again, by way of the cache's mount: a hard link cannot cross two mounts.

@@ -1,7 +1,7 @@
 """The `key=value` settings of Shunter's training loop, in torchtune's spelling."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, Literal, TypeVar
 
 import yaml
@@ -9,10 +9,13 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from shunter.api.errors import InvalidInput, Unsupported, suggestion
 from shunter.api.model import parse
+from shunter.api.quantity import amount
 
 MAX_SETTING_LENGTH = 20_000
 SPLIT = re.compile(r"(?P<name>\w+)(?:\[(?P<start>-?\d{1,15}%?)?:(?P<stop>-?\d{1,15}%?)?\])?")
-_RESERVED = ("save_every_n_steps", "parallel.tensor", "parallel.pipeline")
+_RESERVED = ("save_every_n_steps",)
+PRETRAINING_KEYS = ("model.init", "tokenizer.path", "dataset.max_tokens", "dataset.cache")
+_CHAT_KEYS = ("dataset.new_system_prompt", "dataset.train_on_input", "dataset.skip_unanswered")
 _LORA_PREFIXES = ("model.lora_", "model.apply_lora_")
 
 
@@ -41,12 +44,22 @@ def _held_out(text: str) -> str:
     return text
 
 
+def _count(text: str) -> int:
+    """Budgets are written 10B, 2e9 or 500_000."""
+    try:
+        return int(amount(re.sub("[Bb]$", "G", text.replace("_", "").replace("K", "k"))))
+    except ValueError:
+        raise ValueError("must be a number of tokens, such as 500k, 20M or 10B") from None
+
+
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
 AttentionModule = Literal["q_proj", "k_proj", "v_proj", "output_proj", "o_proj"]
 Column = Literal["instruction", "input", "output", "system", "messages", "text"]
 Source = Literal["json", "csv", "parquet", "arrow", "text"]
 Method = Literal["full", "lora", "qlora", "dora", "qdora"]
 DatasetBuilder = Literal[
+    "synthetic",
+    "corpus",
     "torchtune.datasets.instruct_dataset",
     "torchtune.datasets.chat_dataset",
     "torchtune.datasets.alpaca_dataset",
@@ -64,10 +77,22 @@ class Settings(BaseModel):
     batch_size: Positive = 4
     seed: int = Field(0, ge=0, le=2**32 - 1)
     shuffle: bool = True
-    dtype: Annotated[Literal["fp32", "bf16"], BeforeValidator(str.lower)] | None = None
+    dtype: Annotated[Literal["fp32", "bf16", "fp8"], BeforeValidator(str.lower)] | None = None
     clip_grad_norm: float = Field(1.0, ge=0)
     enable_activation_checkpointing: bool = False
     run_val_every_n_steps: Positive | None = None
+    compile: bool = False
+    tensor: Positive = Field(1, alias="parallel.tensor")
+    pipeline: Positive = Field(1, alias="parallel.pipeline")
+
+    pretrain: bool = False
+    init: Literal["random", "checkpoint"] | None = Field(None, alias="model.init")
+    tokenizer_path: str | None = Field(None, alias="tokenizer.path")
+    max_tokens: Annotated[int, BeforeValidator(_count), Field(ge=1)] | None = Field(
+        None, alias="dataset.max_tokens"
+    )
+    token_cache: str | None = Field(None, pattern="^s3://", alias="dataset.cache")
+    device_tflops: float | None = Field(None, gt=0)
     # Kubeflow's SDK can send this name. The loss is the same cross-entropy either way.
     loss: Literal["torchtune.modules.loss.CEWithChunkedOutputLoss"] | None = None
 
@@ -118,6 +143,19 @@ class Settings(BaseModel):
         return "qlora" if self.quantize_base else "lora" if self.uses_lora else "full"
 
     @property
+    def synthetic(self) -> bool:
+        return self.dataset == "synthetic"
+
+    @property
+    def from_scratch(self) -> bool:
+        return self.pretrain and self.init != "checkpoint"
+
+    @property
+    def model_parts(self) -> int:
+        """The processes that hold one copy of the model between them."""
+        return self.tensor * self.pipeline
+
+    @property
     def held_out_split(self) -> str | None:
         return self.held_out if self.held_out and self.held_out[0].isalpha() else None
 
@@ -131,7 +169,7 @@ class Settings(BaseModel):
 
     @property
     def learning_rate(self) -> float:
-        return self.lr or (3e-4 if self.uses_lora else 2e-5)
+        return self.lr or (3e-4 if self.uses_lora or self.from_scratch else 2e-5)
 
     @property
     def lora_modules(self) -> list[str]:
@@ -152,9 +190,30 @@ def parse_settings(entries: Iterable[str], field: str = "trainer.args") -> Setti
             raise Unsupported(field, f"{key} is not available in this release; remove it")
         check_known(key, Settings.keys(), field)
     settings = validated(Settings, values, field)
-    if settings.run_val_every_n_steps and not settings.held_out:
-        raise InvalidInput(field, "run_val_every_n_steps needs data; add dataset.held_out=0.05")
+    for problem in _conflicts(settings):
+        raise InvalidInput(field, problem)
     return settings
+
+
+def _conflicts(settings: Settings) -> Iterator[str]:
+    if settings.run_val_every_n_steps and not settings.held_out:
+        yield "run_val_every_n_steps needs data; add dataset.held_out=0.05"
+    if settings.uses_lora and (
+        settings.model_parts > 1 or settings.dtype == "fp8" or settings.pretrain
+    ):
+        yield "LoRA goes with neither parallel.*, dtype=fp8 nor pre-training; remove one of them"
+    if not settings.pretrain:
+        for key in (key for key in PRETRAINING_KEYS if key in settings.given):
+            yield f"{key} is for pre-training; remove it, or use a pretrain runtime"
+        if settings.synthetic:
+            yield "dataset=synthetic is for pre-training; remove it, or use a pretrain runtime"
+        return
+    for key in (key for key in _CHAT_KEYS if key in settings.given):
+        yield f"{key} is for fine-tuning; remove it"
+    if settings.held_out_split or "[" in settings.split:
+        yield "a corpus is cut by tokens; use dataset.max_tokens, or dataset.held_out=0.01"
+    if settings.synthetic and not settings.max_steps:
+        yield "dataset=synthetic has no end; set max_steps"
 
 
 def validated(kind: type[S], values: Mapping[str, str], field: str) -> S:

@@ -1,9 +1,9 @@
 """The part of a torchtune config that Shunter reads: to check it, and to size the run."""
 
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from shunter.api.layout import Engine
 from shunter.api.settings import Positive, Settings, parse_settings, split_entries, validated
@@ -24,7 +24,7 @@ class TuneSettings(Settings):
     optimizer_in_bwd: bool = False
     enable_activation_offloading: bool = False
     fsdp_cpu_offload: bool = False
-    compile: bool = False
+    dtype: Annotated[Literal["fp32", "bf16"], BeforeValidator(str.lower)] | None = None
     packed: bool = Field(False, alias="dataset.packed")
 
 
@@ -36,7 +36,7 @@ def tune_settings(values: Mapping[str, str], field: str = "trainer.args") -> Tun
     return validated(TuneSettings, known, field)
 
 
-def settings_of(engine: Engine, entries: Iterable[str]) -> Settings:
+def settings_of(engine: Engine, entries: Iterable[str], field: str = "trainer.args") -> Settings:
     if engine is Engine.TORCHTUNE:
-        return tune_settings(split_entries(entries, "trainer.args"))
-    return parse_settings(entries)
+        return tune_settings(split_entries(entries, field), field)
+    return parse_settings(entries, field)

@@ -7,13 +7,13 @@ from pathlib import Path
 from shunter.api.addresses import FileAddress, HubAddress, parse_address
 from shunter.api.catalogue import known_shape
 from shunter.api.errors import InvalidInput
-from shunter.api.fit import DEVICES, Device, Verdict, gib, misfit, named_device
+from shunter.api.fit import DEVICES, WITHOUT_FP8, Device, Verdict, gib, misfit, named_device
 from shunter.api.layout import Engine
 from shunter.api.memory import GIB, Workload
 from shunter.api.names import Role
+from shunter.api.parallelism import check_shape
 from shunter.api.quantity import amount
 from shunter.api.shape import Shape
-from shunter.api.tune_settings import settings_of
 from shunter.cli.output import print_table, say
 from shunter.planning.draft import env_value
 from shunter.planning.initializers import STORAGE_URI
@@ -45,8 +45,8 @@ def estimate(plan: Plan, device: str | None, config: Path | None) -> Estimate | 
             raise InvalidInput("--device", _NO_SHAPE)
         return None
     layout = plan.training.layout
-    entries = [entry for entry in plan.training.settings if "$(" not in entry]
-    workload = Workload(shape, settings_of(layout.engine, entries), layout)
+    workload = Workload(shape, plan.training.parsed, layout)
+    check_shape(workload.settings, shape)
     sizes = (claim["spec"]["resources"]["requests"]["storage"] for claim in plan.claims[:1])
     storage = float(amount(next(sizes))) if plan.claim and plan.claim.created else None
 
@@ -54,7 +54,10 @@ def estimate(plan: Plan, device: str | None, config: Path | None) -> Estimate | 
         # A job that asks for no GPU is taken to get one on each node.
         processes = layout.processes_per_node if layout.on_gpus else 1
         layout = layout.model_copy(update={"on_gpus": True, "processes_per_node": processes})
-        return Estimate(replace(workload, layout=layout), named_device(device, "--device"), storage)
+        card = named_device(device, "--device")
+        if workload.settings.dtype == "fp8" and card.name in WITHOUT_FP8:
+            raise InvalidInput("--device", f"{card.name} has no fp8; use dtype=bf16, or an h100")
+        return Estimate(replace(workload, layout=layout), card, storage)
     if layout.on_gpus and not device:
         return Estimate(workload, None, storage)
     share = layout.memory and Device(
@@ -102,8 +105,8 @@ def _shape_of(plan: Plan) -> Shape | None:
     match parse_address(text, "spec.initializer.model.storageUri") if text else None:
         case HubAddress(repository, _, ""):
             return known_shape(repository)
-        case FileAddress(folder) if (folder / "config.json").is_file():
-            return _read_shape(folder)
+        case FileAddress(path) if path.name == "config.json" or (path / "config.json").is_file():
+            return _read_shape(path)
     return None
 
 

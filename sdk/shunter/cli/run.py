@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 from shunter.api.errors import InvalidInput
-from shunter.api.names import OUTPUT_PATH, Role
+from shunter.api.names import OUTPUT_PATH
 from shunter.api.status import Phase, Reason
 from shunter.backends.base import Backend, NotFound, StoredJob, Submission
 from shunter.backends.local.backend import LocalBackend
@@ -59,9 +59,8 @@ def _announce_results(backend: Backend, job: StoredJob, output: Path | None, rep
     if job.status.export_to:
         say(f"Exported to {job.status.export_to}")
     if not isinstance(backend, LocalBackend):
-        exports = any(step.name == Role.EXPORTER for step in job.status.jobs_status or [])
         if results:
-            say(f"The model is on {results}/model" if exports else f"The results are on {results}")
+            say(f"The results are on {results}")
     elif results and Path(results).is_dir():
         if output:
             try:

@@ -19,6 +19,9 @@ _DEFAULT_TOKEN = {
 
 
 def configure_export(job: TrainJob, annotations: Annotations, steps: Sequence[StepDraft]) -> None:
+    companions = [step for step in steps if step.role in COMPANIONS]
+    for step in companions if annotations.credentials else []:
+        step.main.setdefault("envFrom", []).append({"secretRef": {"name": annotations.credentials}})
     if not annotations.export_to:
         return
     if not step_with_role(steps, Role.EXPORTER):
@@ -35,8 +38,5 @@ def configure_export(job: TrainJob, annotations: Annotations, steps: Sequence[St
         {"name": JOB_VARIABLE, "value": f"{job.metadata.namespace}/{job.name}"},
         *([_DEFAULT_TOKEN] if isinstance(address, HubAddress) else []),
     ]
-    for step in (step for step in steps if step.role in COMPANIONS):
+    for step in companions:
         set_env(step.main, variables)
-        if annotations.credentials:
-            source = {"secretRef": {"name": annotations.credentials}}
-            step.main.setdefault("envFrom", []).append(source)

@@ -27,6 +27,7 @@ from shunter.planning.initializers import configure_initializers
 from shunter.planning.jobs import build_jobs, headless_service
 from shunter.planning.patching import apply_patches, jobset_metadata, step_patches
 from shunter.planning.pod_group import form_pod_group, gang
+from shunter.planning.pretraining import configure_pretraining
 from shunter.planning.resources import gpu_count, tolerate_accelerator_taints
 from shunter.planning.runtime_checks import check_runtime, refuse_exclusive_placement
 from shunter.planning.torch_policy import add_shared_memory, process_count
@@ -154,6 +155,8 @@ def _apply_job(job: TrainJob, runtime: Runtime, steps: Sequence[StepDraft]) -> T
     for step in companions:
         follow_trainer(step, trainer, training.settings)
         apply_patches(step, patches)
+    if training.layout.engine is Engine.LOOP and training.parsed.pretrain:
+        configure_pretraining(job, training.parsed, steps)
     if training.layout.engine is not Engine.OTHER:
         # With the count, the trainer fails if CUDA does not start, and does not train on the CPU.
         gpus = gpu_count(trainer.main)

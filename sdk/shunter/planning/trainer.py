@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from shunter.api.errors import InvalidInput
 from shunter.api.layout import Engine, Layout
 from shunter.api.names import DEFAULT_RESOURCES_LABEL, HOME, TRAINING_LOOP_MODULE, Role
+from shunter.api.parallelism import check_devices
 from shunter.api.quantity import amount
 from shunter.api.runtime import Runtime
-from shunter.api.settings import parse_settings
+from shunter.api.settings import Settings
 from shunter.api.trainjob import Trainer, TrainJob
+from shunter.api.tune_settings import settings_of
 from shunter.planning.draft import StepDraft, set_env, step_with_role
 from shunter.planning.jobs import pod_address
+from shunter.planning.pretraining import settings_in_variables
 from shunter.planning.resources import gpu_count, merge_resources
 from shunter.planning.torch_policy import (
     inject_variables,
@@ -28,6 +31,7 @@ from shunter.planning.tune_command import (
     split_config_word,
 )
 
+_FIELD = "spec.trainer.args"
 # glibc's caches of small blocks keep the holes between freed tensors from joining. On a CPU that
 # costs a third more memory, and buys no speed.
 TIDY_HEAP = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
@@ -38,6 +42,12 @@ class Training:
     layout: Layout
     settings: Sequence[str] = ()
     """The checked `key=value` words, if the engine is one of Shunter's."""
+
+    @property
+    def parsed(self) -> Settings:
+        # Kubernetes fills in $(VARIABLE) later, and `prepare` checks the result.
+        known = [word for word in self.settings if "$(" not in word]
+        return settings_of(self.layout.engine, known, _FIELD)
 
 
 def configure_trainer(
@@ -61,7 +71,7 @@ def configure_trainer(
     if tune and tune.settings is not None:
         return Training(_layout(step, Engine.TORCHTUNE, _is_single_device(step)), tune.settings)
     if (settings := _loop_settings(step)) is not None:
-        return Training(_layout(step, Engine.LOOP), settings)
+        return _checked(Training(_layout(step, Engine.LOOP), settings))
     return Training(_layout(step, Engine.OTHER))
 
 
@@ -132,11 +142,22 @@ def _size(step: StepDraft, trainer: Trainer, runtime: Runtime) -> None:
 
 
 def _loop_settings(step: StepDraft) -> list[str] | None:
-    """The checked `key=value` words for Shunter's loop, or None if the step runs other code."""
-    words = [*step.main.get("command", []), *step.main.get("args", [])]
-    if TRAINING_LOOP_MODULE not in words:
+    """The `key=value` words for Shunter's loop, or None if the step runs other code."""
+    command, args = step.main.get("command", []), step.main.get("args", [])
+    if TRAINING_LOOP_MODULE not in [*command, *args]:
         return None
-    entries = words[words.index(TRAINING_LOOP_MODULE) + 1 :]
-    # Kubernetes fills in $(VARIABLE) later, and `prepare` checks the result.
-    parse_settings([entry for entry in entries if "$(" not in entry], "spec.trainer.args")
-    return entries
+    if "pretrain=true" in command:
+        step.main["command"] = command = [*command, *settings_in_variables(step)]
+    words = [*command, *args]
+    return words[words.index(TRAINING_LOOP_MODULE) + 1 :]
+
+
+def _checked(training: Training) -> Training:
+    settings, layout = training.parsed, training.layout
+    if not any(
+        "$(" in word and word.startswith(("parallel.", "global_")) for word in training.settings
+    ):
+        check_devices(settings, layout)
+    if settings.dtype == "fp8" and not layout.on_gpus:
+        raise InvalidInput(_FIELD, "dtype=fp8 needs a GPU such as the H100; use bf16 or fp32")
+    return training

@@ -23,6 +23,7 @@ _OTHER_KEYS = [
 _LACKING = (
     *("dataset.held_out", "run_val_every_n_steps", "lr_scheduler.type", "save_every_n_steps"),
     *("parallel.tensor", "parallel.pipeline", "tensor_parallel_dim"),
+    *("pretrain", "model.init", "dataset.max_tokens", "dataset.cache", "device_tflops"),
 )
 _DECIDE_THE_COMMAND = ("model.lora", "model.apply", "model.quantize", "model.use", "global_batch")
 _OWNED = (
@@ -47,10 +48,12 @@ def check_keys(values: Mapping[str, str]) -> None:
     known = [*TuneSettings.keys(), *_OTHER_KEYS]
     for key, value in values.items():
         group = key.partition(".")[0]
-        if key in _LACKING:
-            problem = f"the torchtune runtimes have no {key}"
+        if key in _LACKING or (key, value) == ("dataset", "synthetic"):
+            problem = (
+                f"the torchtune runtimes have no {key if key in _LACKING else 'synthetic data'}"
+            )
             raise Unsupported(FIELD, f"{problem}; remove it, or use a finetune runtime")
-        if group in _OWNED and key not in known:
+        if group in _OWNED and (key not in known or key == "tokenizer.path"):
             raise InvalidInput(FIELD, f"{key} belongs to the runtime; remove it")
         if group != "profiler" and not (group in _COMPONENTS and f"{group}._component_" in values):
             check_known(key, known, FIELD)

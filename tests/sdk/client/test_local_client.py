@@ -84,7 +84,7 @@ def test_runtimes(capsys):
     client = TrainerClient()
     kinds = {r.name: r.trainer.trainer_type.value for r in client.list_runtimes()}
     assert kinds.pop("torch-distributed") == "CustomTrainer"
-    assert (len(kinds), set(kinds.values())) == (19, {"BuiltinTrainer"})
+    assert (len(kinds), set(kinds.values())) == (28, {"BuiltinTrainer"})
     client.get_runtime_packages(client.get_runtime("torch-distributed"))
     assert "\ntorch==" in capsys.readouterr().out
 

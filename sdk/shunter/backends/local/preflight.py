@@ -1,6 +1,7 @@
 """What a job needs of this machine, checked before anything starts."""
 
 import importlib.util
+import math
 import os
 from collections.abc import Collection
 from pathlib import Path
@@ -44,18 +45,23 @@ def absolute_address(address: str, folder: Path) -> str:
 
 
 def with_the_gpus_here(plan: Plan) -> TrainJob:
-    """torchtune's command depends on the devices, so its job asks for those that there are."""
+    """torchtune's command depends on the devices, and a model in parts needs a process for each."""
     trainer, training = plan.step(names.Role.TRAINER), plan.training
-    if not trainer or not training or training.layout.engine is not Engine.TORCHTUNE:
+    if not trainer or not training or training.layout.engine is Engine.OTHER:
         return plan.job
-    if (here := gpus_per_node(training.layout.nodes)) >= gpu_count(trainer.main):
+    if (here := gpus_per_node(nodes := training.layout.nodes)) >= gpu_count(trainer.main):
         return plan.job
     body = plan.job.manifest()
     wanted = body["spec"].setdefault("trainer", {})
-    gpus = {name: here for name in requested(trainer.main["resources"]) if "gpu" in name.lower()}
-    merge_into(wanted, {"resourcesPerNode": {"requests": gpus, "limits": gpus}})
-    if here or not isinstance(wanted.get("numProcPerNode"), int):
-        wanted["numProcPerNode"] = here or 1
+    if training.layout.engine is Engine.TORCHTUNE:
+        gpus = {
+            name: here for name in requested(trainer.main["resources"]) if "gpu" in name.lower()
+        }
+        merge_into(wanted, {"resourcesPerNode": {"requests": gpus, "limits": gpus}})
+        if here or not isinstance(wanted.get("numProcPerNode"), int):
+            wanted["numProcPerNode"] = here or 1
+    elif (parts := training.parsed.model_parts) > 1:
+        wanted["numProcPerNode"] = parts // math.gcd(parts, nodes)
     return parse(TrainJob, body)
 
 

@@ -86,7 +86,7 @@ class Translator:
         """A laptop may have a /workspace of its own."""
         paths = {
             name: Path(declared[name].removeprefix("file://"))
-            for name in (STORAGE_URI, names.EXPORT_VARIABLE)
+            for name in (STORAGE_URI, names.CORPUS_PREFIX + STORAGE_URI, names.EXPORT_VARIABLE)
             if declared.get(name, "").startswith("file://")
         }
         return {
@@ -111,7 +111,7 @@ def _with_devices(variables: dict[str, str], container: Manifest, node: int) -> 
         int(variables.get("PET_NNODES", 1)),
         variables["PET_NPROC_PER_NODE"],
         gpu_count(container),
-        any_layout=names.TRAINING_LOOP_MODULE in words,
+        any_layout=names.TRAINING_LOOP_MODULE in words and not any("parallel." in w for w in words),
     )
     # A laptop rehearses a GPU job on its CPU.
     own = {name: value for name, value in variables.items() if name != names.GPUS_VARIABLE}

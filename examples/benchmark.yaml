@@ -1,0 +1,10 @@
+# Measures one node of 8 H100 on synthetic data. It needs no download and no token.
+apiVersion: trainer.kubeflow.org/v1alpha1
+kind: TrainJob
+metadata:
+  name: benchmark
+spec:
+  runtimeRef:
+    name: benchmark-llama3.1-8b
+  trainer:
+    args: [dtype=fp8, max_steps=100]

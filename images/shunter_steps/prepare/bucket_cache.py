@@ -1,0 +1,67 @@
+"""Token shards in S3, for jobs that share no claim. An entry counts once its list is there."""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from shunter.api.addresses import S3Address, parse_address
+from shunter.api.cache import FORMAT_VERSION, RECORD
+from shunter_steps.initialize.selection import check_paths
+from shunter_steps.initialize.source import RemoteFile
+from shunter_steps.step import StepError, log
+from shunter_steps.storage.certificates import shared_ca_bundle
+from shunter_steps.storage.retries import with_retries
+
+if TYPE_CHECKING:
+    from shunter_steps.export.to_s3 import S3Destination
+
+T = TypeVar("T")
+
+
+def restore_from_bucket(cache: str | None, key: str, folder: Path) -> bool:
+    if not cache or not (record := _patiently(lambda: _entry(cache, key).read(RECORD))):
+        return False
+    from shunter_steps.initialize.s3 import S3Source
+
+    source = S3Source(address := _address(cache, key))
+    files = [
+        RemoteFile(name, f"{address.key}/{name}", None) for name in json.loads(record)["files"]
+    ]
+    check_paths(files)
+    for file in files:
+        (folder / file.path).parent.mkdir(parents=True, exist_ok=True)
+        _patiently(partial(source.fetch, file, folder))
+    log.info("Took the tokens from the cache at %s", cache)
+    return True
+
+
+def save_to_bucket(cache: str | None, key: str, folder: Path, names: Sequence[str]) -> None:
+    if not cache:
+        return
+    entry = _entry(cache, key)
+    record = json.dumps({"format_version": FORMAT_VERSION, "files": names}).encode()
+    try:
+        if not _patiently(lambda: entry.read(RECORD)):
+            _patiently(lambda: entry.upload({name: folder / name for name in names}, []))
+            _patiently(lambda: entry.write(RECORD, record))
+    except StepError as error:
+        log.warning("Warning: could not add the tokens to dataset.cache: %s", error)
+
+
+def _address(cache: str, key: str) -> S3Address:
+    address = parse_address(cache, "dataset.cache")
+    assert isinstance(address, S3Address)
+    return S3Address(address.bucket, f"{address.key.rstrip('/')}/{key}".lstrip("/"))
+
+
+def _entry(cache: str, key: str) -> "S3Destination":
+    from shunter_steps.export.to_s3 import S3Destination  # boto3 takes a while to import
+
+    return S3Destination(_address(cache, key))
+
+
+def _patiently(attempt: Callable[[], T]) -> T:
+    with shared_ca_bundle():
+        return with_retries(attempt, "DOWNLOAD_RETRIES")

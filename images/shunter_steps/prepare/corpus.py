@@ -1,0 +1,174 @@
+"""Streams a corpus into token shards, unless a cache has them."""
+
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shunter.api.cache import key_of
+from shunter.api.memory import max_length
+from shunter.api.names import CORPUS_PREFIX
+from shunter.api.settings import Settings
+from shunter.api.shape import Shape
+from shunter.api.version import VERSION
+from shunter_steps.corpus_store import windows_needed, write_shards
+from shunter_steps.download_folder import staging
+from shunter_steps.initialize.download import download, open_source
+from shunter_steps.initialize.selection import without_ignored
+from shunter_steps.initialize.source import RemoteFile, Source
+from shunter_steps.prepare.bucket_cache import restore_from_bucket, save_to_bucket
+from shunter_steps.prepare.documents import Piece, corpus_files, pieces_of
+from shunter_steps.prepare.preparation import digests, tokenizer_files
+from shunter_steps.prepare.tokenizing import load_plain_tokenizer, text_frame
+from shunter_steps.shared_cache import Cache
+from shunter_steps.step import ProgressLog, StepError, log
+from shunter_steps.storage.certificates import shared_ca_bundle
+from shunter_steps.storage.retries import Offline, TransientError, with_retries
+from shunter_steps.token_store import clear_store, finish_store
+from shunter_steps.workspace import Workspace
+
+_BATCH_CHARACTERS = 1_000_000
+
+
+def prepare_corpus(workspace: Workspace, settings: Settings, shape: Shape) -> None:
+    cache, folder = Cache.from_environment(workspace), workspace.prepared
+    tokenizer = workspace.model
+    if settings.tokenizer_path:
+        download(
+            settings.tokenizer_path, "tokenizer", tokenizer := workspace.root / "tokenizer", cache
+        )
+    with _as_the_initializer() as address:
+        source = open_source(address, "dataset", workspace.dataset)
+        listed, origin = _listing(source, address, cache)
+        listed = without_ignored(listed, os.environ.get("IGNORE_PATTERNS", ""))
+    with staging(workspace.dataset, [], {"address": address, **origin}):
+        files = corpus_files(listed, workspace.dataset, settings)
+    corpus = _Corpus(source, files, tokenizer, settings, shape)
+
+    with cache.entry("tokens", corpus.key) if cache else nullcontext() as entry:
+        clear_store(folder)
+        if entry and entry.files():
+            entry.restore(folder)
+            log.info("Took the tokens of %s from the cache", address)
+        else:
+            if not restore_from_bucket(settings.token_cache, corpus.key, folder):
+                corpus.write(folder)
+            if entry:
+                entry.keep(folder, _names_in(folder), address)
+        save_to_bucket(settings.token_cache, corpus.key, folder, _names_in(folder))
+
+
+def _listing(
+    source: Source, address: str, cache: Cache | None
+) -> tuple[list[RemoteFile], dict[str, Any]]:
+    """The last one serves if the source is out of reach, since the cache may have its tokens."""
+    request = key_of(source.server, address, "corpus")
+    try:
+        listed = with_retries(source.list_files, "DOWNLOAD_RETRIES")
+    except (TransientError, Offline) as error:
+        if not cache or not (last := cache.recall(request)):
+            raise
+        log.warning("Going by the last list of the corpus's files: %s", error)
+        return [RemoteFile(**file) for file in last["files"]], last["origin"]
+    if cache:
+        cache.remember(request, {"files": list(map(asdict, listed)), "origin": source.origin()})
+    return listed, source.origin()
+
+
+def token_budget(settings: Settings, shape: Shape) -> int | None:
+    """Unless it is given: what the steps will read once, and what is held out."""
+    if settings.max_tokens or not settings.max_steps:
+        return settings.max_tokens
+    return windows_needed(settings) * max_length(settings, shape)
+
+
+@dataclass
+class _Corpus:
+    source: Source
+    files: Sequence[RemoteFile]
+    tokenizer_folder: Path
+    settings: Settings
+    shape: Shape
+
+    def __post_init__(self) -> None:
+        self._documents, self._budget = 0, token_budget(self.settings, self.shape)
+        self.key = key_of(
+            VERSION,
+            [(file.path, file.size, file.content) for file in self.files],
+            digests(tokenizer_files(self.tokenizer_folder)),
+            self.settings.model_dump(include={"source", "column_map"}),
+            self._budget,
+            self.shape.vocabulary,
+        )
+
+    def write(self, folder: Path) -> None:
+        tokenizer = load_plain_tokenizer(self.tokenizer_folder)
+        if (needed := max(tokenizer.get_vocab().values()) + 1) > self.shape.vocabulary:
+            raise StepError(
+                f"the tokenizer has {needed:,} tokens, but the model {self.shape.vocabulary:,}; "
+                f"set vocab_size in config.json to {math.ceil(needed / 128) * 128:,}"
+            )
+        tokenizer.save_pretrained(folder / "tokenizer")
+        with _as_the_initializer():
+            counts = write_shards(folder, self._runs(tokenizer))
+        if not counts["tokens"]:
+            raise StepError("the corpus has no text; check its address")
+        stops = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        finish_store(folder, {**counts, "documents": self._documents, "stop_tokens": stops})
+
+    def _runs(self, tokenizer: Any) -> Iterator[NDArray[np.uint32]]:
+        core, (start, end) = tokenizer.backend_tokenizer, text_frame(tokenizer)
+        progress, total = ProgressLog(self._budget, "tokens"), 0
+        for batch in self._batches():
+            encodings = core.encode_batch_fast(
+                [piece.text for piece in batch], add_special_tokens=False
+            )
+            parts: list[list[int]] = []
+            for piece, encoding in zip(batch, encodings, strict=True):
+                ids = [*(start if piece.first else []), *encoding.ids, *(end if piece.last else [])]
+                parts.append(ids[: self._budget - total] if self._budget else ids)
+                self._documents += piece.first
+                if (total := total + len(parts[-1])) == self._budget:
+                    break
+            yield np.fromiter(chain.from_iterable(parts), np.uint32)
+            progress.report(total)
+            if total == self._budget:
+                return
+
+    def _batches(self) -> Iterator[list[Piece]]:
+        batch, characters = [], 0
+        for file in self.files:
+            log.info("Reading %s", file.path)
+            for piece in pieces_of(self.source, file, self.settings):
+                batch.append(piece)
+                if (characters := characters + len(piece.text) + 100) > _BATCH_CHARACTERS:
+                    yield batch
+                    batch, characters = [], 0
+        yield batch
+
+
+@contextmanager
+def _as_the_initializer() -> Iterator[str]:
+    """With the dataset initializer's variables in force. Yields its address."""
+    before = dict(os.environ)
+    own = {
+        n.removeprefix(CORPUS_PREFIX): v for n, v in before.items() if n.startswith(CORPUS_PREFIX)
+    }
+    os.environ.update({name: value for name, value in own.items() if name not in ("HOME", "USER")})
+    try:
+        with shared_ca_bundle():
+            yield own.get("STORAGE_URI", "").strip()
+    finally:
+        os.environ.clear()
+        os.environ.update(before)
+
+
+def _names_in(folder: Path) -> list[str]:
+    return [str(path.relative_to(folder)) for path in sorted(folder.rglob("*")) if path.is_file()]

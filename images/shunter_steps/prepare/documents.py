@@ -1,0 +1,114 @@
+"""A corpus's documents, read where they lie, and only as far as they are asked for."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from shunter.api.names import DATASET_PATH
+from shunter.api.settings import Settings
+from shunter_steps.initialize.source import RemoteFile, Source
+from shunter_steps.prepare.columns import fields_of, is_blank, normal
+from shunter_steps.prepare.conversations import is_blank_row
+from shunter_steps.prepare.data_files import data_files_among
+from shunter_steps.prepare.rows import FORMATS, format_of, text_rows
+from shunter_steps.prepare.text_files import Row, as_text, lines_of
+from shunter_steps.step import StepError
+
+_PIECE_CHARACTERS = 100_000
+_BATCH_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Of a document. A text file is one, however large."""
+
+    text: str
+    first: bool = True
+    last: bool = True
+
+
+def corpus_files(listed: list[RemoteFile], dataset: Path, settings: Settings) -> list[RemoteFile]:
+    def inner(text: str) -> str:
+        """The SDKs name files by where an initializer would have put them."""
+        return str(Path(text.removeprefix(str(dataset)).removeprefix(DATASET_PATH).lstrip("/")))
+
+    folder = Path(inner(settings.data_dir or ""))
+    files = {Path(file.path): _with_content(file) for file in listed}
+    visible = sorted(p for p in files if p.is_relative_to(folder) and not p.name.startswith("."))
+    if not settings.data_files:
+        return [files[p] for p in data_files_among(visible, folder, settings, settings.split)]
+    patterns = [str(folder / inner(pattern)) for pattern in settings.data_files]
+    if not (
+        chosen := [files[p] for p in visible if any(fnmatch(str(p), glob) for glob in patterns)]
+    ):
+        raise StepError(f"dataset.data_files: no file of the corpus matches {', '.join(patterns)}")
+    return chosen
+
+
+def pieces_of(source: Source, file: RemoteFile, settings: Settings) -> Iterator[Piece]:
+    column = normal(settings.column_map.get("text", "text"))
+    if not (form := settings.source or format_of(Path(file.path))):
+        raise StepError(f"{file.path} is not {FORMATS} by its ending; set dataset.source")
+    with source.open(file) as stream:
+        if form == "text":
+            yield from _text_pieces(stream, file.path)
+            return
+        is_typed = form in ("parquet", "arrow")
+        rows = (
+            _typed_rows(stream, file.path, form, column)
+            if is_typed
+            else text_rows(stream, file.path, form, settings)
+        )
+        for row in (row for row in rows if not is_blank_row(row)):
+            if column not in (fields := fields_of(row.value, row.place)):
+                problem = f"{row.place} has the columns {', '.join(list(fields)[:20])}"
+                raise StepError(
+                    f"{problem}; name the text's, as in dataset.column_map={{text: body}}"
+                )
+            if not is_blank(text := fields[column]):
+                if not isinstance(text, str):
+                    raise StepError(f'{row.place}: "{column}" must be text')
+                yield Piece(text.encode(errors="replace").decode())  # a crawl has broken pairs
+
+
+def _with_content(file: RemoteFile) -> RemoteFile:
+    """Reading a whole local corpus to name it would cost what the cache is to save."""
+    if file.content or not Path(file.key).is_absolute():
+        return file
+    return replace(file, content=f"{file.key} {Path(file.key).stat().st_mtime_ns}")
+
+
+def _text_pieces(stream: BinaryIO, name: str) -> Iterator[Piece]:
+    lines: list[str] = []
+    characters, first = 0, True
+    with as_text(stream, name) as file:
+        for line in lines_of(file, name):
+            # A token can hold a run of white space, so a piece starts with none.
+            if characters > _PIECE_CHARACTERS * (10 if line[:1].isspace() else 1):
+                yield Piece("".join(lines), first, last=False)
+                lines, characters, first = [], 0, False
+            lines.append(line)
+            characters += len(line)
+    if characters:
+        yield Piece("".join(lines), first)
+
+
+def _typed_rows(stream: BinaryIO, name: str, form: str, column: str) -> Iterator[Row]:
+    import pyarrow.ipc
+    import pyarrow.parquet
+
+    try:
+        batches: Any
+        if form == "parquet":
+            table = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
+            wanted = [own for own in table.schema_arrow.names if normal(own) == column]
+            batches = table.iter_batches(_BATCH_ROWS, columns=wanted or None, use_threads=False)
+        else:
+            stream.seek(8 if stream.read(6) == b"ARROW1" else 0)  # a file is a stream in a frame
+            batches = pyarrow.ipc.open_stream(stream)
+        values = (value for batch in batches for value in batch.to_pylist())
+        yield from (Row(f"{name} row {number}", value) for number, value in enumerate(values, 1))
+    except pyarrow.ArrowException as error:
+        raise StepError(f"{name} is not a readable {form.title()} file: {error}") from None

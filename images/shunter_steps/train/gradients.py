@@ -1,0 +1,41 @@
+"""What is left to do with the gradients once FSDP has averaged them over the replicas."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from shunter_steps.train.pipeline import exchange
+from shunter_steps.train.tensor_parallel import cut_dimension, sees_only_own_heads
+from shunter_steps.train.world import World
+
+EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def is_a_copy(name: str, model: Any, world: World) -> bool:
+    """Whether another process holds the same values, and answers for them."""
+    tied_head = name == HEAD and world.pipeline > 1 and model.config.tie_word_embeddings
+    return tied_head or (world.tensor_rank > 0 and cut_dimension(name) is None)
+
+
+def finish_gradients(model: Any, limit: float, world: World) -> float:
+    """Completes and clips them. Returns the whole model's norm before clipping."""
+    gradients = {name: _local(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+    if world.tensor > 1:
+        for name in filter(sees_only_own_heads, gradients):
+            dist.all_reduce(gradients[name], group=world.mesh.get_group("tensor"))
+    if world.pipeline > 1 and model.config.tie_word_embeddings:
+        for name in gradients.keys() & {EMBEDDINGS, HEAD}:
+            other_end = world.pipeline - 1 - world.stage
+            exchange(world, other_end, gradients[name], theirs := torch.empty_like(gradients[name]))
+            gradients[name] += theirs
+    own = [gradient for name, gradient in gradients.items() if not is_a_copy(name, model, world)]
+    norm: float = world.total(torch.nn.utils.get_total_norm(own).double().square()) ** 0.5
+    if 0 < limit < norm + 1e-6:
+        torch._foreach_mul_(list(gradients.values()), limit / (norm + 1e-6))
+    return norm
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor

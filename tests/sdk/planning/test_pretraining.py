@@ -1,0 +1,80 @@
+import json
+import re
+
+import pytest
+
+from shunter.api.errors import InvalidInput
+from shunter.cli.estimate import estimate
+from tests.support.builders import container_of, env_of, planned, train_job
+
+
+def pretrain(runtime="pretrain", args=(), env=None, initializer=None, **trainer):
+    variables = [{"name": name, "value": value} for name, value in (env or {}).items()]
+    trainer |= {"args": list(args), "env": variables}
+    return planned(train_job(runtime=runtime, trainer=trainer, initializer=initializer))
+
+
+def test_prepare_streams_with_the_dataset_initializers_access():
+    dataset = {"storageUri": "s3://b/text", "secretRef": {"name": "reader"}}
+    plan = pretrain(initializer={"dataset": dataset})
+    assert env_of(plan, "prepare")["SHUNTER_CORPUS_STORAGE_URI"] == "s3://b/text"
+    assert container_of(plan, "prepare")["envFrom"] == [
+        {"secretRef": {"name": "reader"}, "prefix": "SHUNTER_CORPUS_"}
+    ]
+    assert env_of(plan, "dataset-initializer")["SHUNTER_FETCH"] == "nothing"
+    assert env_of(plan, "model-initializer")["SHUNTER_FETCH"] == "tokenizer"
+    assert "SHUNTER_FETCH" not in env_of(
+        pretrain(args=["model.init=checkpoint"]), "model-initializer"
+    )
+
+
+def test_the_benchmark_needs_no_download_and_takes_its_variables():
+    plan = pretrain("benchmark-llama3.1-8b", ["max_steps=7"], {"DTYPE": "FP8", "MAX_STEPS": "3"})
+    settings = plan.training.parsed
+    assert (settings.synthetic, settings.dtype, settings.max_steps) == (True, "fp8", 7)
+    assert json.loads(env_of(plan, "model-initializer")["SHUNTER_FETCH"])["hidden_size"] == 4096
+    assert container_of(plan, "node")["resources"]["requests"] == {"cpu": 32, "memory": "596Gi"}
+    with pytest.raises(InvalidInput, match="a100 has no fp8"):
+        estimate(plan, "a100", None)
+
+    real = pretrain("benchmark-llama3.1-8b", env={"USE_SYNTHETIC_DATA": "false"})
+    assert "fineweb" in env_of(real, "prepare")["SHUNTER_CORPUS_STORAGE_URI"]
+    assert pretrain(env={"USE_SYNTHETIC_DATA": "True"}).training.parsed.synthetic
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (
+            {"runtime": "pretrain-qwen3-32b", "numNodes": 3},
+            "is 16, with 24 process(es); make it 1, 2, 3, 4, 6, 8, 12 or 24",
+        ),
+        (
+            {"runtime": "pretrain-qwen3-8b", "numNodes": 3},
+            "among 3 data-parallel ranks; use 30 or 33",
+        ),
+        (
+            {"args": ["parallel.tensor=2"], "numNodes": 2},
+            "does not divide the model's 9 heads; use 1 or 3",
+        ),
+        (
+            {"args": ["parallel.pipeline=4"], "numNodes": 4},
+            "does not divide 30 layers; use 1, 2, 3, 5, 6",
+        ),
+        ({"args": ["dtype=fp8"]}, "dtype=fp8 needs a GPU"),
+        ({"args": ["model.lora_rank=8"]}, "LoRA goes with neither"),
+        ({"args": ["dataset.max_tokens=many"]}, "must be a number of tokens"),
+        ({"runtime": "finetune", "args": ["dataset=synthetic"]}, "is for pre-training"),
+        ({"env": {"USE_SYNTHETIC_DATA": "maybe"}}, "must be true or false"),
+        (
+            {
+                "runtime": "benchmark-llama3.1-8b",
+                "initializer": {"dataset": {"storageUri": "s3://b"}},
+            },
+            "would go unread",
+        ),
+    ],
+)
+def test_refusals_give_values_that_would_work(arguments, expected):
+    with pytest.raises(InvalidInput, match=re.escape(expected)):
+        estimate(pretrain(**arguments), None, None)

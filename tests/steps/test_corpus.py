@@ -1,0 +1,144 @@
+import gzip
+import json
+import logging
+import random
+
+import pyarrow.feather
+import pyarrow.parquet
+import pytest
+from transformers import AutoTokenizer
+
+from shunter.api.settings import parse_settings
+from shunter_steps import corpus_store
+from shunter_steps.corpus_store import CorpusStore
+from shunter_steps.prepare import documents
+from shunter_steps.prepare.__main__ import prepare
+from shunter_steps.step import StepError
+from tests.support.s3 import BUCKET
+from tests.support.tiny import save_model, save_rows, without_weights
+from tests.support.web import Hub, serving
+
+TEXTS = ["One document.\n\nWith two paragraphs.", "007", "And ½ more"]
+ROWS = [{"id": n, "Text": text} for n, text in enumerate([TEXTS[0], "", *TEXTS[1:]])]
+WHOLE = "".join(f"{text}<|im_end|>" for text in TEXTS)
+
+
+@pytest.fixture
+def stream(workspace, monkeypatch, caplog):
+    without_weights(workspace.model)
+    caplog.set_level(logging.INFO)
+
+    def stream(address, *entries, **env):
+        """Returns the corpus as text."""
+        caplog.clear()
+        for name, value in {"STORAGE_URI": address, **env}.items():
+            monkeypatch.setenv(f"SHUNTER_CORPUS_{name}", value)
+        prepare(workspace, parse_settings(["pretrain=true", "tokenizer.max_seq_len=2", *entries]))
+        store = CorpusStore(workspace.prepared, 1)
+        store = CorpusStore(workspace.prepared, len(store))
+        return AutoTokenizer.from_pretrained(workspace.tokenizer).decode(store[0].tokens.tolist())
+
+    return stream
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json.gz", "a.csv", "a.parquet", "a.arrow"])
+def test_each_format_across_small_shards(stream, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(corpus_store, "TOKENS_PER_SHARD", 7)
+    path, table = tmp_path / name, pyarrow.Table.from_pylist(ROWS)
+    {
+        "a.jsonl": lambda: save_rows(path, ROWS),
+        "a.json.gz": lambda: path.write_bytes(gzip.compress(json.dumps(ROWS).encode())),
+        "a.csv": lambda: path.write_text(
+            "\ufeffText\r\n" + "".join(f'"{t}"\r\n\r\n' for t in TEXTS)
+        ),
+        "a.parquet": lambda: pyarrow.parquet.write_table(table, path),
+        "a.arrow": lambda: pyarrow.feather.write_feather(table, path),
+    }[name]()
+    assert stream(f"file://{path}") == WHOLE
+
+
+def test_a_text_file_is_one_document(stream, tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "_PIECE_CHARACTERS", 3)
+    (folder := tmp_path / "texts").mkdir()
+    for number, text in enumerate(TEXTS):
+        (folder / f"{number}.txt").write_text(text)
+    assert stream(f"file://{folder}") == WHOLE
+    assert stream(f"file://{folder}", "dataset.data_files=1.*") == "007<|im_end|>"
+    assert (
+        stream(f"file://{folder}", "max_steps=2", "global_batch_size=2", "dataset.held_out=1")
+        == WHOLE[:10]
+    )
+
+
+def test_the_budget_bounds_what_is_fetched_from_the_hub(stream, tmp_path):
+    noise = random.Random(0)
+    table = pyarrow.table({"text": [noise.randbytes(5000).hex() for _ in range(3000)]})
+    pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=100)
+    content = (tmp_path / "a.parquet").read_bytes()
+    hub = Hub({"main": {"sample/0.parquet": content, "sample/1.parquet": content}}, token="needed")
+    with serving(hub.handler()) as endpoint:
+        access = {"HF_ENDPOINT": endpoint, "ACCESS_TOKEN": "needed"}
+        assert (
+            stream("hf://org/name/sample", "dataset.max_tokens=15k", **access)[:10_000]
+            == table["text"][0].as_py()
+        )
+    assert set(hub.fetched) == {"0.parquet"}
+    assert hub.bytes_sent < len(content) / 3
+
+
+def test_the_same_inputs_do_no_work_twice(stream, s3, tmp_path, monkeypatch, caplog):
+    address = s3.put("corpus/a.jsonl", save_rows(tmp_path / "a.jsonl", ROWS).read_bytes())
+    for name, value in s3.env.items():
+        monkeypatch.setenv(name, value)
+
+    def source_of_tokens(cache, *entries):
+        monkeypatch.setenv("SHUNTER_CACHE", str(tmp_path / cache))
+        text = stream(address, f"dataset.cache=s3://{BUCKET}/{tmp_path.name}", *entries)
+        assert text == (WHOLE[:5] if entries else WHOLE)
+        return (
+            "read"
+            if "Reading" in caplog.text
+            else "s3"
+            if "cache at s3" in caplog.text
+            else "claim"
+        )
+
+    assert [source_of_tokens(cache) for cache in "aabb"] == ["read", "claim", "s3", "claim"]
+    assert source_of_tokens("a", "dataset.max_tokens=5") == "read"
+    s3.put("corpus/a.jsonl", json.dumps(ROWS).encode())
+    assert source_of_tokens("a") == "read"
+
+
+def test_a_filled_cache_needs_no_network(stream, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHUNTER_CACHE", str(tmp_path / "cache"))
+    with serving(Hub({"main": {"a.json": json.dumps(ROWS).encode()}}).handler()) as endpoint:
+        assert stream("hf://org/name", HF_ENDPOINT=endpoint, DOWNLOAD_RETRIES="0") == WHOLE
+    assert stream("hf://org/name") == WHOLE
+
+
+@pytest.mark.parametrize(
+    ("rows", "entries", "expected"),
+    [
+        (None, [], "does not exist"),
+        ([], [], "the corpus has no text"),
+        ([{"body": "a"}], [], "has the columns body; name the text's"),
+        (ROWS, ["tokenizer.max_seq_len=500"], "less than one sequence"),
+    ],
+)
+def test_missing_data_is_an_error(stream, tmp_path, rows, entries, expected):
+    if rows is not None:
+        save_rows(tmp_path / "a.jsonl", rows)
+    with pytest.raises(StepError, match=expected):
+        stream(f"file://{tmp_path}/a.jsonl", *entries)
+
+
+def test_a_tokenizer_from_elsewhere_must_fit_the_vocabulary(
+    stream, workspace, tiny_model, tmp_path
+):
+    address = f"file://{save_rows(tmp_path / 'a.jsonl', ROWS)}"
+    for path in workspace.model.glob("tokenizer*"):
+        path.unlink()
+    assert stream(address, f"tokenizer.path=file://{tiny_model}") == WHOLE
+    save_model(workspace.model, vocab_size=200, eos_token_id=1)
+    with pytest.raises(StepError, match=r"has 258 tokens, but the model 200; .* to 384"):
+        stream(address)
