@@ -12,16 +12,18 @@ from tests.support.tiny import save_model
 
 def test_a_pipeline_over_two_nodes_learns_real_text(namespace, cluster, s3, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "initializer_range": 0.02}
-    text = " ".join((ROOT / "LICENSE").read_text().split()).encode()
+    # Its end, which is held out, has most of its capitals and then a form to fill in.
+    terms = (ROOT / "LICENSE").read_text().lower().partition("end of terms")[0]
+    text = " ".join(terms.split()).encode()
     job = yaml.safe_load((ROOT / "examples/pretrain.yaml").read_text())
     job["spec"]["initializer"]["model"]["storageUri"] = s3.put_folder(
         "small-qwen3", save_model(tmp_path, "qwen3", **sizes)
     )
     job["spec"]["initializer"]["dataset"]["storageUri"] = s3.put("texts/licence.txt", text)
     job["spec"]["trainer"]["args"] += [
-        "max_steps=80",
+        "max_steps=100",
         "tokenizer.max_seq_len=64",
-        "optimizer.lr=5e-3",
+        "optimizer.lr=3e-3",
         "dataset.held_out=0.1",
     ]
     namespace.restrict()
