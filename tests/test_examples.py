@@ -29,7 +29,12 @@ def test_the_benchmark_on_a_small_model_with_two_parts(tmp_path):
     shunter("plan", ROOT / "examples/benchmark.yaml", "--device", "h100", check=True)
     config = save_model(tmp_path / "model", vocab_size=260) / "config.json"
     job["spec"]["initializer"] = {"model": {"storageUri": f"file://{config}"}}
-    job["spec"]["trainer"]["args"] = ["max_steps=3", "global_batch_size=4", "parallel.tensor=2"]
+    job["spec"]["trainer"]["args"] = [
+        "max_steps=3",
+        "global_batch_size=4",
+        "parallel.tensor=2",
+        "compile=false",
+    ]
     printed = shunter(
         "run", write_yaml(tmp_path, job), "--output", tmp_path / "out", check=True
     ).stdout

@@ -70,6 +70,23 @@ def test_a_text_file_is_one_document(stream, tmp_path, monkeypatch):
     )
 
 
+def test_globs_keep_their_order_and_stay_in_their_folder(stream, tmp_path):
+    for name in ("a", "b", "val/c"):
+        save_rows(tmp_path / f"texts/{name}.jsonl", [{"text": name[-1]}])
+    for patterns, expected in (("b.*,*.jsonl", "ba"), ("**/*.jsonl", "abc")):
+        text = stream(f"file://{tmp_path}/texts", f"dataset.data_files={patterns}")
+        assert text.replace("<|im_end|>", "") == expected
+
+
+def test_a_folder_of_a_large_repository(stream):
+    files = {f"data/{n}.json": b"" for n in range(1000)} | {
+        "sample/a.json": json.dumps(ROWS).encode()
+    }
+    with serving(Hub({"main": files}).handler()) as endpoint:
+        for path in ("sample", "sample/a.json"):
+            assert stream(f"hf://org/name/{path}", HF_ENDPOINT=endpoint) == WHOLE
+
+
 def test_the_budget_bounds_what_is_fetched_from_the_hub(stream, tmp_path):
     noise = random.Random(0)
     table = pyarrow.table({"text": [noise.randbytes(5000).hex() for _ in range(3000)]})
@@ -89,11 +106,11 @@ def test_the_budget_bounds_what_is_fetched_from_the_hub(stream, tmp_path):
 def test_the_same_inputs_do_no_work_twice(stream, s3, tmp_path, monkeypatch, caplog):
     address = s3.put("corpus/a.jsonl", save_rows(tmp_path / "a.jsonl", ROWS).read_bytes())
     for name, value in s3.env.items():
-        monkeypatch.setenv(name, value)
+        monkeypatch.setenv(f"SHUNTER_CREDENTIALS_{name}", value)
 
     def source_of_tokens(cache, *entries):
         monkeypatch.setenv("SHUNTER_CACHE", str(tmp_path / cache))
-        text = stream(address, f"dataset.cache=s3://{BUCKET}/{tmp_path.name}", *entries)
+        text = stream(address, f"dataset.cache=s3://{BUCKET}/{tmp_path.name}", *entries, **s3.env)
         assert text == (WHOLE[:5] if entries else WHOLE)
         return (
             "read"

@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.autograd.graph import saved_tensors_hooks
 from transformers import AutoModelForCausalLM
 
 from shunter.api.settings import parse_settings
@@ -13,6 +15,8 @@ from shunter_steps.corpus_store import CorpusStore
 from shunter_steps.export.results import write_results
 from shunter_steps.prepare.__main__ import prepare
 from shunter_steps.train.fp8 import use_fp8
+from shunter_steps.train.model import load_model
+from shunter_steps.train.world import World
 from shunter_steps.workspace import Workspace
 from tests.support.commands import ROOT, read_metrics
 from tests.support.launching import train_all
@@ -47,6 +51,7 @@ LAYOUTS = [(2, 1, 1), (2, 2, 1), (2, 1, 2), (4, 2, 1), (4, 1, 2), (4, 2, 2), (4,
 ALONE = (1, 1, 1)
 EXTRA = {
     "bf16": ("qwen3-tied", (4, 2, 2), ["dtype=bf16"]),
+    "compiled": ("qwen3-tied", (4, 2, 1), ["compile=true", "enable_activation_checkpointing=true"]),
     "synthetic": ("llama", (2, 2, 1), ["dataset=synthetic", "device_tflops=0.001"]),
 }
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -125,6 +130,29 @@ def test_the_loss_starts_at_chance_and_is_transformers_cross_entropy(runs, name)
         model(tokens, labels=tokens).loss.item(), abs=1e-5
     )
     assert summary["held_out_loss"] < summary["held_out_loss_before"] - 0.5
+
+
+def test_traced_layers_give_the_same_losses(runs):
+    expected = read_metrics(runs["qwen3-tied", ALONE].output)
+    assert read_metrics(runs["compiled"].output) == pytest.approx(expected, abs=1e-5)
+
+
+def test_compiled_and_sharded_layers_still_recompute(sources):
+    def bytes_kept(*entries):
+        settings = parse_settings(["pretrain=true", "dtype=bf16", *entries])
+        model, kept = (
+            load_model(sources / "llama/model", settings, World(0, 1, torch.device("cpu"))),
+            [],
+        )
+        with saved_tensors_hooks(lambda t: kept.append(t.nbytes) or t, lambda t: t):
+            model(torch.arange(256)[None], example_lengths=[256], use_cache=False)
+        return sum(kept)
+
+    dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
+    try:
+        assert bytes_kept("compile=true", "enable_activation_checkpointing=true") < bytes_kept() / 3
+    finally:
+        dist.destroy_process_group()
 
 
 def test_bf16_in_parts_follows_fp32(runs):

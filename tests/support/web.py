@@ -9,7 +9,7 @@ import socket
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "c" * 40
 
@@ -60,7 +60,23 @@ class Hub:
 
             do_HEAD = do_GET
 
+            def do_POST(self):
+                form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+                kinds = (
+                    (path, "file" if path in hub.files else "directory") for path in form["paths"]
+                )
+                self.answer(200, json.dumps([hub.entry(*kind) for kind in kinds]).encode())
+
         return HubHandler
+
+    def entry(self, path, kind="file"):
+        body = self.files.get(path, b"")
+        return {
+            "type": kind,
+            "path": path,
+            "size": len(body),
+            "oid": hashlib.sha1(body).hexdigest(),
+        }
 
     def respond(self, path, headers):
         token = headers.get("Authorization", "").removeprefix("Bearer ")
@@ -70,6 +86,10 @@ class Hub:
             return (503,)
         if "/org/name" not in path:
             return 401, b"", {"X-Error-Code": "RepoNotFound"}
+        if folder := unquote(path.partition(f"/tree/{COMMIT}/")[2]):
+            return 200, json.dumps(
+                [self.entry(n) for n in self.files if n.startswith(f"{folder}/")]
+            ).encode()
         if path.startswith("/api/"):
             revision = unquote(path.partition("/revision/")[2]) or "main"
             if revision not in self.revisions:
@@ -78,7 +98,7 @@ class Hub:
             siblings = [
                 {"rfilename": n, "size": len(body), "blobId": hashlib.sha1(body).hexdigest()}
                 for n, body in self.files.items()
-            ]
+            ][:1000]
             return 200, json.dumps({"id": "org/name", "sha": COMMIT, "siblings": siblings}).encode()
         if self.token and token != self.token:
             return 401, b"", {"X-Error-Code": "GatedRepo"}

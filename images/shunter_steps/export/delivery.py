@@ -10,11 +10,11 @@ from typing import Protocol, TypeVar
 
 from shunter.api.addresses import HubAddress, S3Address, parse_address
 from shunter.api.annotations import EXPORT_TO
-from shunter.api.names import EXPORT_VARIABLE, JOB_VARIABLE
+from shunter.api.names import CREDENTIALS_PREFIX, EXPORT_VARIABLE, JOB_VARIABLE
 from shunter_steps.export.to_folder import FolderDestination
 from shunter_steps.step import StepError, log
-from shunter_steps.storage.certificates import shared_ca_bundle
 from shunter_steps.storage.retries import with_retries
+from shunter_steps.storage.variables import settings_under
 from shunter_steps.workspace import FORMAT_VERSION, Workspace
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ def deliver(workspace: Workspace) -> None:
 def _connected(text: str, workspace: Workspace) -> Iterator[Destination]:
     address = parse_address(text, EXPORT_TO)
     destination: Destination
-    with shared_ca_bundle():
+    with settings_under(CREDENTIALS_PREFIX):
         try:
             if isinstance(address, HubAddress):
                 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -1,15 +1,18 @@
 """`hf://` addresses."""
 
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
-from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
+from huggingface_hub import RepoFile, get_session, hf_hub_url, hf_raise_for_status
 from huggingface_hub.utils._headers import build_hf_headers
 
 from shunter_steps.initialize.source import RemoteFile
 from shunter_steps.step import StepError
 from shunter_steps.storage.hub import HubPlace
 from shunter_steps.storage.ranges import ranged_file
+
+_SHORT_LIST = 1000  # the Hub may cut a longer one, except in its tree, which comes in pages
 
 
 class HubSource(HubPlace):
@@ -18,36 +21,43 @@ class HubSource(HubPlace):
     _commit: str | None = None
 
     def list_files(self) -> list[RemoteFile]:
-        # A download call would blame the connection for a repository that is refused.
-        with self._explained():
-            info = self._api.repo_info(
-                self._address.repository,
-                repo_type=self._kind,
-                revision=self._address.revision,
-                files_metadata=True,
-                timeout=20,
-            )
-        self._commit = info.sha
         path = self._address.path
-        found = {file.rfilename: file for file in getattr(info, "siblings", None) or []}
+        with self._explained():
+            found = self._files()
         self.names_one_file = path in found
         keys = [key for key in found if PurePosixPath(key).is_relative_to(path)]
         if path and not keys:
-            raise StepError(
-                f'{self._name} has no file or folder "{path}"; it has {", ".join(list(found)[:10])}'
-            )
+            fix = f"it has {', '.join(list(found)[:10])}" if found else "check the path"
+            raise StepError(f'{self._name} has no file or folder "{path}"; {fix}')
         # Kubeflow's SDK expects a dataset's files at their full path; a model must be at the top.
         base = PurePosixPath(path).parent if self.names_one_file else PurePosixPath(path)
         base = base if self._kind == "model" else PurePosixPath()
-        return [
-            RemoteFile(
-                path=str(PurePosixPath(key).relative_to(base)),
-                key=key,
-                size=found[key].size,
-                content=found[key].blob_id or (info.sha and f"{info.sha}/{key}"),
-            )
-            for key in keys
-        ]
+        return [replace(found[key], path=str(PurePosixPath(key).relative_to(base))) for key in keys]
+
+    def _files(self) -> dict[str, RemoteFile]:
+        repository, path = self._address.repository, self._address.path
+        where: dict[str, Any] = {"repo_type": self._kind, "revision": self._address.revision}
+        # A download call would blame the connection for a repository that is refused.
+        info = self._api.repo_info(repository, timeout=20, **where)
+        entries: list[tuple[str, int | None, str | None]]
+        if len(getattr(info, "siblings", None) or []) < _SHORT_LIST:
+            info = self._api.repo_info(repository, files_metadata=True, timeout=60, **where)
+            entries = [
+                (f.rfilename, f.size, f.blob_id) for f in getattr(info, "siblings", None) or []
+            ]
+        else:
+            where["revision"] = info.sha
+            tree = self._api.get_paths_info(repository, path, **where) if path else []
+            if not path or (tree and not isinstance(tree[0], RepoFile)):
+                tree = list(
+                    self._api.list_repo_tree(repository, path or None, recursive=True, **where)
+                )
+            entries = [(f.path, f.size, f.blob_id) for f in tree if isinstance(f, RepoFile)]
+        self._commit = info.sha
+        return {
+            key: RemoteFile(key, key, size, blob or (info.sha and f"{info.sha}/{key}"))
+            for key, size, blob in entries
+        }
 
     def fetch(self, file: RemoteFile, stage: Path) -> None:
         where: dict[str, Any] = {"repo_type": self._kind, "revision": self._commit}

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, TypeVar
 
 from shunter.api.addresses import S3Address, parse_address
 from shunter.api.cache import FORMAT_VERSION, RECORD
+from shunter.api.names import CREDENTIALS_PREFIX
 from shunter_steps.initialize.selection import check_paths
 from shunter_steps.initialize.source import RemoteFile
 from shunter_steps.step import StepError, log
-from shunter_steps.storage.certificates import shared_ca_bundle
 from shunter_steps.storage.retries import with_retries
+from shunter_steps.storage.variables import settings_under
 
 if TYPE_CHECKING:
     from shunter_steps.export.to_s3 import S3Destination
@@ -63,5 +64,5 @@ def _entry(cache: str, key: str) -> "S3Destination":
 
 
 def _patiently(attempt: Callable[[], T]) -> T:
-    with shared_ca_bundle():
+    with settings_under(CREDENTIALS_PREFIX):
         return with_retries(attempt, "DOWNLOAD_RETRIES")

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
@@ -29,8 +29,8 @@ from shunter_steps.prepare.preparation import digests, tokenizer_files
 from shunter_steps.prepare.tokenizing import load_plain_tokenizer, text_frame
 from shunter_steps.shared_cache import Cache
 from shunter_steps.step import ProgressLog, StepError, log
-from shunter_steps.storage.certificates import shared_ca_bundle
 from shunter_steps.storage.retries import Offline, TransientError, with_retries
+from shunter_steps.storage.variables import settings_under
 from shunter_steps.token_store import clear_store, finish_store
 from shunter_steps.workspace import Workspace
 
@@ -44,7 +44,8 @@ def prepare_corpus(workspace: Workspace, settings: Settings, shape: Shape) -> No
         download(
             settings.tokenizer_path, "tokenizer", tokenizer := workspace.root / "tokenizer", cache
         )
-    with _as_the_initializer() as address:
+    address = os.environ.get(f"{CORPUS_PREFIX}STORAGE_URI", "").strip()
+    with settings_under(CORPUS_PREFIX):
         source = open_source(address, "dataset", workspace.dataset)
         listed, origin = _listing(source, address, cache)
         listed = without_ignored(listed, os.environ.get("IGNORE_PATTERNS", ""))
@@ -116,15 +117,19 @@ class _Corpus:
                 f"set vocab_size in config.json to {math.ceil(needed / 128) * 128:,}"
             )
         tokenizer.save_pretrained(folder / "tokenizer")
-        with _as_the_initializer():
+        with settings_under(CORPUS_PREFIX):
             counts = write_shards(folder, self._runs(tokenizer))
         if not counts["tokens"]:
             raise StepError("the corpus has no text; check its address")
-        stops = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        stops = _end_of_text(tokenizer)
         finish_store(folder, {**counts, "documents": self._documents, "stop_tokens": stops})
 
     def _runs(self, tokenizer: Any) -> Iterator[NDArray[np.uint32]]:
-        core, (start, end) = tokenizer.backend_tokenizer, text_frame(tokenizer)
+        core, start, end = (
+            tokenizer.backend_tokenizer,
+            text_frame(tokenizer)[0],
+            _end_of_text(tokenizer),
+        )
         progress, total = ProgressLog(self._budget, "tokens"), 0
         for batch in self._batches():
             encodings = core.encode_batch_fast(
@@ -154,20 +159,11 @@ class _Corpus:
         yield batch
 
 
-@contextmanager
-def _as_the_initializer() -> Iterator[str]:
-    """With the dataset initializer's variables in force. Yields its address."""
-    before = dict(os.environ)
-    own = {
-        n.removeprefix(CORPUS_PREFIX): v for n, v in before.items() if n.startswith(CORPUS_PREFIX)
-    }
-    os.environ.update({name: value for name, value in own.items() if name not in ("HOME", "USER")})
-    try:
-        with shared_ca_bundle():
-            yield own.get("STORAGE_URI", "").strip()
-    finally:
-        os.environ.clear()
-        os.environ.update(before)
+def _end_of_text(tokenizer: Any) -> list[int]:
+    """A chat model's `eos_token` ends a turn, and its vocabulary has another for this."""
+    special = tokenizer.get_added_vocab()
+    own = [special[token] for token in ("<|endoftext|>", "<|end_of_text|>") if token in special]
+    return own[:1] or text_frame(tokenizer)[1]
 
 
 def _names_in(folder: Path) -> list[str]:

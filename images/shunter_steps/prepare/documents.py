@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from fnmatch import fnmatch
+from fnmatch import fnmatchcase
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -39,12 +40,25 @@ def corpus_files(listed: list[RemoteFile], dataset: Path, settings: Settings) ->
     visible = sorted(p for p in files if p.is_relative_to(folder) and not p.name.startswith("."))
     if not settings.data_files:
         return [files[p] for p in data_files_among(visible, folder, settings, settings.split)]
-    patterns = [str(folder / inner(pattern)) for pattern in settings.data_files]
-    if not (
-        chosen := [files[p] for p in visible if any(fnmatch(str(p), glob) for glob in patterns)]
-    ):
-        raise StepError(f"dataset.data_files: no file of the corpus matches {', '.join(patterns)}")
-    return chosen
+    chosen: list[Path] = []
+    for pattern in settings.data_files:
+        wanted = (folder / inner(pattern)).parts
+        if not (found := [path for path in visible if _matches(path.parts, wanted)]):
+            raise StepError(f'dataset.data_files: no file of the corpus matches "{pattern}"')
+        chosen += found
+    return [files[path] for path in dict.fromkeys(chosen)]
+
+
+def _matches(path: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
+    """As a glob does, for files that are not here."""
+    if not path or not pattern:
+        return path == pattern
+    if pattern[0] == "**":
+        rest = tuple(dropwhile("**".__eq__, pattern))
+        return not rest or any(_matches(path[skipped:], rest) for skipped in range(len(path)))
+    return (path[0] == pattern[0] or fnmatchcase(path[0], pattern[0])) and _matches(
+        path[1:], pattern[1:]
+    )
 
 
 def pieces_of(source: Source, file: RemoteFile, settings: Settings) -> Iterator[Piece]:

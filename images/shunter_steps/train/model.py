@@ -57,13 +57,15 @@ def arranged_model(folder: Path, settings: Settings, world: World) -> Any:
     if settings.dtype == "fp8":
         use_fp8(model)
     layers = [m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]
-    if settings.compile and world.device.type == "cuda":
-        for layer in layers:
-            layer.forward = torch.compile(layer.forward)  # FSDP's hooks stay outside
     if world.replicas > 1 or dtype != torch.float32:
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
         for module in [*layers, model]:
             fully_shard(module, mesh=world.mesh["data"], mp_policy=precision)
+    if settings.compile:
+        # Last, since transformers recomputes only in the `forward` of a layer's final class.
+        backend = "inductor" if world.device.type == "cuda" else "aot_eager"
+        for layer in layers:
+            layer.forward = torch.compile(layer.forward, backend=backend)
     return model
 
 

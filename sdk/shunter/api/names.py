@@ -41,8 +41,8 @@ EXPORT_VARIABLE = "SHUNTER_EXPORT_TO"
 LOCAL_POD_VARIABLE = "SHUNTER_LOCAL_POD"
 # For an initializer that is to fetch less than all: "tokenizer", "nothing", or a config.json.
 FETCH_VARIABLE = "SHUNTER_FETCH"
-# `prepare` gets the dataset initializer's variables under this, apart from the exporter's.
-CORPUS_PREFIX = "SHUNTER_CORPUS_"
+# Before the variables of the dataset initializer, and of shunter/credentials, where both may meet.
+CORPUS_PREFIX, CREDENTIALS_PREFIX = "SHUNTER_CORPUS_", "SHUNTER_CREDENTIALS_"
 JOB_VARIABLE = "SHUNTER_JOB"
 CACHE_VARIABLE = "SHUNTER_CACHE"
 # The workspace again, by way of the cache's mount: a hard link cannot cross two mounts.

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, TypeVar
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from shunter.api.addresses import parse_address
 from shunter.api.errors import InvalidInput, Unsupported, suggestion
 from shunter.api.model import parse
 from shunter.api.quantity import amount
@@ -47,9 +48,14 @@ def _held_out(text: str) -> str:
 def _count(text: str) -> int:
     """Budgets are written 10B, 2e9 or 500_000."""
     try:
-        return int(amount(re.sub("[Bb]$", "G", text.replace("_", "").replace("K", "k"))))
+        return int(amount(text.upper().translate(str.maketrans("BK", "Gk", "_,"))))
     except ValueError:
         raise ValueError("must be a number of tokens, such as 500k, 20M or 10B") from None
+
+
+def _address(text: str) -> str:
+    parse_address(text, "")
+    return text
 
 
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
@@ -87,11 +93,15 @@ class Settings(BaseModel):
 
     pretrain: bool = False
     init: Literal["random", "checkpoint"] | None = Field(None, alias="model.init")
-    tokenizer_path: str | None = Field(None, alias="tokenizer.path")
+    tokenizer_path: Annotated[str, AfterValidator(_address)] | None = Field(
+        None, alias="tokenizer.path"
+    )
     max_tokens: Annotated[int, BeforeValidator(_count), Field(ge=1)] | None = Field(
         None, alias="dataset.max_tokens"
     )
-    token_cache: str | None = Field(None, pattern="^s3://", alias="dataset.cache")
+    token_cache: Annotated[str, Field(pattern="^s3://"), AfterValidator(_address)] | None = Field(
+        None, alias="dataset.cache"
+    )
     device_tflops: float | None = Field(None, gt=0)
     # Kubeflow's SDK can send this name. The loss is the same cross-entropy either way.
     loss: Literal["torchtune.modules.loss.CEWithChunkedOutputLoss"] | None = None

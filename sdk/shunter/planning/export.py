@@ -6,13 +6,13 @@ from shunter.api.addresses import FileAddress, HubAddress, parse_address
 from shunter.api.annotations import EXPORT_TO, Annotations
 from shunter.api.errors import InvalidInput
 from shunter.api.model import Manifest
-from shunter.api.names import EXPORT_VARIABLE, JOB_VARIABLE, Role
+from shunter.api.names import CREDENTIALS_PREFIX, EXPORT_VARIABLE, JOB_VARIABLE, Role
 from shunter.api.trainjob import TrainJob
 from shunter.planning.companions import COMPANIONS
 from shunter.planning.draft import StepDraft, set_env, step_with_role
 
 _FIELD = f"metadata.annotations.{EXPORT_TO}"
-_DEFAULT_TOKEN = {
+DEFAULT_TOKEN = {
     "name": "SHUNTER_DEFAULT_HF_TOKEN",
     "valueFrom": {"secretKeyRef": {"name": "hf-token", "key": "token", "optional": True}},
 }
@@ -21,7 +21,8 @@ _DEFAULT_TOKEN = {
 def configure_export(job: TrainJob, annotations: Annotations, steps: Sequence[StepDraft]) -> None:
     companions = [step for step in steps if step.role in COMPANIONS]
     for step in companions if annotations.credentials else []:
-        step.main.setdefault("envFrom", []).append({"secretRef": {"name": annotations.credentials}})
+        source = {"secretRef": {"name": annotations.credentials}, "prefix": CREDENTIALS_PREFIX}
+        step.main.setdefault("envFrom", []).append(source)
     if not annotations.export_to:
         return
     if not step_with_role(steps, Role.EXPORTER):
@@ -36,7 +37,7 @@ def configure_export(job: TrainJob, annotations: Annotations, steps: Sequence[St
     variables: list[Manifest] = [
         {"name": EXPORT_VARIABLE, "value": annotations.export_to.replace("$", "$$")},
         {"name": JOB_VARIABLE, "value": f"{job.metadata.namespace}/{job.name}"},
-        *([_DEFAULT_TOKEN] if isinstance(address, HubAddress) else []),
+        *([DEFAULT_TOKEN] if isinstance(address, HubAddress) else []),
     ]
     for step in companions:
         set_env(step.main, variables)

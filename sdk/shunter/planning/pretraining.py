@@ -1,6 +1,7 @@
 """What changes in a job's steps when it pre-trains: less is downloaded, and `prepare` streams."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 
 from shunter.api.addresses import HubAddress, parse_address
@@ -10,21 +11,26 @@ from shunter.api.names import CORPUS_PREFIX, FETCH_VARIABLE, Role
 from shunter.api.settings import Settings
 from shunter.api.trainjob import Trainer, TrainJob
 from shunter.planning.draft import StepDraft, env_value, set_env, step_with_role
+from shunter.planning.export import DEFAULT_TOKEN
 from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.merge import merge_into
 
 _SYNTHETIC = "USE_SYNTHETIC_DATA"
+_REFERENCE = re.compile(r"(?<!\$)\$\(")
 _YES, _NO = ("true", "1", "yes"), ("false", "0", "no")
 
 
 def settings_in_variables(trainer: StepDraft) -> Iterator[str]:
     """The three with which benchmark jobs are commonly steered. A job's args outrank them."""
-    if (wanted := env_value(trainer.main, _SYNTHETIC)) is not None:
-        if wanted.lower() not in (*_YES, *_NO):
-            raise InvalidInput("spec.trainer.env", f"{_SYNTHETIC} must be true or false")
-        yield "dataset=synthetic" if wanted.lower() in _YES else "dataset=corpus"
+    variables = {entry["name"]: entry for entry in trainer.main.get("env", [])}
+    if _SYNTHETIC in variables:
+        if (wanted := variables[_SYNTHETIC].get("value", "").lower()) not in (*_YES, *_NO):
+            raise InvalidInput(
+                "spec.trainer.env", f"{_SYNTHETIC} must be true or false, as a value"
+            )
+        yield "dataset=synthetic" if wanted in _YES else "dataset=corpus"
     for name in ("DTYPE", "MAX_STEPS"):
-        if value := env_value(trainer.main, name):
+        if name in variables and (value := variables[name].get("value", f"$({name})")):
             yield f"{name.lower()}={value}"
 
 
@@ -46,6 +52,8 @@ def configure_pretraining(job: TrainJob, settings: Settings, steps: Sequence[Ste
         if not settings.synthetic:
             _stream_in(prepare, dataset)
         set_env(dataset.main, [{"name": FETCH_VARIABLE, "value": "nothing"}])
+    if prepare and settings.tokenizer_path:
+        set_env(prepare.main, [DEFAULT_TOKEN])
     if model and settings.from_scratch:
         config = _shipped_config(model) if settings.synthetic else None
         set_env(model.main, [{"name": FETCH_VARIABLE, "value": config or "tokenizer"}])
@@ -59,10 +67,11 @@ def _asks_for_synthetic_data(trainer: Trainer) -> bool:
 
 def _stream_in(prepare: StepDraft, dataset: StepDraft) -> None:
     own = dataset.main
-    set_env(
-        prepare.main,
-        (entry | {"name": CORPUS_PREFIX + entry["name"]} for entry in own.get("env", [])),
-    )
+    for entry in own.get("env", []):
+        renamed = entry | {"name": CORPUS_PREFIX + entry["name"]}
+        if "value" in entry:
+            renamed["value"] = _REFERENCE.sub(rf"\g<0>{CORPUS_PREFIX}", entry["value"])
+        set_env(prepare.main, [renamed])
     for source in own.get("envFrom", []):
         prefixed = source | {"prefix": CORPUS_PREFIX + source.get("prefix", "")}
         prepare.main.setdefault("envFrom", []).append(prefixed)

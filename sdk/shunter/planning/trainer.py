@@ -154,6 +154,9 @@ def _loop_settings(step: StepDraft) -> list[str] | None:
 
 def _checked(training: Training) -> Training:
     settings, layout = training.parsed, training.layout
+    for key, _, value in (word.partition("=") for word in training.settings):
+        if "$(" in value and key in ("pretrain", "dataset", "model.init"):
+            raise InvalidInput(_FIELD, f"{key} decides what is fetched, so it cannot be a variable")
     if not any(
         "$(" in word and word.startswith(("parallel.", "global_")) for word in training.settings
     ):

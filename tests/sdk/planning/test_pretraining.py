@@ -28,6 +28,11 @@ def test_prepare_streams_with_the_dataset_initializers_access():
     )
 
 
+@pytest.mark.parametrize("budget", ["20m", "20M", "0.02B", "2e7", "20_000k", "20,000,000"])
+def test_a_budget_as_people_write_it(budget):
+    assert pretrain(args=[f"dataset.max_tokens={budget}"]).training.parsed.max_tokens == 20_000_000
+
+
 def test_the_benchmark_needs_no_download_and_takes_its_variables():
     plan = pretrain("benchmark-llama3.1-8b", ["max_steps=7"], {"DTYPE": "FP8", "MAX_STEPS": "3"})
     settings = plan.training.parsed
@@ -61,6 +66,8 @@ def test_the_benchmark_needs_no_download_and_takes_its_variables():
             {"args": ["parallel.pipeline=4"], "numNodes": 4},
             "does not divide 30 layers; use 1, 2, 3, 5, 6",
         ),
+        ({"args": ["model.init=$(A)"]}, "cannot be a variable"),
+        ({"args": ["dataset.cache=s3://"]}, "dataset.cache must look like s3://bucket/prefix"),
         ({"args": ["dtype=fp8"]}, "dtype=fp8 needs a GPU"),
         ({"args": ["model.lora_rank=8"]}, "LoRA goes with neither"),
         ({"args": ["dataset.max_tokens=many"]}, "must be a number of tokens"),
