@@ -2,6 +2,7 @@ import json
 import math
 from collections import Counter
 
+import pytest
 import yaml
 from transformers import AutoModelForCausalLM
 
@@ -10,6 +11,7 @@ from tests.support.commands import ROOT, read_metrics
 from tests.support.tiny import save_model
 
 
+@pytest.mark.acceptance
 def test_a_pipeline_over_two_nodes_learns_real_text(namespace, cluster, s3, tmp_path):
     sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "initializer_range": 0.02}
     # Its end, which is held out, has most of its capitals and then a form to fill in.

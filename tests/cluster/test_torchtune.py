@@ -16,6 +16,7 @@ ARGS = ["global_batch_size=4", "shuffle=False", "max_steps=2", "optimizer.lr=1e-
 SMALL = {"limits": {"nvidia.com/gpu": 0, "cpu": 1, "memory": "4Gi"}, "requests": {"cpu": "500m"}}
 
 
+@pytest.mark.acceptance
 def test_one_node_then_two_from_the_cache(namespace, cluster, s3, tiny_model, tmp_path):
     sources = upload(s3, tiny_model, save_rows(tmp_path / "rows.jsonl"))
     namespace.restrict()

@@ -51,7 +51,6 @@ LAYOUTS = [(2, 1, 1), (2, 2, 1), (2, 1, 2), (4, 2, 1), (4, 1, 2), (4, 2, 2), (4,
 ALONE = (1, 1, 1)
 EXTRA = {
     "bf16": ("qwen3-tied", (4, 2, 2), ["dtype=bf16"]),
-    "compiled": ("qwen3-tied", (4, 2, 1), ["compile=true", "enable_activation_checkpointing=true"]),
     "synthetic": ("llama", (2, 2, 1), ["dataset=synthetic", "device_tflops=0.001"]),
 }
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -132,9 +131,12 @@ def test_the_loss_starts_at_chance_and_is_transformers_cross_entropy(runs, name)
     assert summary["held_out_loss"] < summary["held_out_loss_before"] - 0.5
 
 
-def test_traced_layers_give_the_same_losses(runs):
-    expected = read_metrics(runs["qwen3-tied", ALONE].output)
-    assert read_metrics(runs["compiled"].output) == pytest.approx(expected, abs=1e-5)
+@pytest.mark.acceptance
+def test_traced_layers_give_the_same_losses(sources, tmp_path):
+    traced = ["compile=true", "enable_activation_checkpointing=true"]
+    cases = {"plain": ("qwen3-tied", ALONE, []), "traced": ("qwen3-tied", (4, 2, 1), traced)}
+    plain, compiled = launched(sources, tmp_path, cases).values()
+    assert read_metrics(compiled.output) == pytest.approx(read_metrics(plain.output), abs=1e-5)
 
 
 def test_compiled_and_sharded_layers_still_recompute(sources):

@@ -142,7 +142,7 @@ class WritableHub:
 
             def do_PUT(self):
                 self.rfile.read(int(self.headers["Content-Length"]))
-                self.answer(408)
+                self.answer(507)  # an error that the client does not itself wait out
 
         return UploadHandler
 
