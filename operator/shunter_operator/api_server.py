@@ -13,6 +13,7 @@ from kubernetes import client, config
 from yarl import URL
 
 from shunter.api.model import Manifest
+from shunter.api.nesting import read_answer
 
 _PAGE = 500
 _WATCH_SECONDS, _LONGEST_LINE = 60, 16 * 2**20
@@ -71,13 +72,11 @@ class ApiServer:
     async def request(
         self, method: str, path: str, body: Manifest | None = None, **query: str
     ) -> Manifest:
-        answer: Manifest = json.loads(await self.send(method, path, body, query))
-        return answer
+        return read_answer(await self.send(method, path, body, query))
 
     async def patch(self, path: str, changes: Manifest) -> Manifest:
         kind = "application/merge-patch+json"
-        answer: Manifest = json.loads(await self.send("PATCH", path, changes, content_type=kind))
-        return answer
+        return read_answer(await self.send("PATCH", path, changes, content_type=kind))
 
     async def find(self, path: str) -> Manifest | None:
         try:
@@ -106,7 +105,7 @@ class ApiServer:
         async with self._open("GET", path, query, timeout=_WATCH_TIMEOUT) as response:
             read = partial(response.content.readline, max_line_length=_LONGEST_LINE)
             while (line := await read()).endswith(b"\n"):
-                event = json.loads(line)
+                event = read_answer(line)
                 if event["type"] == "ERROR":
                     raise ApiError(event["object"]["code"], event["object"].get("message", ""))
                 yield event["type"], event["object"]

@@ -323,3 +323,20 @@ def test_a_webhook_that_is_down_reaches_the_status(namespace, cluster):
     assert "down.example.com" in namespace.wait(reason="TrainJobResourcesCreationFailed")["message"]
     cluster.api.request("DELETE", f"{path}/{namespace.name}")
     eventually(lambda: namespace.pods("node"))
+
+
+def test_what_is_nested_too_deep_for_python_is_refused_and_stops_no_other_job(namespace):
+    def create(manifest):
+        text = json.dumps(manifest).replace('"DEEP"', '{"a":' * 3000 + "1" + "}" * 3000)
+        namespace.kubectl("create", "--raw", namespace.path(manifest["kind"]), "-f-", input=text)
+
+    env = [{"name": "A", "valueFrom": "DEEP"}]
+    create(runtime(idle(container={"env": env})))
+    create(train_job("of-the-runtime"))
+    create(train_job("own", runtime="absent", trainer={"env": env}))
+    for name, field in (("of-the-runtime", 'runtime "test"'), ("own", "spec")):
+        message = namespace.wait(name, phase="Failed")["message"]
+        assert message.startswith(f"{field}: is nested more than 64 levels deep")
+    settled(namespace)
+    for kind, name in (("TrainJob", "own"), ("TrainingRuntime", "test")):
+        namespace.delete(kind, name)  # kubectl may be asked for every namespace's

@@ -10,11 +10,11 @@ import yaml
 
 from shunter.api.errors import InvalidInput, suggestion
 from shunter.api.model import parse
+from shunter.api.nesting import MAX_DEPTH, TOO_DEEP
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import TrainJob
 
 MAX_FILE_BYTES = 3 * 2**20  # what the API server accepts in one request
-MAX_DEPTH = 64
 MAX_VALUES = 200_000
 _KINDS = ("TrainJob", "TrainingRuntime", "ClusterTrainingRuntime")
 
@@ -110,7 +110,7 @@ def _check_size(content: bytes) -> None:
             sizes[anchor] = values - start
         values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
         if len(open_collections) > MAX_DEPTH:
-            raise InvalidInput("", f"is nested more than {MAX_DEPTH} levels deep")
+            raise InvalidInput("", TOO_DEEP)
         if values > MAX_VALUES:
             raise InvalidInput("", f"holds more than {MAX_VALUES:,} values, counting aliases")
 

@@ -7,6 +7,7 @@ from shunter.api.annotations import read_annotations, without_faulty
 from shunter.api.errors import InvalidInput
 from shunter.api.model import Manifest, parse
 from shunter.api.names import CONTROLLER
+from shunter.api.nesting import check_depth
 from shunter.api.runtime import Runtime
 from shunter.api.status import Phase, Reason, TrainJobStatus
 from shunter.api.trainjob import TrainJob
@@ -47,6 +48,7 @@ def reconcile(
     uid, status = body["metadata"]["uid"], observed.status
     if not status.ending:
         try:
+            check_depth(body.get("spec"), "spec")
             decision = _reconcile(parse(TrainJob, body), live_runtime, observed, now)
         except InvalidInput as error:
             status = presentable(refused(status, error, now), body)
@@ -66,6 +68,7 @@ def _reconcile(
         if runtime.name != reference.name:
             raise InvalidInput("the runtime snapshot", "is of another runtime; create the job anew")
     elif live_runtime:
+        check_depth(live_runtime.get("spec"), f'runtime "{reference.name}"')
         runtime = parse(Runtime, live_runtime, f'runtime "{reference.name}"')
     else:
         problem = f'{reference.kind} "{reference.name}" does not exist'

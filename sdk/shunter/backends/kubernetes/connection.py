@@ -11,6 +11,7 @@ import yaml
 from kubernetes import client, config
 
 from shunter.api.model import Manifest
+from shunter.api.nesting import read_answer
 from shunter.backends.base import BackendError
 
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
@@ -85,8 +86,7 @@ class Connection:
         body: Manifest | None = None,
         query: Mapping[str, object] | None = None,
     ) -> Manifest:
-        answer: Manifest = json.loads(self.open(method, path, query, body).data)
-        return answer
+        return read_answer(self.open(method, path, query, body).data)
 
     def find(self, path: str, absent: tuple[int, ...] = (404,)) -> Manifest | None:
         try:
