@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -81,7 +82,10 @@ async def _operate(api: ApiServer, endpoint: Endpoint | None, options: argparse.
     queue = WorkQueue()
     cache = Cache(queue.add)
     watches = Watches(api, cache, options.namespace)
+    # Lists make millions of objects and no cycles. Searching them would take a third of the time.
+    gc.disable()
     await watches.list_all()
+    gc.enable()
     log.info("ready")
     with metrics.leading(cache):
         await _until_first(

@@ -24,9 +24,19 @@ class Watches:
         self._versions: dict[Kind, str] = {}
 
     async def list_all(self) -> None:
-        """TrainJobs come last, so that no status is older than what it speaks of."""
-        await asyncio.gather(*(self._list_anew(kind) for kind in WATCHED if kind is not TRAINJOB))
-        await self._list_anew(TRAINJOB)
+        """TrainJobs begin last, so that no status is older than what it speaks of.
+
+        A list's first page fixes its moment, so the other pages of all kinds can come together.
+        """
+        begun = {kind: asyncio.Event() for kind in WATCHED if kind is not TRAINJOB}
+
+        async def list_train_jobs() -> None:
+            for event in begun.values():
+                await event.wait()
+            await self._list_anew(TRAINJOB)
+
+        others = (self._list_anew(kind, event) for kind, event in begun.items())
+        await asyncio.gather(*others, list_train_jobs())
 
     async def list_children(self, job: JobKey) -> None:
         for kind in CHILDREN:
@@ -66,16 +76,20 @@ class Watches:
                 await self._take(kind, body)
             self._versions[kind] = body["metadata"]["resourceVersion"]
 
-    async def _list_anew(self, kind: Kind) -> None:
+    async def _list_anew(self, kind: Kind, begun: asyncio.Event | None = None) -> None:
         known = self._cache.addresses(kind)
-        uids, version = await self._list(kind, self._namespace, kind.labels)
+        uids, version = await self._list(kind, self._namespace, kind.labels, begun)
         self._cache.evict_unlisted(known, uids, version)
         self._versions[kind] = str(version)
 
-    async def _list(self, kind: Kind, namespace: str | None, labels: str) -> tuple[set[str], int]:
+    async def _list(
+        self, kind: Kind, namespace: str | None, labels: str, begun: asyncio.Event | None = None
+    ) -> tuple[set[str], int]:
         uids, version = set(), 0
         async for page in self._api.pages(kind.path(namespace), labels, kind.fields):
             version = int(page["metadata"]["resourceVersion"])
+            if begun:
+                begun.set()
             for body in page["items"]:
                 uids.add(body["metadata"]["uid"])
                 await self._take(kind, body)

@@ -28,6 +28,7 @@ def test_what_a_silent_watch_missed_is_caught_up_with(watched, ending, lists):
 
     namespace, proxy, operator = watched
     proxy.await_watches()
+    namespace.wait("deleted", reason="WaitingForRuntime")  # or that write would find it gone
     proxy.silence()
     namespace.delete("TrainJob", "deleted")
     namespace.apply(train_job("new", "absent"))
