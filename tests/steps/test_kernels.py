@@ -133,6 +133,39 @@ def test_adapters_are_pefts_in_names_loss_and_gradients(tmp_path, entry):
         )
 
 
+def example(text, first_target):
+    tokens = np.frombuffer(text.encode(), np.uint8).astype(np.uint32)
+    return Example(tokens, np.arange(len(tokens)) >= first_target)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("examples", "packed"),
+    [
+        pytest.param([("sys:ab=c", 7), ("sys:d=ef", 6), ("sys:ag=h", 7)], "sys:ab=cd=efag=h"),
+        pytest.param([("same=a", 5), ("same=a", 5)], "same=a=a", id="each-keeps-its-predictor"),
+        pytest.param([("long:q=a", 7), ("long", 2)], "long:q=aong", id="up-to-the-first-target"),
+        pytest.param([("abc", 1), ("abd", 1)], "abcabd", id="all-targets"),
+        pytest.param([("a-b=c", 4), ("d-b=c", 4)], "a-b=cd-b=c", id="alike-only-later"),
+    ],
+)
+def test_a_shared_opening_is_computed_once_and_changes_nothing(tmp_path, examples, packed, device):
+    world, examples = World(0, 1, torch.device(device)), [example(*each) for each in examples]
+    folder = save_model(tmp_path, "mistral", sliding_window=6)
+    model = load_model(folder, parse_settings(["dtype=fp32"]), world)
+    together = Packed.of(examples, world.device)
+    assert bytes(together.tokens[0].tolist()).decode() == packed
+    apart = [Packed.of([each], world.device) for each in examples]
+    found, expected = (
+        with_gradients(
+            sum(batch.through(model, None, torch.float32, world) for batch in batches),
+            list(model.parameters()),
+        )
+        for batches in ([together], apart)
+    )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
 def test_a_packed_batch_has_the_bounds_that_flash_attention_takes():
     examples = [Example(np.zeros(n, np.uint32), np.arange(n) > 0) for n in (3, 9, 2)]
     bounds = Packed.of(examples, ALONE.device).bounds

@@ -1,6 +1,6 @@
 """Attention over examples that lie end to end, in which each attends only to itself."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -9,6 +9,15 @@ from transformers import AttentionInterface
 
 ATTENTION = "shunter_packed"
 Tensor = torch.Tensor
+
+
+class SharedOpening(NamedTuple):
+    """Between the packed tokens, which hold it once, and the whole examples end to end."""
+
+    sources: Tensor
+    """For each token of the whole examples, the packed one that stands for it."""
+    kept: Tensor
+    """For each packed token, its place in the whole examples."""
 
 
 def flash_applies(config: Any, dtype: torch.dtype, device: torch.device) -> bool:
@@ -30,16 +39,26 @@ def _attention(
     *,
     example_lengths: list[int] | None = None,
     example_bounds: tuple[Tensor, int] | None = None,
+    shared_opening: SharedOpening | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Takes (1, heads, tokens, size), and gives (1, tokens, heads, size)."""
+    if shared_opening:
+        query, key, value = (_whole(part, shared_opening) for part in (query, key, value))
     if example_bounds:
-        return in_one_call(query, key, value, *example_bounds, scaling, sliding_window), None
-    assert example_lengths
-    return one_by_one(query, key, value, example_lengths, scaling, sliding_window, dropout), None
+        output = in_one_call(query, key, value, *example_bounds, scaling, sliding_window)
+    else:
+        assert example_lengths
+        output = one_by_one(query, key, value, example_lengths, scaling, sliding_window, dropout)
+    return output[0].index_select(0, shared_opening.kept)[None] if shared_opening else output, None
+
+
+def _whole(part: Tensor, opening: SharedOpening) -> Tensor:
+    """In memory the tokens come first, and so each is one run to copy."""
+    return part[0].transpose(0, 1).index_select(0, opening.sources).transpose(0, 1)[None]
 
 
 def in_one_call(
