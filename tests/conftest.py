@@ -26,6 +26,9 @@ os.environ.update(
     KUBECONFIG="/no/kubeconfig",
     OMP_WAIT_POLICY="PASSIVE",  # tests share the cores, and a thread that spins would waste one
 )
+# Likewise gloo's reader, which wakes, takes the core from the holder of its lock, and spins. Under
+# this policy, which the tests' processes inherit, a thread that wakes waits for its turn.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.hookimpl(tryfirst=True)
