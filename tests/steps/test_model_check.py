@@ -25,7 +25,7 @@ def test_with_a_warm_cache_prepare_builds_no_model(workspace, check):
     command = [sys.executable, "-m", "shunter_steps.prepare"]
     env = {"SHUNTER_WORKSPACE": workspace.root}
     assert "transformers" in modules_loaded_by(*command, env=env)
-    assert "transformers" not in modules_loaded_by(*command, "optimizer.lr=0.1", env=env)
+    assert not {"torch", "transformers"} & modules_loaded_by(*command, "optimizer.lr=0.1", env=env)
 
 
 def with_other_sizes(model):

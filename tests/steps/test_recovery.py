@@ -23,9 +23,10 @@ from shunter_steps.recovery.restore import prepare_recovery
 from shunter_steps.recovery.sending import send_latest
 from shunter_steps.recovery.trainer import Stopped
 from shunter_steps.step import StepError, explain
+from shunter_steps.tensor_files import Shards
 from shunter_steps.train.__main__ import train
 from shunter_steps.train.world import World
-from shunter_steps.trained_weights import Shards, training_summary
+from shunter_steps.trained_weights import training_summary
 from shunter_steps.workspace import Workspace
 from tests.support.commands import BIN, eventually, free_ports, read_metrics
 from tests.support.commands import run as run_command

@@ -11,7 +11,8 @@ from shunter.api.layout import Engine
 from shunter.api.shape import Shape
 from shunter_steps import nf4
 from shunter_steps.base_weights import BaseWeights
-from shunter_steps.trained_weights import TORCHTUNES_FOLDER, Shards
+from shunter_steps.tensor_files import Shards
+from shunter_steps.trained_weights import TORCHTUNES_FOLDER
 from shunter_steps.workspace import Workspace
 
 PEFT_PREFIX = "base_model.model."

@@ -21,11 +21,11 @@ from shunter_steps.export.weights import (
     write_model,
 )
 from shunter_steps.step import log
+from shunter_steps.tensor_files import Shards
 from shunter_steps.token_store import store_record
 from shunter_steps.trained_weights import (
     TORCHTUNES_FOLDER,
     VENDORS_FOLDER,
-    Shards,
     trained_at,
     training_summary,
 )

@@ -10,7 +10,7 @@ import torch
 from shunter_steps.download_folder import download_record
 from shunter_steps.export.adapter import PEFT_PREFIX, WEIGHTS_FILE, Tensors
 from shunter_steps.step import ProgressLog
-from shunter_steps.trained_weights import save_tensors
+from shunter_steps.tensor_files import save_tensors
 from shunter_steps.workspace import Workspace
 
 ELEMENTS_PER_FILE = 500_000_000  # 2 GB in fp32, the precision in which they are read

@@ -12,7 +12,7 @@ from shunter_steps.base_weights import BaseWeights, weight_files
 from shunter_steps.megatron.config import override
 from shunter_steps.recovery.heartbeat import heartbeat
 from shunter_steps.step import StepError
-from shunter_steps.trained_weights import save_tensors
+from shunter_steps.tensor_files import save_tensors
 
 SHARD_BYTES = 2**32
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"

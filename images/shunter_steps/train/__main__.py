@@ -13,6 +13,7 @@ from shunter_steps.architecture import model_config
 from shunter_steps.recovery.attempt import Attempt, Peers
 from shunter_steps.recovery.trainer import run_trainer
 from shunter_steps.step import log
+from shunter_steps.tensor_files import part_name, save_shards
 from shunter_steps.train.figures import notes_before_training
 from shunter_steps.train.gradients import is_a_copy
 from shunter_steps.train.loop import held_out_loss, optimizer_for, train_steps
@@ -22,7 +23,6 @@ from shunter_steps.train.saving import Saver
 from shunter_steps.train.set_up import SetUp
 from shunter_steps.train.tensor_parallel import cut_dimension
 from shunter_steps.train.world import World, joined_world
-from shunter_steps.trained_weights import part_name, save_shards
 from shunter_steps.workspace import Workspace
 
 

@@ -13,13 +13,13 @@ import torch.distributed as dist
 from safetensors import SafetensorError
 
 from shunter.api.layout import Layout
-from shunter_steps.fit import peak_memory
+from shunter_steps.device_memory import peak_memory
 from shunter_steps.recovery.attempt import Attempt, Due, Stopped
 from shunter_steps.recovery.heartbeat import heartbeat
+from shunter_steps.tensor_files import save_tensors
 from shunter_steps.train.figures import NOTES
 from shunter_steps.train.saved_state import own_blocks
 from shunter_steps.train.world import World, patience
-from shunter_steps.trained_weights import save_tensors
 
 _BYTES_PER_FILE = 2**29
 Blocks = dict[str, torch.Tensor]

@@ -9,7 +9,8 @@ from shunter.api.parallelism import check_devices
 from shunter.api.settings import Settings
 from shunter.api.shape import Shape
 from shunter_steps.corpus_store import open_store
-from shunter_steps.fit import check_device, largest_batch, memory_figures
+from shunter_steps.device_memory import check_device, memory_figures
+from shunter_steps.fit import largest_batch
 from shunter_steps.token_store import Examples
 from shunter_steps.train.data_order import DataOrder
 from shunter_steps.train.world import World, real_layout

@@ -11,10 +11,10 @@ from safetensors import SafetensorError
 from shunter_steps.recovery.attempt import Attempt, Due, Stopped
 from shunter_steps.recovery.checkpoints import Checkpoint
 from shunter_steps.recovery.heartbeat import heartbeat
+from shunter_steps.tensor_files import save_tensors
 from shunter_steps.train.figures import NOTES
 from shunter_steps.train.parts import Part
 from shunter_steps.train.saved_state import WEIGHT, SavedState, block_key
-from shunter_steps.trained_weights import save_tensors
 from shunter_steps.trainium.learner import Learner
 from shunter_steps.trainium.model import parts_of
 from shunter_steps.trainium.optimizer import MOMENTS

@@ -16,7 +16,8 @@ from shunter.api.layout import Engine
 from shunter.api.memory import GIB
 from shunter.api.shape import Shape
 from shunter.api.tune_settings import tune_settings
-from shunter_steps.fit import check_device, memory_figures, workload_of
+from shunter_steps.device_memory import check_device, memory_figures
+from shunter_steps.fit import workload_of
 from shunter_steps.recovery.attempt import Attempt, Peers
 from shunter_steps.recovery.heartbeat import heartbeat
 from shunter_steps.recovery.trainer import reporting_failure, start_trainer, stop_at_once_on_sigterm

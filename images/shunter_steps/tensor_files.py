@@ -1,0 +1,62 @@
+"""Tensors on the disk: a whole file, or the shards of the parameters that a run changed."""
+
+import os
+import warnings
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+_SHARDS = "shards"
+
+
+def part_name(name: str, dimension: int, rank: int) -> str:
+    """Of one process's part of a parameter that tensor parallelism has cut."""
+    return f"{name}@{dimension}@{rank:05}"
+
+
+def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    """They are on the disk when this returns."""
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def save_shards(folder: Path, tensors: dict[str, torch.Tensor]) -> None:
+    """Every rank calls this, and writes only what it holds."""
+    dcp.save(tensors, checkpoint_id=folder / _SHARDS)  # type: ignore[attr-defined]
+
+
+class Shards:
+    """What Shunter's loop saved."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder / _SHARDS
+        entries = dcp.FileSystemReader(self._folder).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
+        self._sizes = {
+            name: entry.size
+            for name, entry in entries.items()
+            if isinstance(entry, TensorStorageMetadata)
+        }
+        self._parts: dict[str, list[str]] = {}
+        for part in sorted(self._sizes):
+            self._parts.setdefault(part.partition("@")[0], []).append(part)
+        empty = {part: torch.empty(size, device="meta") for part, size in self._sizes.items()}
+        self.shapes = {name: tuple(self._joined(name, empty).shape) for name in self._parts}
+
+    def read_many(self, names: list[str]) -> dict[str, torch.Tensor]:
+        parts = {
+            part: torch.empty(self._sizes[part]) for name in names for part in self._parts[name]
+        }
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # "single process"
+            dcp.load(parts, checkpoint_id=self._folder, no_dist=True)  # type: ignore[attr-defined]
+        return {name: self._joined(name, parts) for name in names}
+
+    def _joined(self, name: str, parts: dict[str, torch.Tensor]) -> torch.Tensor:
+        if name in parts:
+            return parts[name]
+        own = self._parts[name]
+        return torch.cat([parts.pop(part) for part in own], int(own[0].split("@")[1]))
