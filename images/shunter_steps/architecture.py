@@ -14,7 +14,7 @@ from transformers.initialization import no_init_weights
 from shunter.api.parallelism import check_shape
 from shunter.api.settings import Settings
 from shunter.api.shape import Shape
-from shunter_steps.base_weights import BaseWeights
+from shunter_steps.base_weights import BaseWeights, parameter_names
 from shunter_steps.step import StepError
 
 # Examples share a sequence, and only our attention function keeps them apart. A family is listed
@@ -53,14 +53,6 @@ def _blaming_the_config() -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         raise StepError(f"the model's config.json is not valid: {error}") from None
-
-
-def parameter_names(model: torch.nn.Module) -> dict[torch.nn.Parameter, list[str]]:
-    """A tied parameter has several names."""
-    names: dict[torch.nn.Parameter, list[str]] = {}
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, []).append(name)
-    return names
 
 
 def check_trainable(model: Any, folder: Path, settings: Settings) -> None:

@@ -49,6 +49,14 @@ class BaseWeights:
         return {name: self.read(name) for name in names}
 
 
+def parameter_names(model: torch.nn.Module) -> dict[torch.nn.Parameter, list[str]]:
+    """A tied parameter has several names."""
+    names: dict[torch.nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return names
+
+
 def weight_files(folder: Path) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).exists():

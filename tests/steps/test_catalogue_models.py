@@ -11,8 +11,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from shunter.api.catalogue import known_config
 from shunter.api.names import Role
 from shunter.planning.draft import env_value
-from shunter_steps.train.gradients import is_a_copy
 from shunter_steps.train.model import arranged_model
+from shunter_steps.train.parts import is_a_copy
 from shunter_steps.train.world import World
 from tests.support.builders import planned, train_job
 

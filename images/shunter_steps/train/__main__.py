@@ -15,9 +15,9 @@ from shunter_steps.recovery.trainer import run_trainer
 from shunter_steps.step import log
 from shunter_steps.tensor_files import part_name, save_shards
 from shunter_steps.train.figures import notes_before_training
-from shunter_steps.train.gradients import is_a_copy
 from shunter_steps.train.loop import held_out_loss, optimizer_for, train_steps
 from shunter_steps.train.model import load_model
+from shunter_steps.train.parts import is_a_copy
 from shunter_steps.train.saved_state import SavedState
 from shunter_steps.train.saving import Saver
 from shunter_steps.train.set_up import SetUp

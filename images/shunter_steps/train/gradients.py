@@ -5,16 +5,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shunter_steps.train.parts import EMBEDDINGS, HEAD, local
+from shunter_steps.train.parts import EMBEDDINGS, HEAD, is_a_copy, local
 from shunter_steps.train.pipeline import exchange
-from shunter_steps.train.tensor_parallel import cut_dimension, sees_only_own_heads
+from shunter_steps.train.tensor_parallel import sees_only_own_heads
 from shunter_steps.train.world import World
-
-
-def is_a_copy(name: str, model: Any, world: World) -> bool:
-    """Whether another process holds the same values, and answers for them."""
-    tied_head = name == HEAD and world.pipeline > 1 and model.config.tie_word_embeddings
-    return tied_head or (world.tensor_rank > 0 and cut_dimension(name) is None)
 
 
 def finish_gradients(model: Any, limit: float, world: World) -> float:

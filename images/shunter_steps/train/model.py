@@ -9,8 +9,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from shunter.api.memory import dtype_of, has_chunked_loss
 from shunter.api.settings import Settings
 from shunter_steps import nf4
-from shunter_steps.architecture import check_trainable, empty_model, parameter_names
-from shunter_steps.base_weights import BaseWeights
+from shunter_steps.architecture import check_trainable, empty_model
+from shunter_steps.base_weights import BaseWeights, parameter_names
 from shunter_steps.recovery.heartbeat import heartbeat
 from shunter_steps.train.attention import ATTENTION
 from shunter_steps.train.fp8 import use_fp8

@@ -43,6 +43,12 @@ def whole_names(names: list[str], model: Any) -> list[str]:
     return [EMBEDDINGS, HEAD] if is_tied else names
 
 
+def is_a_copy(name: str, model: Any, world: World) -> bool:
+    """Whether another process holds the same values, and answers for them."""
+    tied_head = name == HEAD and world.pipeline > 1 and model.config.tie_word_embeddings
+    return tied_head or (world.tensor_rank > 0 and cut_dimension(name) is None)
+
+
 def placed_like(parameter: torch.Tensor, own: torch.Tensor, world: World) -> torch.Tensor:
     own = own.to(world.device, parameter.dtype).contiguous()
     if not isinstance(parameter, DTensor):

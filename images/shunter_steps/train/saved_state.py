@@ -16,8 +16,7 @@ from shunter_steps.recovery.checkpoints import Checkpoint
 from shunter_steps.recovery.heartbeat import heartbeat
 from shunter_steps.step import StepError
 from shunter_steps.train.figures import NOTES
-from shunter_steps.train.gradients import is_a_copy
-from shunter_steps.train.parts import Part, local, placed_like, whole_names
+from shunter_steps.train.parts import Part, is_a_copy, local, placed_like, whole_names
 from shunter_steps.train.world import World
 
 WEIGHT = "weight"

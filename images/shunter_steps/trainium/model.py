@@ -13,8 +13,7 @@ from transformers.modeling_utils import no_init_weights
 
 from shunter.api.memory import dtype_of
 from shunter.api.settings import Settings
-from shunter_steps.architecture import parameter_names
-from shunter_steps.base_weights import BaseWeights
+from shunter_steps.base_weights import BaseWeights, parameter_names
 from shunter_steps.recovery.heartbeat import heartbeat
 from shunter_steps.step import StepError
 from shunter_steps.train.initial_weights import InitialWeights
