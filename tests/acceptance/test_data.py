@@ -73,6 +73,7 @@ def write_megabytes(path, megabytes, rows):
         file.write("]")
 
 
+@pytest.mark.timeout(3600)
 def test_a_gigabyte_of_data(tmp_path, sample_data, base):
     (tmp_path / "model").symlink_to(base)
     (tmp_path / "dataset").mkdir()
