@@ -13,7 +13,7 @@ from shunter.api.quantity import amount
 from shunter.api.recovery import StallLimits
 
 PREFIX = "shunter/"
-EXPORT_TO = f"{PREFIX}export-to"
+EXPORT_TO, EXPORT_REPLACE = f"{PREFIX}export-to", f"{PREFIX}export-replace"
 CHECKPOINTS_TO, RESUME_FROM = f"{PREFIX}checkpoints-to", f"{PREFIX}resume-from"
 CLAIM, KEEP_CLAIM = f"{PREFIX}claim", f"{PREFIX}keep-claim"
 
@@ -49,6 +49,7 @@ class Annotations(BaseModel):
     storage_size: Annotated[str, AfterValidator(_positive)] | None = None
     keep_claim: bool | None = None
     export_to: Address | None = None
+    export_replace: bool | None = None
     checkpoints_to: CheckpointAddress | None = None
     resume_from: CheckpointAddress | None = None
     max_restarts: int | None = Field(None, ge=0, le=10**6)

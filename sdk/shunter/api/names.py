@@ -28,6 +28,7 @@ INITIALIZER_VOLUME = "initializer"
 MASTER_PORT = 29500
 
 HOME = "/home/shunter"
+CLAIM_TOP = "/shunter/claim"
 WORKSPACE = "/workspace"
 DATASET_PATH = f"{WORKSPACE}/dataset"
 MODEL_PATH = f"{WORKSPACE}/model"

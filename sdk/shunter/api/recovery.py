@@ -84,6 +84,9 @@ class Report(BaseModel):
     lost_steps: int | None = Field(None, ge=0, lt=2**31)
     """Like the goodput: over all attempts, should this one end now."""
     goodput: float | None = Field(None, ge=0, le=1)
+    first_held_out_loss: float | None = None
+    last_held_out_loss: float | None = None
+    """Of the model that the run began with, and of the one that it delivers. Set as it finishes."""
     trouble: Trouble | None = None
     rank: int | None = None
     first_rank: int | None = None

@@ -11,6 +11,7 @@ from shunter.api.names import GPUS_VARIABLE, INITIALIZER_VOLUME, Role
 from shunter.api.runtime import Dependency, JobSetSpec, Runtime
 from shunter.api.status import ClaimChoice
 from shunter.api.trainjob import TrainJob
+from shunter.planning.claim_mounts import initializer_volumes, mount_claim
 from shunter.planning.claim_templates import DeclaredClaim, attach_volumes, declared_claims
 from shunter.planning.companions import COMPANIONS, follow_trainer
 from shunter.planning.draft import StepDraft, draft_steps, env_value, set_env, step_with_role
@@ -22,8 +23,6 @@ from shunter.planning.initializer_claim import (
     ExistingClaim,
     choose_claim,
     initializer_claim,
-    initializer_volumes,
-    mount_claim,
 )
 from shunter.planning.initializers import configure_initializers
 from shunter.planning.jobs import build_jobs, headless_service

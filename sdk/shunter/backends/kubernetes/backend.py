@@ -12,6 +12,7 @@ from shunter.api.errors import InvalidInput
 from shunter.api.history import History, history_in, history_name
 from shunter.api.holdings import Holding
 from shunter.api.model import Manifest, parse
+from shunter.api.names import CLAIM_TOP
 from shunter.api.runtime import Runtime
 from shunter.api.secrecy import redact_text, secrets_in
 from shunter.api.status import ClaimChoice
@@ -33,7 +34,6 @@ from shunter.backends.kubernetes.errand import holdings_pod, run_errand
 from shunter.backends.kubernetes.pod_logs import pod_log
 from shunter.lifecycle.projections import pod_state
 from shunter.planning.children import child
-from shunter.planning.initializer_claim import CLAIM_TOP
 from shunter.planning.plan import Step, preview
 from shunter.planning.snapshot import read_snapshot, snapshot_name
 

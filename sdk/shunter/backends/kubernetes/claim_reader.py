@@ -4,27 +4,22 @@ Its answers come by `exec`, since the kubelet would rotate a log of that size aw
 """
 
 import contextlib
-import json
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
-
-from kubernetes.stream.ws_client import create_websocket, get_websocket_url
-from websocket import WebSocketBadStatusException, WebSocketException
 
 from shunter.api import names
 from shunter.api.errors import InvalidInput
 from shunter.api.model import Manifest, parse
+from shunter.api.names import CLAIM_TOP
 from shunter.api.trainjob import TrainJob
-from shunter.backends.base import Backend, BackendError, NotFound, StoredJob
+from shunter.backends.base import Backend, NotFound, StoredJob
 from shunter.backends.kubernetes.backend import KubernetesBackend
 from shunter.backends.kubernetes.errand import errand, pod_on_claim
-from shunter.planning.initializer_claim import CLAIM_TOP
+from shunter.backends.kubernetes.pod_exec import python_in
 from shunter.planning.plan import plan
 
-_LIFE_SECONDS, _QUIET_SECONDS = 86_400, 300
-_STDOUT, _STDERR, _ENDING = b"\x01", b"\x02", b"\x03"
+_LIFE_SECONDS = 86_400
 _CONTAINER = "reader"
 
 
@@ -49,7 +44,7 @@ def claim_reader(
     owner |= {"apiVersion": names.API_VERSION, "kind": "TrainJob"}
     with errand(api, backend.path("Pod"), pod, owner) as path:
         folder = PurePosixPath(CLAIM_TOP, claim.folder or "", "output")
-        yield partial(_python_in, api.configuration, path), str(folder)
+        yield partial(python_in, api, path, _CONTAINER), str(folder)
 
 
 def _own_initializer(backend: Backend, job: StoredJob) -> Manifest | None:
@@ -64,30 +59,3 @@ def _own_initializer(backend: Backend, job: StoredJob) -> Manifest | None:
                 if names.INITIALIZER_MODULE in pod["spec"]["containers"][0].get("command", []):
                     return {**pod, "spec": pod["spec"] | rights}
     return None
-
-
-def _python_in(configuration: Any, pod: str, arguments: list[str]) -> Generator[bytes, None, None]:
-    query = [("container", _CONTAINER), ("stdout", "true"), ("stderr", "true")]
-    command = ("command", ["python", *arguments])
-    url = get_websocket_url(f"{configuration.host}{pod}/exec", [*query, command])
-    token = configuration.auth_settings().get("BearerToken", {}).get("value")
-    errors, ending = b"", b""
-    try:
-        socket = create_websocket(configuration, url, {"authorization": token} if token else {})
-        with contextlib.closing(socket):
-            socket.settimeout(_QUIET_SECONDS)
-            while frame := socket.recv():
-                if frame[:1] == _STDOUT:
-                    yield frame[1:]
-                elif frame[:1] == _STDERR:
-                    errors = (errors + frame[1:])[-2000:]
-                elif frame[:1] == _ENDING:
-                    ending += frame[1:]
-    except WebSocketBadStatusException as error:
-        problem = f"the cluster answered {error.status_code} when asked to read the claim"
-        raise BackendError(f"{problem}; you need get and create on pods/exec") from None
-    except (WebSocketException, OSError) as error:
-        raise BackendError(f"the connection to the claim broke ({error}); try again") from None
-    if ending and (status := json.loads(ending))["status"] != "Success":
-        cause = errors.decode(errors="replace").splitlines() or [status.get("message")]
-        raise BackendError(f"cannot read the claim: {cause[-1]}")

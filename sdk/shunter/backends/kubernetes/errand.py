@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from shunter.api import holdings
 from shunter.api.model import Manifest
-from shunter.api.names import JOBSET_PREFIX, TRAINJOB_LABEL
+from shunter.api.names import CLAIM_TOP, JOBSET_PREFIX, TRAINJOB_LABEL
 from shunter.backends.base import BackendError
 from shunter.backends.kubernetes.connection import Connection
 from shunter.backends.kubernetes.pod_logs import pod_log
-from shunter.planning.initializer_claim import CLAIM_TOP
 
 _START_SECONDS = 300
 
