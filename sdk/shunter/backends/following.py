@@ -51,13 +51,20 @@ def pod_lines(
         yield from readers.within(_POLL_SECONDS)
 
 
-def file_lines(backend: Backend, job: StoredJob, stem: str, *, follow: bool) -> Lines:
+def file_lines(
+    backend: Backend,
+    job: StoredJob,
+    stem: str,
+    *,
+    follow: bool,
+    until: Callable[[], bool] = lambda: False,
+) -> Lines:
     """Of the files in logs/ whose stem matches, which every attempt has added to."""
     offsets: dict[str, int] = {}
     pending: dict[str, bytes] = defaultdict(bytes)
     with open_outputs(backend, job) as outputs:
         while True:
-            is_last = not follow or backend.job(job.name).status.ending
+            is_last = not follow or until() or backend.job(job.name).status.ending
             with outputs.read(f"logs/{stem}.log", offsets) as transfer:
                 for name, size in transfer.sizes.items():
                     offsets[name], whose = offsets.get(name, 0) + size, PurePosixPath(name).stem

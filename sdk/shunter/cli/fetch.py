@@ -9,10 +9,10 @@ from rich.filesize import decimal
 from shunter.api.errors import InvalidInput
 from shunter.api.log_lines import Progress
 from shunter.backends.base import Backend, Refused, StoredJob
+from shunter.backends.delivery import check_destination, deliver
 from shunter.backends.local.backend import LocalBackend
 from shunter.backends.outputs import Transfer, open_outputs
 from shunter.cli.board import Board
-from shunter.cli.delivery import check_destination, deliver
 from shunter.cli.output import complain, say
 
 _FIELD = "DIR"

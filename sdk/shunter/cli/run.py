@@ -11,9 +11,9 @@ from shunter.api.names import OUTPUT_PATH
 from shunter.api.recovery import resume_command
 from shunter.api.status import Phase, Reason
 from shunter.backends.base import Backend, NotFound, StoredJob, Submission
+from shunter.backends.delivery import check_destination, deliver
 from shunter.backends.local.backend import LocalBackend
 from shunter.cli.board import Board
-from shunter.cli.delivery import check_destination, deliver
 from shunter.cli.follow import Follower
 from shunter.cli.output import complain, say
 

@@ -9,11 +9,9 @@ from shunter.api.names import Role
 from shunter.api.status import Phase
 from shunter.api.trainjob import TrainJob
 from shunter.backends.base import Backend, StoredJob
+from shunter.backends.delivery import holds_results
 from shunter.backends.local.backend import LocalBackend
-from shunter.backends.local.run_folder import read_stored
 from shunter.planning.plan import Plan, plan
-
-RECORD = ".shunter-results.json"
 
 
 def only_copy(backend: Backend, job: StoredJob) -> str | None:
@@ -46,19 +44,3 @@ def has_trained(job: StoredJob, planned: Plan | None) -> bool:
     name = trainer.name if trainer else Role.TRAINER.container
     steps = job.status.jobs_status or []
     return job.phase == Phase.COMPLETE or any(s.name == name and s.succeeded for s in steps)
-
-
-def holds_results(folder: Path, uid: str) -> bool:
-    """Whether all that was delivered for that job is still there."""
-    record = read_stored(folder / RECORD)
-    if record.get("uid") != uid or delivered(folder) != set(record["names"]):
-        return False
-    return all(
-        (folder / name).is_file() and (folder / name).stat().st_size == size
-        for name, size in record.get("sizes", {}).items()
-    )
-
-
-def delivered(folder: Path) -> set[str]:
-    recorded = read_stored(folder / RECORD).get("names", [])
-    return {path.name for path in folder.glob("*") if path.name in recorded}

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shunter.api.errors import InvalidInput
-from shunter.backends.local.run_folder import write_stored
-from shunter.client.custody import RECORD, delivered
+from shunter.backends.local.run_folder import read_stored, write_stored
 
+RECORD = ".shunter-results.json"
 _USUAL_RESULTS = ("model", "adapter", "metrics.jsonl", "summary.json", "tensorboard", "logs")
 
 
@@ -48,3 +48,19 @@ def deliver(
         copy = shutil.copytree if (results / name).is_dir() else shutil.copy2
         (shutil.move if move else copy)(results / name, folder / name)
     write_stored(folder / RECORD, {"names": names, "uid": uid, "sizes": sizes})
+
+
+def holds_results(folder: Path, uid: str) -> bool:
+    """Whether all that was delivered for that job is still there."""
+    record = read_stored(folder / RECORD)
+    if record.get("uid") != uid or delivered(folder) != set(record["names"]):
+        return False
+    return all(
+        (folder / name).is_file() and (folder / name).stat().st_size == size
+        for name, size in record.get("sizes", {}).items()
+    )
+
+
+def delivered(folder: Path) -> set[str]:
+    recorded = read_stored(folder / RECORD).get("names", [])
+    return {path.name for path in folder.glob("*") if path.name in recorded}

@@ -1,5 +1,4 @@
-from shunter.cli.delivery import deliver
-from shunter.client.custody import holds_results
+from shunter.backends.delivery import deliver, holds_results
 
 
 def test_a_copy_that_lost_a_file_inside_is_no_copy(tmp_path):
