@@ -9,6 +9,8 @@ from shunter.planning.plan import plan
 
 WORKSPACE = {"name": "initializer", "mountPath": "/workspace"}
 INITIALIZER_CLAIM = {"name": "initializer", "persistentVolumeClaim": {"claimName": "initializer"}}
+_COUNTERS = dict.fromkeys(["active", "ready", "succeeded", "failed", "suspended"], 0)
+STARTED = {"status": {"jobsStatus": [{"name": "node", **_COUNTERS}]}}
 
 
 def train_job(name="job", runtime="test", annotations=None, **spec):
@@ -84,11 +86,11 @@ def claim(name, *modes, **spec):
     }
 
 
-def planned(job, runtime_body=None, claims=None):
+def planned(job, runtime_body=None, claims=None, storage=None):
     job["metadata"] |= {"uid": "uid", "creationTimestamp": "2026-01-01T00:00:00Z"}
     name = job["spec"]["runtimeRef"]["name"]
     chosen = parse(Runtime, runtime_body) if runtime_body else shipped_runtime(name)
-    return plan(parse(TrainJob, job), chosen or parse(Runtime, runtime()), claims)
+    return plan(parse(TrainJob, job), chosen or parse(Runtime, runtime()), claims, storage)
 
 
 def job_of(plan, step_name):

@@ -16,6 +16,7 @@ PREFIX = "shunter/"
 EXPORT_TO, EXPORT_REPLACE = f"{PREFIX}export-to", f"{PREFIX}export-replace"
 CHECKPOINTS_TO, RESUME_FROM = f"{PREFIX}checkpoints-to", f"{PREFIX}resume-from"
 CLAIM, KEEP_CLAIM = f"{PREFIX}claim", f"{PREFIX}keep-claim"
+_FAULTS_EXPLAINED = 10  # a job may have thousands of annotations
 
 
 def _positive(size: str) -> str:
@@ -56,23 +57,38 @@ class Annotations(BaseModel):
     stall_timeout: Annotated[str, Field(max_length=99), AfterValidator(_stall_limits)] | None = None
     credentials: str | None = Field(None, pattern=OBJECT_NAME, max_length=253)
 
+    @property
+    def storage_requests(self) -> list[str]:
+        """The fields that ask for a PVC."""
+        given = (self.claim, self.storage_class, self.storage_size, self.keep_claim or None)
+        fields = ("claim", "storage_class", "storage_size", "keep_claim")
+        return [field for field, value in zip(fields, given, strict=True) if value is not None]
+
+
+KEYS = [str(field.alias) for field in Annotations.model_fields.values()]
+
+
+def annotation_field(key: str) -> str:
+    return f"metadata.annotations.{key}"
+
 
 def without_faulty(annotations: Mapping[str, str]) -> tuple[dict[str, str], list[InvalidInput]]:
-    sound, faults = {}, []
-    for key, value in annotations.items():
+    sound, faults = dict(annotations), list[InvalidInput]()
+    for key in (key for key in annotations if key.startswith(PREFIX)):
+        if key not in KEYS and len(faults) >= _FAULTS_EXPLAINED:
+            del sound[key]
+            continue
         try:
-            read_annotations({key: value})
-            sound[key] = value
+            read_annotations({key: annotations[key]})
         except InvalidInput as fault:
             faults.append(fault)
+            del sound[key]
     return sound, faults
 
 
 def read_annotations(annotations: Mapping[str, str]) -> Annotations:
-    known = [str(field.alias) for field in Annotations.model_fields.values()]
     for key in annotations:
-        if not key.startswith(PREFIX) or key in known:
-            continue
-        field = f"metadata.annotations.{key}"
-        raise InvalidInput(field, f"unknown annotation; {suggestion(key, known)}")
+        if key.startswith(PREFIX) and key not in KEYS:
+            fix = suggestion(key, KEYS)
+            raise InvalidInput(annotation_field(key), f"unknown annotation; {fix}")
     return parse(Annotations, dict(annotations), "metadata.annotations")

@@ -21,6 +21,8 @@ TRAINJOB_LABEL = "shunter/trainjob"
 
 # On a runtime whose resources are mere defaults: a job's lone limit is its request too.
 DEFAULT_RESOURCES_LABEL = "shunter/default-resources"
+# On a Job template whose pods get the namespace's user and fsGroup on OpenShift, and else 1000.
+DEFAULT_USER_LABEL = "shunter/default-user"
 
 OBJECT_NAME = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
 TRAINER_CONTAINER = "node"
@@ -51,6 +53,7 @@ FETCH_VARIABLE = "SHUNTER_FETCH"
 IN_PLACE_VARIABLE = "SHUNTER_IN_PLACE"
 # Before the variables of the dataset initializer, and of shunter/credentials, where both may meet.
 CORPUS_PREFIX, CREDENTIALS_PREFIX = "SHUNTER_CORPUS_", "SHUNTER_CREDENTIALS_"
+WORKSPACE_VARIABLE = "SHUNTER_WORKSPACE"
 JOB_VARIABLE = "SHUNTER_JOB"
 CACHE_VARIABLE = "SHUNTER_CACHE"
 # The workspace again, by way of the cache's mount: a hard link cannot cross two mounts.

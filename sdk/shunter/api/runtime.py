@@ -2,10 +2,11 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from shunter.api.core import ClaimTemplate, JobTemplate, Metadata, ObjectMeta
 from shunter.api.model import Manifest, Model, keyed_by
+from shunter.api.size_limits import check_spec_size
 from shunter.api.trainjob import DNS_LABEL, MAX_NODES, ProcessCount, RuntimeKind
 
 Label = Annotated[str, Field(pattern=DNS_LABEL, max_length=63)]
@@ -158,6 +159,12 @@ class Runtime(Model):
     kind: RuntimeKind
     metadata: ObjectMeta
     spec: RuntimeSpec
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_within_limits(cls, data: object) -> object:
+        check_spec_size(data)
+        return data
 
     @property
     def name(self) -> str:

@@ -10,6 +10,7 @@ from shunter.api.core import EnvVar, NameRef, ObjectMeta, Resources
 from shunter.api.errors import InvalidInput
 from shunter.api.model import Model, cel, immutable, keyed_by, refuse_repeats
 from shunter.api.patches import PodSpecOverride, PodTemplateOverride, RuntimePatch
+from shunter.api.size_limits import check_spec_size
 from shunter.api.status import TrainJobStatus
 
 DNS_LABEL = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
@@ -118,6 +119,12 @@ class TrainJob(Model):
     metadata: ObjectMeta
     spec: TrainJobSpec
     status: TrainJobStatus | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_within_limits(cls, data: object) -> object:
+        check_spec_size(data)
+        return data
 
     @model_validator(mode="after")
     def _name_is_a_label(self) -> Self:

@@ -37,22 +37,25 @@ def declared_claims(runtime: Runtime, steps: Sequence[StepDraft]) -> dict[str, D
     ]
     names = [claim.template["metadata"]["name"] for claim in declared]
     refuse_repeats(field, names)
+    mounted = {step: {mount["name"] for mount in step.mounts()} for step in steps}
+    volumes = {step: _volume_names(step) for step in steps}
     for name, claim in zip(names, declared, strict=True):
         if "namespace" in claim.template["metadata"]:
             raise InvalidInput(field, f'"{name}" names a namespace; remove it')
-        users = [step for step in steps if any(mount["name"] == name for mount in step.mounts())]
+        users = [step for step in steps if name in mounted[step]]
         if not users:
             raise InvalidInput(field, f'no container mounts "{name}"; mount it or remove it')
         for step in users:
-            if any(volume["name"] == name for volume in step.pod.get("volumes", [])):
+            if name in volumes[step]:
                 raise InvalidInput(field, f'step "{step.name}" has a volume "{name}" too; keep one')
     return dict(zip(names, declared, strict=True))
 
 
 def attach_volumes(job: TrainJob, step: StepDraft, declared: Collection[str]) -> None:
     """Gives the step the volumes that it mounts by a template's name."""
-    for name in (mount["name"] for mount in step.mounts()):
-        if any(volume["name"] == name for volume in step.pod.get("volumes", [])):
+    volumes = _volume_names(step)
+    for name in dict.fromkeys(mount["name"] for mount in step.mounts()):
+        if name in volumes:
             continue
         if name not in declared:
             problem = f'"{name}" is mounted but not among its volumes; add it there'
@@ -60,3 +63,7 @@ def attach_volumes(job: TrainJob, step: StepDraft, declared: Collection[str]) ->
         # The initializer's real name is chosen later.
         claim = {"claimName": name if name == INITIALIZER_VOLUME else f"{name}-{job.name}"}
         step.pod.setdefault("volumes", []).append({"name": name, "persistentVolumeClaim": claim})
+
+
+def _volume_names(step: StepDraft) -> set[str]:
+    return {volume["name"] for volume in step.pod.get("volumes", [])}

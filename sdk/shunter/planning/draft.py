@@ -1,7 +1,9 @@
 """A runtime's steps as a working copy, which the rules of `plan` edit in turn."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from graphlib import TopologicalSorter
 from itertools import pairwise
 
 from shunter.api.errors import InvalidInput
@@ -45,6 +47,12 @@ class StepDraft:
         name = self.role and self.role.container
         return next(container for container in self.containers if container["name"] == name)
 
+    @property
+    def claims(self) -> set[str]:
+        """The names of the PVCs among its volumes."""
+        sources = (volume.get("persistentVolumeClaim") for volume in self.pod.get("volumes", []))
+        return {source["claimName"] for source in sources if source}
+
     def mounts(self) -> Iterator[Manifest]:
         for container in self.containers:
             yield from container.get("volumeMounts", [])
@@ -86,6 +94,23 @@ def _draft(runtime: Runtime, job: ReplicatedJob) -> StepDraft:
 
 def step_with_role(steps: Iterable[StepDraft], role: Role) -> StepDraft | None:
     return next((step for step in steps if step.role is role), None)
+
+
+def completed_before(steps: Sequence[StepDraft]) -> dict[str, set[str]]:
+    """For each step, those that have completed by the time that it starts."""
+    waits = {step.name: step.depends_on for step in steps}
+    graph = {name: [dependency.name for dependency in waits[name]] for name in waits}
+    earlier: dict[str, set[str]] = {}
+    for name in TopologicalSorter(graph).static_order():
+        direct = {dependency.name for dependency in waits[name] if dependency.status == "Complete"}
+        earlier[name] = direct.union(*(earlier[other] for other in graph[name]))
+    return earlier
+
+
+def add_tolerations(step: StepDraft, tolerations: Iterable[Manifest]) -> None:
+    both = [*step.pod.get("tolerations", []), *tolerations]
+    if unique := {json.dumps(toleration, sort_keys=True): toleration for toleration in both}:
+        step.pod["tolerations"] = list(unique.values())
 
 
 def set_env(container: Manifest, variables: Iterable[Manifest]) -> None:

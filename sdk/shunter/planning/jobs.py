@@ -10,15 +10,16 @@ from shunter.api.errors import InvalidInput
 from shunter.api.model import Manifest
 from shunter.api.recovery import ATTEMPT_VARIABLE, RESTARTS_VARIABLE
 from shunter.api.runtime import JobSetSpec, Network
+from shunter.api.size_limits import check_plan_size
 from shunter.api.trainjob import TrainJob
 from shunter.planning.children import child
 from shunter.planning.draft import StepDraft
+from shunter.planning.kueue import QUEUE_LABEL
 from shunter.planning.merge import merge_into
 
 MAX_JOBS = 1000
 _MAX_NAME = 63
 _POD_SUFFIX = "-xxxxx"
-_QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 
 def subdomain(job: TrainJob, spec: JobSetSpec) -> str:
@@ -45,7 +46,7 @@ def headless_service(job: TrainJob, spec: JobSetSpec) -> Manifest | None:
 def build_jobs(
     job: TrainJob, spec: JobSetSpec, steps: Sequence[StepDraft]
 ) -> dict[str, list[Manifest]]:
-    """Each step's Jobs, for the first attempt."""
+    """Each step's Jobs, for the first attempt. A step's replicas share all but their metadata."""
     _check_sizes(job, steps)
     shared = {"jobset-name": job.name, "jobset-uid": job.metadata.uid, "restart-attempt": 0}
     shared |= {"global-replicas": sum(step.replicas for step in steps)}
@@ -53,6 +54,7 @@ def build_jobs(
     in_group: Counter[str] = Counter()
     jobs: dict[str, list[Manifest]] = {step.name: [] for step in steps}
     for step in steps:
+        group_size = sum(other.replicas for other in steps if other.group == step.group)
         for index in range(step.replicas):
             name = f"{job.name}-{step.name}-{index}"
             marks = shared | {
@@ -61,7 +63,7 @@ def build_jobs(
                 "job-index": index,
                 "job-global-index": in_group.total(),
                 "group-name": step.group,
-                "group-replicas": sum(s.replicas for s in steps if s.group == step.group),
+                "group-replicas": group_size,
                 "job-group-index": in_group[step.group],
                 "job-key": _job_key(job.metadata.namespace, name),
             }
@@ -85,10 +87,10 @@ def for_attempt(job: Manifest, attempt: int, resumes: int = 0) -> Manifest:
 def _job(
     job: TrainJob, spec: JobSetSpec, step: StepDraft, name: str, marks: dict[str, str]
 ) -> Manifest:
-    template = deepcopy(step.template)
-    manifest = child(job, "batch/v1", "Job", name, template.get("metadata"))
+    template = step.template
+    manifest = child(job, "batch/v1", "Job", name, deepcopy(template.get("metadata")))
     # Kueue would queue such a Job a second time, on its own.
-    manifest["metadata"]["labels"].pop(_QUEUE_LABEL, None)
+    manifest["metadata"]["labels"].pop(QUEUE_LABEL, None)
     manifest["spec"] = {"completionMode": "Indexed"} | template["spec"]
     manifest["spec"] |= {
         "parallelism": step.pods_per_job,
@@ -97,7 +99,8 @@ def _job(
     }
     # A Job that vanished before the operator saw it finish would be run again.
     manifest["spec"].pop("ttlSecondsAfterFinished", None)
-    pod = manifest["spec"]["template"]
+    pod = {"metadata": deepcopy(step.pod_template.get("metadata", {})), "spec": dict(step.pod)}
+    manifest["spec"]["template"] = pod
     pod["spec"].setdefault("restartPolicy", "OnFailure")
     if not spec.network or spec.network.enable_dns_hostnames is not False:
         pod["spec"]["subdomain"] = subdomain(job, spec)
@@ -107,8 +110,9 @@ def _job(
 
 
 def _mark(job: Manifest, marks: dict[str, str]) -> None:
-    for target in (job, job["spec"]["template"]):
-        merge_into(target, {"metadata": {"labels": marks, "annotations": marks}})
+    for metadata in (job["metadata"], job["spec"]["template"]["metadata"]):
+        for field in ("labels", "annotations"):
+            metadata[field] = metadata.get(field, {}) | marks
 
 
 def _job_key(namespace: str, name: str) -> str:
@@ -118,6 +122,7 @@ def _job_key(namespace: str, name: str) -> str:
 def _check_sizes(job: TrainJob, steps: Sequence[StepDraft]) -> None:
     if sum(step.replicas for step in steps) > MAX_JOBS:
         raise InvalidInput("replicas", f"add up to more than {MAX_JOBS:,} Jobs; use parallelism")
+    check_plan_size((step.template, max(1, step.replicas)) for step in steps)
     longest = max((f"-{s.name}-{s.replicas - 1}-{s.pods_per_job - 1}" for s in steps), key=len)
     room = _MAX_NAME - len(longest) - len(_POD_SUFFIX)
     if len(job.name) > room:

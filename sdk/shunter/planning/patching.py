@@ -4,11 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from shunter.api.errors import InvalidInput, suggestion
-from shunter.api.model import Manifest
+from shunter.api.model import Manifest, refuse_repeats
 from shunter.api.names import Role
 from shunter.api.runtime import Runtime
+from shunter.api.size_limits import check_plan_size
 from shunter.api.trainjob import TrainJob
-from shunter.planning.draft import StepDraft
+from shunter.planning.draft import StepDraft, add_tolerations
+from shunter.planning.kueue import is_kueues
 from shunter.planning.merge import merge_into
 
 _OWN_ENV_FIELDS = {
@@ -23,15 +25,17 @@ class StepPatch:
     field: str
     step: str
     template: Manifest
+    by_kueue: bool
 
 
 def step_patches(job: TrainJob, steps: Sequence[StepDraft]) -> list[StepPatch]:
     patches = list(_in_order(job))
-    known = [step.name for step in steps]
+    known = {step.name: step for step in steps}
     for patch in patches:
         if patch.step not in known:
             fix = suggestion(patch.step, known)
             raise InvalidInput(patch.field, f'the runtime has no step "{patch.step}"; {fix}')
+    check_plan_size((patch.template, max(1, known[patch.step].replicas)) for patch in patches)
     return patches
 
 
@@ -39,7 +43,10 @@ def apply_patches(step: StepDraft, patches: Sequence[StepPatch]) -> None:
     for patch in patches:
         if patch.step == step.name:
             _check_containers(step, patch)
+            tolerations = step.pod.get("tolerations", [])
             merge_into(step.template, patch.template)
+            if patch.by_kueue:  # it chose the flavor by the pod's own, and lists only the flavor's
+                add_tolerations(step, tolerations)
 
 
 def jobset_metadata(job: TrainJob, runtime: Runtime) -> Manifest:
@@ -59,19 +66,21 @@ def _in_order(job: TrainJob) -> Iterator[StepPatch]:
         for index, override in enumerate(spec.get(spelling, [])):
             targets = override.pop("targetJobs")
             pod = {"spec": override} if spelling == "podSpecOverrides" else override
-            for target in targets:
+            for name in dict.fromkeys(target["name"] for target in targets):
                 template = {"spec": {"template": pod}}
-                yield StepPatch(f"spec.{spelling}[{index}]", target["name"], template)
+                yield StepPatch(f"spec.{spelling}[{index}]", name, template, is_kueues(override))
     for index, patch in enumerate(spec.get("runtimePatches", [])):
         jobset = patch.get("trainingRuntimeSpec", {}).get("template", {}).get("spec", {})
         for step in jobset.get("replicatedJobs", []):
-            yield StepPatch(f"spec.runtimePatches[{index}]", step["name"], step.get("template", {}))
+            field, template = f"spec.runtimePatches[{index}]", step.get("template", {})
+            yield StepPatch(field, step["name"], template, is_kueues(patch))
 
 
 def _check_containers(step: StepDraft, patch: StepPatch) -> None:
     pod = patch.template.get("spec", {}).get("template", {}).get("spec", {})
     for kind in ("containers", "initContainers"):
-        known = [container["name"] for container in step.pod.get(kind, [])]
+        known = {container["name"] for container in step.pod.get(kind, [])}
+        refuse_repeats(patch.field, [container["name"] for container in pod.get(kind, [])])
         for container in pod.get(kind, []):
             name = container["name"]
             if name not in known:

@@ -4,6 +4,7 @@ import math
 from decimal import Decimal
 
 from shunter.api.core import Resources
+from shunter.api.errors import InvalidInput
 from shunter.api.instances import INSTANCE_LABEL, INSTANCES, Instance
 from shunter.api.model import Manifest
 from shunter.api.quantity import amount
@@ -11,12 +12,35 @@ from shunter.api.trainjob import Trainer
 from shunter.planning.draft import StepDraft
 from shunter.planning.merge import merge_into
 
+_HUGE_PAGES = "hugepages-"
 _TAINTS = {
     "nvidia.com/gpu": "nvidia.com/gpu",
     "nvidia.com/mig-": "nvidia.com/gpu",
     "amd.com/gpu": "amd.com/gpu",
     "aws.amazon.com/neuron": "aws.amazon.com/neuron",
 }
+
+
+def is_device(name: str) -> bool:
+    """True for an extended resource and for huge pages, whose request must equal their limit."""
+    return ("/" in name and "kubernetes.io/" not in name) or name.startswith(_HUGE_PAGES)
+
+
+def complete_devices(step: StepDraft) -> None:
+    """A device's request is its limit too. What Kubernetes would still refuse is refused now."""
+    for container in step.containers:
+        resources = container.get("resources", {})
+        amounts = requested(resources)
+        field = f'step "{step.name}" container "{container["name"]}" resources'
+        for name in filter(is_device, amounts):
+            if name in resources.get("requests", {}):
+                resources.setdefault("limits", {}).setdefault(name, resources["requests"][name])
+            if amount(resources["limits"][name]) != amounts[name]:
+                raise InvalidInput(field, f"the request and limit of {name} differ; give only one")
+            if amounts[name] % 1:
+                raise InvalidInput(field, f"{name} cannot be shared out; use a whole number")
+            if name.startswith(_HUGE_PAGES) and amounts.keys().isdisjoint(("cpu", "memory")):
+                raise InvalidInput(field, f"{name} needs cpu or memory beside it; add one")
 
 
 def merge_resources(container: Manifest, wanted: Resources) -> None:
@@ -26,9 +50,7 @@ def merge_resources(container: Manifest, wanted: Resources) -> None:
     requests, limits = resources.get("requests", {}), resources.get("limits", {})
     for name in requests.keys() & limits.keys():
         request, limit = amount(requests[name]), amount(limits[name])
-        # Kubernetes wants the two equal for a device, and for huge pages.
-        exact = "/" in name or name.startswith("hugepages-")
-        if request > limit or (exact and request != limit):
+        if request > limit or (is_device(name) and request != limit):
             if name in (wanted.limits or {}):
                 requests[name] = limits[name]
             else:

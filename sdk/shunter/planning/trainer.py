@@ -18,6 +18,7 @@ from shunter.api.tune_settings import settings_of
 from shunter.planning.draft import StepDraft, set_env, step_with_role
 from shunter.planning.efa import share_efa
 from shunter.planning.jobs import pod_address
+from shunter.planning.kueue import match_quota
 from shunter.planning.neuron import choose_cores, is_trainium
 from shunter.planning.pretraining import settings_in_variables
 from shunter.planning.resources import count_of, gpu_count, instance_of, merge_resources
@@ -56,10 +57,11 @@ class Training:
 
 
 def configure_trainer(
-    job: TrainJob, runtime: Runtime, step: StepDraft, steps: Sequence[StepDraft]
+    job: TrainJob, runtime: Runtime, step: StepDraft, steps: Sequence[StepDraft], *, accepted: bool
 ) -> Training:
     trainer = job.spec.trainer or Trainer()
     _size(step, trainer, runtime)
+    match_quota(job, step.main, accepted=accepted)
     if step.main.get("command", [])[:2] == TUNE_RUN:
         step.main["command"] = split_config_word(step.main["command"])
     # Each is replaced alone: a new command keeps the runtime's args.

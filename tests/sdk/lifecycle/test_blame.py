@@ -117,6 +117,7 @@ def test_a_failed_job_waits_for_the_news_of_its_pods():
 def test_a_runtimes_failure_policy_wins(policy, restarts, reason):
     runtime = shipped()
     runtime["spec"]["template"]["spec"]["failurePolicy"] = policy
-    world = training(runtime=runtime, max_restarts="5")
+    runtime["metadata"]["annotations"] = {"shunter/max-restarts": "5"}
+    world = training(runtime=runtime)
     world.evict(world.pod(1)).drain()
     assert (world.restarts, world.status.reason) == (restarts, reason)

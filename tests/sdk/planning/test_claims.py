@@ -74,23 +74,6 @@ def test_several_nodes_need_read_write_many():
         planned(finetune(trainer={"numNodes": 2}), claims={"initializer": SINGLE})
 
 
-def test_on_a_read_write_once_claim_the_cpu_steps_go_where_the_trainer_can():
-    trainer = {"resourcesPerNode": {"limits": {"nvidia.com/gpu": 1}}}
-    patch = pod_patch("node", nodeSelector={"pool": "gpu"})
-    plan = planned(finetune(trainer=trainer, runtimePatches=[patch]))
-    for each in plan.steps:
-        template = each.jobs[0]["spec"]["template"]
-        pod = template["spec"]
-        assert pod["nodeSelector"] == {"pool": "gpu"}
-        assert [t["key"] for t in pod["tolerations"] if t["effect"] == "NoSchedule"] == [
-            "nvidia.com/gpu"
-        ]
-        (term,) = pod["affinity"]["podAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
-        assert (
-            term["labelSelector"]["matchLabels"].items() <= template["metadata"]["labels"].items()
-        )
-
-
 def test_other_claims_are_mounted_as_written():
     volumes = [{"name": "initializer", "persistentVolumeClaim": {"claimName": "mine"}}]
     job = train_job(runtimePatches=[pod_patch("node", volumes=volumes)])

@@ -50,10 +50,9 @@ def test_another_runtime_keeps_jobsets_rules_unless_it_asks():
     assert plan_of("test").recovery is None
     assert "tolerations" not in pod_of(plan_of("test"), "node")
     assert plan_of("test", max_restarts="2").recovery.max_restarts == 2
-    assert (
-        plan_of("test", runtime(failurePolicy={"maxRestarts": 1}), max_restarts="2").recovery
-        is None
-    )
+    default = {"shunter/max-restarts": "2"}
+    recipe = runtime(failurePolicy={"maxRestarts": 1}, annotations=default)
+    assert plan_of("test", recipe).recovery is None
 
 
 def test_the_jobs_own_patience_wins():
@@ -108,7 +107,11 @@ def test_stall_limits(text, limits):
         ("finetune", {"stall_timeout": "5m,step=6m"}, "such as start=2h"),
         ("finetune", {"checkpoints_to": "hf://a/b"}, "must be an s3:// or file:// address"),
         ("finetune", {"resume_from": "file://./a"}, "works only with --local"),
-        ("torch-distributed", {"resume_from": "s3://b"}, "keeps no checkpoints"),
+        (
+            "torch-distributed",
+            {"resume_from": "s3://b"},
+            "resume-from: Shunter keeps no checkpoints",
+        ),
     ],
 )
 def test_bad_annotations(name, annotations, expected):
