@@ -134,6 +134,11 @@ class WritableHub:
     lost_commits: int = 0
     as_lfs: str | None = None
     """A file to ask for by LFS, whose storage then always fails."""
+    commits: int = 0
+
+    @property
+    def head(self):
+        return f"{self.commits:040x}"
 
     def handler(self):
         hub = self
@@ -161,13 +166,24 @@ class WritableHub:
         if self.private is None:
             return 404, b"", {"X-Error-Code": "RepoNotFound"}
         if "/tree/" in path:
-            tree = [{"type": "file", "path": name, "size": 1, "oid": "a"} for name in self.files]
-            return 200, json.dumps(tree).encode()
+            return self.tree(path.partition("/tree/")[2].partition("/")[2])
         if path.startswith("/api/"):
-            return 200, json.dumps({"id": "org/new", "sha": COMMIT}).encode()
+            return 200, json.dumps({"id": "org/new", "sha": self.head}).encode()
         if (body := self.files.get(path.split("/", 5)[5])) is None:
             return 404, b"", {"X-Error-Code": "EntryNotFound"}
         return 200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
+
+    def tree(self, directory):
+        """Weights are listed with their hash, as files in LFS are."""
+        if directory and not any(name.startswith(f"{directory}/") for name in self.files):
+            return 404, b"", {"X-Error-Code": "EntryNotFound"}
+        entries = []
+        for name, body in list(self.files.items()):
+            entry = {"type": "file", "path": name, "size": len(body), "oid": "a"}
+            lfs = {"size": len(body), "oid": hashlib.sha256(body).hexdigest(), "pointerSize": 1}
+            if name.rpartition("/")[0] == directory:
+                entries.append(entry | ({"lfs": lfs} if name.endswith(".safetensors") else {}))
+        return 200, json.dumps(entries).encode()
 
     def write(self, path, body, host):
         if path.endswith("/repos/create"):
@@ -188,7 +204,11 @@ class WritableHub:
             self.lost_commits -= 1
             return 503, {}
         for line in map(json.loads, body.splitlines()):
-            if line["key"] == "file":
+            if line["key"] == "header":
+                if line["value"].get("parentCommit", self.head) != self.head:
+                    return 412, {"error": "A commit has happened since."}
+                self.commits += 1
+            elif line["key"] == "file":
                 self.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
             elif line["key"] == "deletedFile":
                 del self.files[line["value"]["path"]]

@@ -1,133 +1,115 @@
-"""Sends the results to `shunter/export-to`. Only an earlier job of the same name is overwritten."""
+"""Sends the results to `shunter/export-to`, which never holds a mix of two exports."""
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path, PurePosixPath
-from typing import Protocol, TypeVar
+import random
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import PurePosixPath
+from secrets import token_hex
 
-from shunter.api.addresses import HubAddress, S3Address, parse_address
-from shunter.api.annotations import EXPORT_TO
-from shunter.api.names import CREDENTIALS_PREFIX, EXPORT_VARIABLE, JOB_VARIABLE
-from shunter_steps.export.to_folder import FolderDestination
-from shunter_steps.step import StepError, log
-from shunter_steps.storage.retries import with_retries
-from shunter_steps.storage.variables import settings_under
-from shunter_steps.workspace import FORMAT_VERSION, Workspace, check_format
-
-T = TypeVar("T")
-_MARKER = ".shunter-export.json"
-_SIGNS_OF_A_MODEL = (
-    *("summary.json", "config.json", "adapter_config.json"),
-    *("model/config.json", "adapter/adapter_config.json"),
+from shunter.api.export import JOB_UID_VARIABLE
+from shunter.api.names import EXPORT_VARIABLE, JOB_VARIABLE
+from shunter_steps.export.destination import (
+    UPLOAD_PREFIX,
+    Conflict,
+    Destination,
+    LocalFile,
+    StoredFile,
+    Upload,
+    connected,
+    local_results,
+    patiently,
 )
+from shunter_steps.export.marker import MODEL_CONFIGS, SUMMARY, Marker, replaceable_files
+from shunter_steps.step import StepError, job_name, log
+from shunter_steps.workspace import Workspace
 
-
-class Destination(Protocol):
-    def open(self) -> None:
-        """Makes the place, if that takes a step of its own."""
-
-    def read(self, name: str) -> bytes | None: ...
-
-    def write(self, name: str, content: bytes) -> None: ...
-
-    def name_of(self, result: PurePosixPath) -> str | None:
-        """Where a file of the results goes, if anywhere."""
-
-    def upload(self, files: Mapping[str, Path], stale: Sequence[str]) -> None:
-        """A second call goes on where the first one failed."""
+# The last job whose `prepare` chose this destination. It reserves nothing: that job may fail.
+_PLANNED = ".shunter-export-planned.json"
+_ROUNDS = 8
 
 
 def check_destination(workspace: Workspace) -> None:
-    if address := os.environ.get(EXPORT_VARIABLE):
-        with _connected(address, workspace) as destination:
-            _mark(destination, _earlier_files(destination, address))
-            if _patiently(lambda: destination.read(_MARKER)) is None:
-                log.warning("Warning: %s cannot be read, so what it holds may be replaced", address)
-        log.info("The results will go to %s", address)
+    """Fails before training if the export would."""
+    if not (uri := os.environ.get(EXPORT_VARIABLE)):
+        return
+    job, uid = os.environ.get(JOB_VARIABLE), os.environ.get(JOB_UID_VARIABLE)
+    note = json.dumps({"job": job, "uid": uid}).encode()
+    with connected(uri, workspace) as destination:
+        patiently(destination.open)
+        earlier = replaceable_files(destination, uri)
+        if patiently(destination.read, _PLANNED) not in (None, note):
+            log.warning("Warning: another job chose %s too; the first to finish gets it", uri)
+        if earlier:  # replacing takes the right to delete
+            patiently(destination.delete, _PLANNED)
+        patiently(destination.write, _PLANNED, note)
+        if patiently(destination.read, _PLANNED) is None:
+            raise StepError(f"{uri} can be written but not read; allow reading it too")
+    log.info("The results will go to %s%s", uri, ", in place of those there" if earlier else "")
 
 
 def deliver(workspace: Workspace) -> None:
-    if not (address := os.environ.get(EXPORT_VARIABLE)):
+    if not (uri := os.environ.get(EXPORT_VARIABLE)):
         return
     try:
-        with _connected(address, workspace) as destination:
-            files = dict(_results(workspace, destination))
-            log.info("Sending %d file(s) to %s", len(files), address)
-            earlier = _earlier_files(destination, address)
-            _mark(destination, [*earlier, *files])
-            stale = [name for name in earlier if name not in files]
-            _patiently(lambda: destination.upload(files, stale))
-            if stale:
-                _mark(destination, list(files))
+        with connected(uri, workspace) as destination:
+            patiently(destination.open)
+            send(destination, uri, local_results(workspace, destination))
     except StepError as error:
-        name = os.environ.get(JOB_VARIABLE, "").rpartition("/")[2]
-        raise StepError(
-            f"{error}. The results are safe: `shunter export {name}` sends them"
-        ) from None
-    log.info("The results are at %s", address)
+        again = f"`shunter export {job_name()}` sends them"
+        raise StepError(f"{error}. The results are safe: {again}") from None
+    log.info("The results are at %s", uri)
 
 
-@contextmanager
-def _connected(text: str, workspace: Workspace) -> Iterator[Destination]:
-    address = parse_address(text, EXPORT_TO)
-    destination: Destination
-    with settings_under(CREDENTIALS_PREFIX):
+def send(destination: Destination, uri: str, files: Mapping[str, LocalFile]) -> None:
+    own = f"{UPLOAD_PREFIX}{os.environ.get(JOB_UID_VARIABLE, '')}-"
+    replacing = bool(replaceable_files(destination, uri, files))
+    log.info("Sending %d file(s) to %s", len(files), uri)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda file: file.sha256, files.values()))
+    patiently(destination.discard_uploads, own)  # each attempt that was killed has left a copy
+    for number in range(1, _ROUNDS + 1):
+        upload = destination.new_upload(own + token_hex(8), files)
         try:
-            if isinstance(address, HubAddress):
-                os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-                from shunter_steps.export.to_hub import HubDestination
-
-                destination = HubDestination(address, "model")
-            elif isinstance(address, S3Address):
-                from shunter_steps.export.to_s3 import S3Destination
-
-                destination = S3Destination(address)
-            else:
-                destination = FolderDestination(address.path, workspace)
-            _patiently(destination.open)
-            yield destination
-        except StepError as error:
-            raise StepError(f"{EXPORT_TO}: {error}") from None
-
-
-def _results(workspace: Workspace, destination: Destination) -> Iterator[tuple[str, Path]]:
-    """What shows a folder to be whole comes after the rest of it."""
-    last = ["adapter_config.json", "config.json", "summary.json"]
-    paths = sorted(path for path in workspace.output.rglob("*") if path.is_file())
-    for path in sorted(paths, key=lambda path: last.index(path.name) if path.name in last else -1):
-        result = PurePosixPath(path.relative_to(workspace.output))
-        if result.parts[0][0] != "." and (name := destination.name_of(result)):
-            yield name, path
+            patiently(upload.transfer, replacing)
+            _replace(destination, uri, files, upload)
+            break
+        except Conflict as conflict:
+            if number == _ROUNDS:
+                raise
+            log.warning("%s. Starting again", conflict)
+        finally:
+            with suppress(StepError):
+                upload.discard()
+        time.sleep(random.uniform(0, 2**number / 4))  # or two would fence each other again
+        replacing = bool(replaceable_files(destination, uri, files))
+    with suppress(StepError):
+        destination.delete(_PLANNED)
 
 
-def _earlier_files(destination: Destination, address: str) -> list[str]:
-    try:
-        marker = json.loads(_patiently(lambda: destination.read(_MARKER)) or "{}")
-        check_format(marker.get("format_version", FORMAT_VERSION), f"{_MARKER} at {address}")
-        owner, files = marker.get("job"), list(map(PurePosixPath, marker.get("files", [])))
-    except (ValueError, AttributeError, TypeError):
-        raise StepError(f"{_MARKER} at {address} is damaged; remove it") from None
-    if files and owner == os.environ.get(JOB_VARIABLE):
-        return [str(file) for file in files if not file.is_absolute() and ".." not in file.parts]
-    for sign in _SIGNS_OF_A_MODEL:
-        if _patiently(partial(destination.read, sign)) is not None:
-            whose = f"the results of job {owner}" if files else f"a {sign} already"
-            raise StepError(f"{address} holds {whose}; choose another address, or empty this one")
-    if owner not in (None, os.environ.get(JOB_VARIABLE)):
-        log.warning(
-            "Warning: job %s chose %s too; only the first to finish gets it", owner, address
-        )
-    return []
+def _replace(
+    destination: Destination, uri: str, files: Mapping[str, LocalFile], upload: Upload
+) -> None:
+    """All of the earlier export goes before any of the new one appears."""
+    replaceable_files(destination, uri, files)  # so that a job that is refused fences nobody off
+    patiently(upload.fence_others)
+    earlier = replaceable_files(destination, uri, files)
+    names = dict.fromkeys([*earlier, *files])
+    patiently(upload.begin, Marker.of_this_job(names, complete=False).encode())
+    for name in sorted(earlier, key=_turn, reverse=True):
+        patiently(upload.remove, name, earlier[name])
+    sent = {
+        name: StoredFile(files[name].size, files[name].sha256, patiently(upload.publish, name))
+        for name in sorted(files, key=_turn)
+    }
+    patiently(upload.commit, Marker.of_this_job(sent, complete=True).encode())
 
 
-def _mark(destination: Destination, files: Sequence[str]) -> None:
-    job = os.environ.get(JOB_VARIABLE)
-    marker = {"format_version": FORMAT_VERSION, "job": job, "files": sorted(set(files))}
-    _patiently(lambda: destination.write(_MARKER, json.dumps(marker, indent=1).encode()))
-
-
-def _patiently(attempt: Callable[[], T]) -> T:
-    return with_retries(attempt, "UPLOAD_RETRIES")
+def _turn(name: str) -> int:
+    """What makes a directory load, or shows it to be whole, is the last in and the first out."""
+    last = [*MODEL_CONFIGS, SUMMARY]
+    base = PurePosixPath(name).name
+    return last.index(base) if base in last else -1

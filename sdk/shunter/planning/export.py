@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from shunter.api.addresses import FileAddress, HubAddress, parse_address
 from shunter.api.annotations import EXPORT_TO, Annotations
 from shunter.api.errors import InvalidInput
+from shunter.api.export import JOB_UID_VARIABLE, REPLACE_VARIABLE
 from shunter.api.model import Manifest
 from shunter.api.names import CREDENTIALS_PREFIX, EXPORT_VARIABLE, JOB_VARIABLE, Role
 from shunter.api.trainjob import TrainJob
@@ -37,6 +38,8 @@ def configure_export(job: TrainJob, annotations: Annotations, steps: Sequence[St
     variables: list[Manifest] = [
         {"name": EXPORT_VARIABLE, "value": annotations.export_to.replace("$", "$$")},
         {"name": JOB_VARIABLE, "value": f"{job.metadata.namespace}/{job.name}"},
+        {"name": JOB_UID_VARIABLE, "value": job.metadata.uid},
+        {"name": REPLACE_VARIABLE, "value": "true" if annotations.export_replace else "false"},
         *([DEFAULT_TOKEN] if isinstance(address, HubAddress) else []),
     ]
     for step in companions:
