@@ -17,7 +17,7 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list, watch, create, delete]
-  # patch lets go of a claim when shunter/keep-claim is added to its job.
+  # patch lets a PVC with undelivered work outlive its job.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get, list, watch, create, patch, delete]
@@ -26,9 +26,10 @@ rules:
     resources: [configmaps]
     verbs: [get, list, watch, create, update]
   # delete is for a job's pod that is stuck terminating, and get tells whose pod reports.
+  # patch sets activeDeadlineSeconds on one whose main container has ended beside another.
   - apiGroups: [""]
     resources: [pods]
-    verbs: [get, list, watch, delete]
+    verbs: [get, list, watch, patch, delete]
   # The end of a failed pod's log becomes the job's message.
   - apiGroups: [""]
     resources: [pods/log]
@@ -38,7 +39,7 @@ rules:
     verbs: [list, watch, create]
   - apiGroups: [scheduling.x-k8s.io, scheduling.volcano.sh]
     resources: [podgroups]
-    verbs: [create, patch, delete]
+    verbs: [get, create, patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

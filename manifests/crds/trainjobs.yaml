@@ -958,6 +958,9 @@ spec:
                 type: string
               message:
                 type: string
+              warning:
+                type: string
+                description: A doubt about the trained model.
               restarts:
                 type: integer
               countedRestarts:
@@ -1135,6 +1138,15 @@ spec:
                     default: false
                     description: Whether only one machine can mount it.
                     type: boolean
+                  uid:
+                    type: string
+                    description: The PVC's, so that its loss is noticed.
+                  contents:
+                    type: string
+                    description: Inputs, Checkpoints or Files.
+                  keep:
+                    type: boolean
+                    description: The runtime's shunter/keep-claim.
               exportTo:
                 type: string
                 description: Where the exporter sends the results.

@@ -64,7 +64,7 @@ def _train_job(body: Manifest) -> str:
     metadata["annotations"] = {
         key: value
         for key, value in metadata.get("annotations", {}).items()
-        if key.startswith("shunter/")
+        if key.startswith(("shunter/", "client.shunter/"))
     }
     return json.dumps({**body, "metadata": metadata}, separators=(",", ":"))
 

@@ -9,19 +9,19 @@ from functools import partial
 
 from shunter.api.model import Manifest
 from shunter.api.status import Phase, Reason, TrainJobStatus
-from shunter.lifecycle.announcements import announcements
-from shunter.lifecycle.decision import Action, Apply, Create, Decision, Delete, changed
+from shunter.lifecycle.announcements import announcements, public_message
+from shunter.lifecycle.decision import Action, Apply, Create, Decision, Delete, PatchClaim, changed
 from shunter.lifecycle.observed import Refusal
 from shunter.lifecycle.reconcile import is_ours, reconcile
 from shunter.planning.snapshot import snapshot_name
 from shunter_operator.api_server import ApiError, ApiServer
 from shunter_operator.cache import Address, Cache, JobKey
-from shunter_operator.kinds import BY_NAME, SNAPSHOT, TRAINJOB
+from shunter_operator.kinds import BY_NAME, CLAIM, SNAPSHOT, TRAINJOB
 from shunter_operator.logs import about
 from shunter_operator.observer import Observer
 from shunter_operator.progress.endpoint import Endpoint
 from shunter_operator.watches import Watches
-from shunter_operator.writer import Writer
+from shunter_operator.writer import NameTaken, Writer
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 5.0
@@ -88,6 +88,9 @@ class Reconciler:
             # One that Kubeflow made lacks the label that we watch.
             await self._observer.refresh(Address(SNAPSHOT, key.namespace, snapshot_name(key.name)))
             observed = await observe()
+        if not status.ending and status.claim and not observed.claims.get(status.claim.name):
+            # Its loss ends the job, so the cache is not believed.
+            await self._observer.refresh(Address(CLAIM, key.namespace, status.claim.name))
         if not status.ending and not observed.snapshot:
             runtime = await self._observer.live_runtime(key, body)
         try:
@@ -111,7 +114,8 @@ class Reconciler:
             return False
         if (status.phase, status.reason) != (before.phase, before.reason):
             fields = about(key, phase=status.phase, reason=status.reason)
-            log.info("%s/%s: %s: %s", *key, status.phase, status.message, extra=fields)
+            message = public_message(status.reason, status.message)
+            log.info("%s/%s: %s: %s", *key, status.phase, message, extra=fields)
         for news in announcements(before, status):
             await self._writer.announce(body, news)
         return True
@@ -125,6 +129,9 @@ class Reconciler:
             action, error = setback
             if isinstance(action, Create | Apply) and error.code not in (409, 429):
                 refusal, delay = _refusal(action.manifest, error), _POLL_SECONDS
+            elif isinstance(action, PatchClaim) and error.code not in (404, 409, 429):
+                message = f'cannot make PVC "{action.name}" outlive the job: {error}'
+                refusal, delay = Refusal(message=message, permanent=False), _POLL_SECONDS
             elif error.code in (404, 409):
                 await self._catch_up(key, action, setbacks)
                 delay = 1.0
@@ -140,6 +147,8 @@ class Reconciler:
             kind, name = action.manifest["kind"], action.manifest["metadata"]["name"]
             setbacks.strangers.add(address := Address(BY_NAME[kind], key.namespace, name))
             await self._observer.refresh(address)
+        elif isinstance(action, PatchClaim):  # it may have another job's label
+            await self._observer.refresh(Address(CLAIM, key.namespace, action.name))
         else:
             await self._watches.list_children(key)
 
@@ -155,6 +164,8 @@ def _awaits_deletion(decision: Decision) -> bool:
 
 
 def _refusal(manifest: Manifest, error: ApiError) -> Refusal:
+    if isinstance(error, NameTaken):
+        return Refusal(message=str(error), permanent=False, reason=Reason.WAITING_FOR_NAME)
     message = f'cannot create {manifest["kind"]} "{manifest["metadata"]["name"]}": {error}'
     # A quota, a policy or a webhook's outage may pass. A manifest that is not valid stays so.
     invalid = error.code in (400, 413, 422) and "denied" not in str(error)

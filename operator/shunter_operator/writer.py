@@ -9,18 +9,19 @@ from shunter.api.model import Manifest, parse
 from shunter.api.names import API_VERSION
 from shunter.api.status import TrainJobStatus, timestamp
 from shunter.api.timeline import stamped
-from shunter.lifecycle.announcements import Announcement
+from shunter.lifecycle.announcements import Announcement, public_message
 from shunter.lifecycle.decision import (
     Action,
     Apply,
     Create,
     Delete,
-    KeepClaim,
+    PatchClaim,
     SetProcessCount,
+    StopPod,
     SuspendJob,
     waves,
 )
-from shunter.planning.initializer_claim import KEPT_LABEL
+from shunter.lifecycle.projections import STOPPED_ANNOTATION, child_state
 from shunter.planning.progress import is_trainer, with_reporting
 from shunter_operator.api_server import TROUBLE, ApiError, ApiServer
 from shunter_operator.cache import Cache, JobKey
@@ -28,6 +29,10 @@ from shunter_operator.kinds import BY_NAME, CLAIM, EVENT, JOB, POD, TRAINJOB, Ki
 from shunter_operator.progress.endpoint import Endpoint
 
 _MANAGER = "shunter"
+
+
+class NameTaken(ApiError):
+    """An object of that name exists, and is not the job's."""
 
 
 class Writer:
@@ -93,9 +98,12 @@ class Writer:
             case SuspendJob(name, uid):
                 changes = {"metadata": {"uid": uid}, "spec": {"suspend": True}}
                 self._cache.put(JOB, await self._api.patch(JOB.path(namespace, name), changes))
-            case KeepClaim(name, uid):
-                kept = {"uid": uid, "ownerReferences": None, "labels": {KEPT_LABEL: "true"}}
-                claim = await self._api.patch(CLAIM.path(namespace, name), {"metadata": kept})
+            case StopPod(name, uid):
+                mark = {"uid": uid, "annotations": {STOPPED_ANNOTATION: "true"}}
+                stop = {"metadata": mark, "spec": {"activeDeadlineSeconds": 1}}
+                self._cache.put(POD, await self._api.patch(POD.path(namespace, name), stop))
+            case PatchClaim(name, metadata):
+                claim = await self._api.patch(CLAIM.path(namespace, name), {"metadata": metadata})
                 self._cache.put(CLAIM, claim)
             case SetProcessCount(count):
                 guard = {"uid": job["metadata"]["uid"]}
@@ -110,10 +118,17 @@ class Writer:
 
     async def _apply(self, namespace: str, manifest: Manifest) -> None:
         kind = Kind(manifest["apiVersion"], manifest["kind"])
-        path = kind.path(namespace, manifest["metadata"]["name"])
-        query = {"fieldManager": _MANAGER, "force": "true"}
+        name = manifest["metadata"]["name"]
+        if existing := await self._api.find(path := kind.path(namespace, name)):
+            (owner,) = manifest["metadata"]["ownerReferences"]
+            if child_state(existing).owner_uid != owner["uid"]:
+                problem = f'{kind.name} "{name}" exists and is not this job\'s'
+                raise NameTaken(403, f"{problem}; rename the job, or it goes on once that is gone")
+            guard = {"uid": existing["metadata"]["uid"]}
+            await self._api.patch(path, {"metadata": guard, "spec": manifest["spec"]})
+            return
         try:
-            await self._api.send("PATCH", path, manifest, query, "application/apply-patch+yaml")
+            await self._api.request("POST", kind.path(namespace), manifest)
         except ApiError as error:
             if error.code != 404:
                 raise
@@ -131,7 +146,7 @@ def event_about(job: Manifest, news: Announcement) -> Manifest:
         "involvedObject": {"apiVersion": API_VERSION, "kind": "TrainJob", **identity},
         "type": news.type,
         "reason": news.reason,
-        "message": news.message,
+        "message": public_message(news.reason, news.message),
         "source": {"component": _MANAGER},
         "firstTimestamp": now,
         "lastTimestamp": now,

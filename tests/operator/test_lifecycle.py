@@ -192,21 +192,24 @@ def test_a_deadline(namespace):
 
 def test_deleting_leaves_only_kept_claims_even_while_the_operator_is_down(namespace, operator):
     kept = train_job("kept", annotations={"shunter/keep-claim": "true"})
-    namespace.apply(runtime(idle(claim=True)), train_job(), kept)
-    eventually(lambda: len(namespace.names("Pod")) == 2)
+    recipe = runtime(idle("dataset-initializer"), idle(after=["dataset-initializer"], claim=True))
+    namespace.apply(recipe, train_job(), kept, train_job("trains"))
+    namespace.finish("dataset-initializer", "trains")
+    eventually(lambda: len(namespace.names("Pod")) == 4)
     with operator.down():
         namespace.kubectl("delete", "trainjobs", "--all")
         kinds = ["Job", "Pod", "Service", "ConfigMap", "PersistentVolumeClaim"]
-        left = ["kube-root-ca.crt", "shunter-progress-ca", "initializer-kept"]
+        left = ["kube-root-ca.crt", "shunter-progress-ca", "initializer-kept", "initializer-trains"]
         eventually(lambda: [name for kind in kinds for name in namespace.names(kind)] == left)
 
 
 def test_the_same_name_again_at_once_inherits_nothing(namespace):
-    namespace.apply(runtime(idle(claim=True)), train_job())
+    job = train_job(annotations={"shunter/keep-claim": "false"})
+    namespace.apply(runtime(idle(claim=True)), job)
     namespace.finish("node")
     namespace.wait(phase="Complete")
     namespace.delete("TrainJob", "job")
-    namespace.apply(train_job())
+    namespace.apply(job)
     uid = namespace.get("TrainJob", "job")["metadata"]["uid"]
     eventually(lambda: namespace.live_pods("node"))
     assert "finishedJobs" not in namespace.status()
@@ -262,6 +265,14 @@ def test_a_pod_group_is_made_when_the_gang_is_due(namespace, cluster):
     eventually(lambda: len(namespace.pods("node")) == 2)
     assert namespace.get("PodGroup", "job")["spec"]["minMember"] == 2
 
+    group = {"apiVersion": "scheduling.x-k8s.io/v1alpha1", "kind": "PodGroup"}
+    group |= {"metadata": {"name": "admins"}, "spec": {"minMember": 9}}
+    admins = cluster.api.request("POST", namespace.path("PodGroup"), group)
+    namespace.apply(train_job("admins"))
+    namespace.finish("a", "admins")
+    namespace.wait("admins", reason="WaitingForName")
+    assert (namespace.get("PodGroup", "admins"), namespace.pods("node", "admins")) == (admins, [])
+
 
 def test_what_kubeflow_left_behind_is_tidied(namespace):
     recipe = runtime(idle())
@@ -279,11 +290,11 @@ def test_annotating_a_started_job(namespace):
     eventually(lambda: 'did you mean "shunter/keep-claim"' in namespace.status()["message"])
     namespace.finish("node")
     namespace.wait(phase="Complete")
-    namespace.kubectl("annotate", "trainjob", "job", "shunter/keep-claim=true")
+    namespace.kubectl("annotate", "trainjob", "job", "shunter/keep-claim=false")
     eventually(
         lambda: (
             "ownerReferences"
-            not in namespace.get("PersistentVolumeClaim", "initializer-job")["metadata"]
+            in namespace.get("PersistentVolumeClaim", "initializer-job")["metadata"]
         )
     )
 

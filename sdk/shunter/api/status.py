@@ -28,6 +28,8 @@ class Phase(StrEnum):
     SUSPENDED = "Suspended"
     COMPLETE = "Complete"
     FAILED = "Failed"
+    DELETED = "Deleted"
+    """Never stored. The clients show it for a job whose PVC has outlived it."""
 
 
 class Reason(StrEnum):
@@ -56,7 +58,20 @@ class Reason(StrEnum):
     NOT_SUPPORTED = "TrainingRuntimeNotSupported"
     INVALID = "InvalidSpec"
     OPERATOR_ERROR = "OperatorError"
+    CLAIM_LOST = "ClaimLost"
     INTERRUPTED = "Interrupted"
+    DAMAGED = "Damaged"
+
+
+class Contents(StrEnum):
+    """What a job's PVC may hold."""
+
+    INPUTS = "Inputs"
+    """Only what can be downloaded or prepared again."""
+    CHECKPOINTS = "Checkpoints"
+    """The checkpoints or results of one of Shunter's engines."""
+    FILES = "Files"
+    """Whatever the user's own code wrote."""
 
 
 class StatusModel(Model):
@@ -96,6 +111,9 @@ class ClaimChoice(StatusModel):
     folder: str | None = Field(None, description="The job's folder, on a claim that jobs share.")
     created: bool = Field(False, description="Whether Shunter creates the claim for this job.")
     single_node: bool = Field(False, description="Whether only one machine can mount it.")
+    uid: str | None = Field(None, description="The PVC's, so that its loss is noticed.")
+    contents: str | None = Field(None, description="Inputs, Checkpoints or Files.")
+    keep: bool | None = Field(None, description="The runtime's shunter/keep-claim.")
 
 
 class LastFailure(StatusModel):
@@ -152,6 +170,7 @@ class TrainJobStatus(StatusModel):
     phase: str | None = None
     reason: str | None = None
     message: str | None = None
+    warning: str | None = Field(None, description="A doubt about the trained model.")
     restarts: int | None = None
     counted_restarts: int | None = Field(None, description="Restarts that spend maxRestarts.")
     resumes: int | None = Field(None, description="How often a suspension has ended.")

@@ -1,6 +1,6 @@
 """What the client and the command line need from a place that runs TrainJobs."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -13,7 +13,7 @@ from shunter.api.model import Manifest, parse
 from shunter.api.runtime import Runtime
 from shunter.api.status import ClaimChoice, Phase, TrainJobStatus
 from shunter.api.trainjob import RuntimeRef, TrainJob
-from shunter.lifecycle.observed import PodState
+from shunter.lifecycle.observed import ClaimState, PodState
 from shunter.planning.plan import Step
 
 
@@ -25,6 +25,19 @@ class NotFound(Refused):
     pass
 
 
+class NameTaken(Refused):
+    pass
+
+
+@dataclass(frozen=True)
+class Output:
+    """The directory that a local run copies its results to."""
+
+    directory: Path
+    replaces: str | None = None
+    """The UID of the job whose results may give way there."""
+
+
 @dataclass(frozen=True)
 class Submission:
     job: TrainJob
@@ -33,6 +46,7 @@ class Submission:
     secrets: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     """By name. They live as long as the job."""
     folder: Path = field(default_factory=Path.cwd)
+    output: Output | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,25 @@ class StoredJob:
     """As stored, valid or not, so that one bad job does not break a listing."""
 
     body: Manifest
+    is_whole: bool = True
+    """False for a deleted job of which only the name and the runtime were kept."""
+
+    @property
+    def uid(self) -> str:
+        return str(self.body["metadata"]["uid"])
+
+    @property
+    def is_deleted(self) -> bool:
+        return bool(self.body.get("status", {}).get("phase") == Phase.DELETED)
+
+    @property
+    def reference(self) -> str:
+        """What commands call it. A deleted job may share its name with others."""
+        return f"{self.name}@{self.uid[:8]}" if self.is_deleted else self.name
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_deleted or bool(self.status.ending)
 
     @property
     def name(self) -> str:
@@ -84,12 +117,17 @@ class Backend(RuntimeSource, Protocol):
     def place(self) -> str:
         """For messages: `on this machine`."""
 
-    def submit(self, submission: Submission, *, replace: bool = False) -> None:
-        """Checks the job first. With `replace`, then deletes any job of the same name."""
+    def check(self, submission: Submission) -> TrainJob:
+        """The job as it would be stored in place of the one of its name. Raises if refused."""
+
+    def submit(self, submission: Submission) -> None: ...
 
     def job(self, name: str) -> StoredJob: ...
 
     def jobs(self) -> list[StoredJob]: ...
+
+    def deleted_jobs(self) -> list[StoredJob]:
+        """Those whose PVC, with their results or checkpoints, has outlived them. Oldest first."""
 
     def runtime_of(self, job: StoredJob) -> Runtime | None:
         """As it was when the job started."""
@@ -116,7 +154,16 @@ class Backend(RuntimeSource, Protocol):
     def successor(self, job: StoredJob, body: Manifest) -> Submission:
         """`body`, with whatever else `job` was submitted with."""
 
-    def delete(self, name: str) -> None: ...
+    def annotate(self, job: StoredJob, annotations: Mapping[str, str]) -> None: ...
+
+    def claim_of(self, job: StoredJob) -> ClaimState | None:
+        """Its PVC as that is now, if it exists."""
+
+    def delete(self, job: StoredJob, *, keep: bool) -> bool:
+        """With its PVC, unless `keep`. Returns whether `deleted_jobs` now lists it."""
+
+    def remove_kept(self, job: StoredJob) -> None:
+        """Removes what a deleted job left. Raises if other jobs' work would go too."""
 
     def results(self, job: StoredJob) -> str | None:
         """Where the job writes its results, if it has a volume."""
@@ -126,6 +173,18 @@ class Backend(RuntimeSource, Protocol):
 
     def holdings(self, claim: str | None, remove: Sequence[str] = ()) -> list[Holding]:
         """The cache's entries and the jobs' folders; or those of `remove` that are now gone."""
+
+
+def as_deleted(body: Manifest, status: TrainJobStatus, *, is_whole: bool = True) -> StoredJob:
+    message = "the job was deleted, and its results or checkpoints were kept"
+    kept = status.model_dump(include={"claim", "jobs_status", "finished_jobs", "checkpoint"})
+    deleted = TrainJobStatus(**kept, phase=Phase.DELETED.value, message=message)
+    return StoredJob(body | {"status": deleted.manifest()}, is_whole)
+
+
+def in_use(job: StoredJob, claim: str, others: Collection[str]) -> Refused:
+    problem = f'PVC "{claim}" holds the work of {", ".join(sorted(others))} too'
+    return Refused(job.reference, f"{problem}; delete that first")
 
 
 def runtime_for(submission: Submission, backend: RuntimeSource) -> Runtime:
@@ -147,8 +206,8 @@ def unknown_runtime(field: str, name: str, known: Sequence[Runtime]) -> NotFound
 
 
 def name_taken(name: str, place: str) -> Refused:
-    fix = "rename this one, or delete that one and its results (shunter run --replace does so)"
-    return Refused("metadata.name", f'a job "{name}" exists {place}; {fix}')
+    fix = "rename this one, or delete that one (shunter run --replace does so)"
+    return NameTaken("metadata.name", f'a job "{name}" exists {place}; {fix}')
 
 
 def no_such_job(name: str, place: str) -> NotFound:

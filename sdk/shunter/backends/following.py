@@ -64,7 +64,7 @@ def file_lines(
     pending: dict[str, bytes] = defaultdict(bytes)
     with open_outputs(backend, job) as outputs:
         while True:
-            is_last = not follow or until() or backend.job(job.name).status.ending
+            is_last = not follow or until() or job.is_over or backend.job(job.name).is_over
             with outputs.read(f"logs/{stem}.log", offsets) as transfer:
                 for name, size in transfer.sizes.items():
                     offsets[name], whose = offsets.get(name, 0) + size, PurePosixPath(name).stem

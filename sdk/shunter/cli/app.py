@@ -15,7 +15,7 @@ from shunter.api.version import VERSION
 from shunter.cli import watching
 from shunter.cli.chat import chat
 from shunter.cli.flags import Files, Form, Local, Name, Namespace, Output, Yes, chosen_backend
-from shunter.cli.output import complain, confirm, print_table, say
+from shunter.cli.output import complain, print_table, say
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -83,7 +83,7 @@ def run(
     namespace: Namespace = None,
     output: Output = None,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Delete an earlier job of this name, results and all.")
+        bool, typer.Option("--replace", help="Take the place of an earlier job of this name.")
     ] = False,
 ) -> None:
     """Start a job and follow it to its end."""
@@ -146,27 +146,30 @@ def export(
     to: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Default: the job's shunter/export-to.")
     ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace another job's results there.")
+    ] = False,
 ) -> None:
     """Send a finished job's results somewhere, or try again after a failed upload."""
     from shunter.cli.results import export_again
 
-    backend = chosen_backend(local, namespace)
-    export_again(backend, backend.job(name), to)
+    export_again(chosen_backend(local, namespace), name, to, replace)
 
 
 @app.command()
-def delete(name: Name, local: Local = False, namespace: Namespace = None, yes: Yes = False) -> None:
-    """Stop a job and delete it with its own volume. Asks first if the results are only there."""
-    from shunter.client.custody import only_copy
+def delete(
+    name: Name,
+    local: Local = False,
+    namespace: Namespace = None,
+    yes: Yes = False,
+    keep: Annotated[
+        bool, typer.Option("--keep", help="Keep its PVC, with any results or checkpoints.")
+    ] = False,
+) -> None:
+    """Stop a job and delete it with its PVC. Asks first if that has the only copy of its work."""
+    from shunter.cli.delete import delete_command
 
-    backend = chosen_backend(local, namespace)
-    place = None if yes else only_copy(backend, backend.job(name))
-    if place and not confirm(f"The results of {name} may exist only at {place}. Delete them?"):
-        ways = f"`shunter results {name} DIR` or `shunter export {name} --to ADDRESS`"
-        fix = f"pass --yes, once {ways} has saved what you need"
-        raise InvalidInput("", f"{name} was not deleted; {fix}")
-    backend.delete(name)
-    say(f"Deleted {name}")
+    delete_command(chosen_backend(local, namespace), name, agreed=yes, keep=keep)
 
 
 class CacheAction(StrEnum):
@@ -187,7 +190,7 @@ def cache(
     ] = 0,
     yes: Yes = False,
 ) -> None:
-    """List or prune the cached downloads and tokens, and the folders of deleted jobs."""
+    """List or prune the cached downloads and tokens, and what deleted jobs left."""
     from shunter.cli.cache import list_cache, prune_cache
 
     backend = chosen_backend(local, namespace)

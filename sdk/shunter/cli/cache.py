@@ -1,5 +1,7 @@
 """`shunter cache`."""
 
+import contextlib
+import posixpath
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -7,15 +9,23 @@ from datetime import UTC, datetime
 from rich.filesize import decimal
 
 from shunter.api.holdings import Holding
-from shunter.backends.base import Backend
+from shunter.backends.base import Backend, NotFound, Refused, StoredJob
+from shunter.backends.outputs import open_outputs
 from shunter.cli.output import age, confirm, print_table, say
+from shunter.lifecycle.retention import keep_setting
 
 _DAY = 86_400
 _KINDS = {"downloads": "download", "tokens": "tokens", "job": "deleted job"}
+# Run where a volume is: its size, and when it was last written.
+_USAGE = """
+import os, sys
+stats = [os.lstat(f"{top}/{name}") for top, _, names in os.walk(sys.argv[1]) for name in names]
+print(sum(s.st_size for s in stats), max([s.st_mtime for s in stats], default=0))
+"""
 
 
 def list_cache(backend: Backend, claim: str | None) -> None:
-    if found := _removable(backend, claim):
+    if found := list(_removable(backend, claim)):
         _print(found)
         say(f"{decimal(sum(holding.size for holding in found))} in all")
     else:
@@ -23,13 +33,20 @@ def list_cache(backend: Backend, claim: str | None) -> None:
 
 
 def prune_cache(backend: Backend, claim: str | None, days: float, agreed: bool) -> None:
-    old = [h for h in _removable(backend, claim) if h.used <= time.time() - days * _DAY or not days]
+    found = _removable(backend, claim)
+    old = [h for h in found if h.used <= time.time() - days * _DAY or not days]
     if (folders := [holding for holding in old if holding.kind == "job"]) and not agreed:
         _print(folders)
-        if not confirm("These folders may hold the only copy of their results. Delete them too?"):
+        if not confirm("These may hold the only copy of a job's results. Delete them too?"):
             say("Keeping them; --yes deletes them without asking")
             old = [holding for holding in old if holding not in folders]
-    removed = backend.holdings(claim, [holding.name for holding in old]) if old else []
+    names = [holding.name for holding in old if not found[holding]]
+    removed = backend.holdings(claim, names) if names else []
+    for holding in reversed(old):  # a job's successors have their directories on its PVC
+        if job := found[holding]:
+            with contextlib.suppress(Refused):
+                backend.remove_kept(job)
+                removed.append(holding)
     busy = (
         f", and left {len(old) - len(removed)} that a job is using"
         if len(removed) < len(old)
@@ -38,11 +55,28 @@ def prune_cache(backend: Backend, claim: str | None, days: float, agreed: bool) 
     say(f"Removed {len(removed)} item(s), {decimal(sum(h.size for h in removed))}{busy}")
 
 
-def _removable(backend: Backend, claim: str | None) -> list[Holding]:
+def _removable(backend: Backend, claim: str | None) -> dict[Holding, StoredJob | None]:
+    """Each with the deleted job whose volume it is."""
+    deleted = [] if claim else backend.deleted_jobs()
+    try:
+        found = backend.holdings(claim)
+    except NotFound:
+        if not deleted:
+            raise
+        found = []
     # In this order, a job that starts in between is not taken for a deleted one.
-    found = backend.holdings(claim)
-    living = {job.body["metadata"]["uid"] for job in backend.jobs()}
-    return [holding for holding in found if holding.uid not in living]
+    known = {job.uid for job in [*backend.jobs(), *deleted]}
+    volumes = {
+        _volume(backend, job): job for job in deleted if not keep_setting(job.body, job.status)
+    }
+    return {holding: None for holding in found if holding.uid not in known} | volumes
+
+
+def _volume(backend: Backend, job: StoredJob) -> Holding:
+    with open_outputs(backend, job) as outputs:
+        answer = b"".join(outputs.python(["-Ic", _USAGE, posixpath.dirname(outputs.folder)]))
+    size, used = answer.split()
+    return Holding(job.reference, "job", job.reference, int(size), float(used), job.uid)
 
 
 def _print(found: Sequence[Holding]) -> None:

@@ -8,12 +8,14 @@ from rich.filesize import decimal
 
 from shunter.api.errors import InvalidInput
 from shunter.api.log_lines import Progress
-from shunter.backends.base import Backend, Refused, StoredJob
+from shunter.api.status import ClaimChoice, Contents, TrainJobStatus
+from shunter.backends.base import Backend, Refused, StoredJob, as_deleted
 from shunter.backends.delivery import check_destination, deliver
 from shunter.backends.local.backend import LocalBackend
 from shunter.backends.outputs import Transfer, open_outputs
 from shunter.cli.board import Board
 from shunter.cli.output import complain, say
+from shunter.lifecycle.retention import contents
 
 _FIELD = "DIR"
 
@@ -32,15 +34,35 @@ def fetch_results(backend: Backend, job: StoredJob, folder: Path, replace: bool)
         # Nothing takes its name before everything has been checked.
         with tempfile.TemporaryDirectory(prefix=".shunter-arriving-", dir=folder) as stage:
             _receive(transfer, Path(stage))
-            uid = job.body["metadata"]["uid"] if job.status.ending else ""
+            uid = job.uid if job.is_over else ""
             deliver(Path(stage), folder, uid, replace=replace, move=True, field=_FIELD)
-    if isinstance(backend, LocalBackend) and job.status.ending:
-        backend.note_copy(job.name, folder)
+    if isinstance(backend, LocalBackend) and job.is_over:
+        backend.note_copy(job, folder)
     if transfer.links:
         complain(f"Left out these links, which lead to no file: {', '.join(transfer.links)}")
-    if not job.status.ending:
+    if (
+        job.is_deleted
+        and contents(job.status) == Contents.CHECKPOINTS
+        and "summary.json" not in names
+    ):
+        ways = f"`shunter resume {job.reference}` goes on from its checkpoints"
+        complain(f"{job.name} was deleted before it wrote its model; {ways}")
+    elif not job.is_over:
         complain(f"{job.name} is {job.phase}, so this is only what it has written so far")
     say(f"Fetched and checked {len(transfer.sizes)} file(s), {decimal(size)}, in {folder}")
+
+
+def job_on_claim(backend: Backend, name: str, claim: str) -> StoredJob:
+    """A job of which only a directory is left. Shunter writes no record on others' PVCs."""
+    bare, _, uid = name.partition("@")
+    folders = [h for h in backend.holdings(claim) if h.kind == "job"]
+    found = [h for h in folders if h.label == bare and h.uid.startswith(uid)]
+    if len(found) != 1:
+        choices = ", ".join(f"{h.label}@{h.uid[:8]}" for h in found or folders) or "none"
+        raise Refused("NAME", f'must name one job with a directory on "{claim}": {choices}')
+    body = {"metadata": {"name": bare, "uid": found[0].uid}, "spec": {"runtimeRef": {"name": "-"}}}
+    choice = ClaimChoice(name=claim, folder=found[0].name)
+    return as_deleted(body, TrainJobStatus(claim=choice), is_whole=False)
 
 
 def _receive(transfer: Transfer, stage: Path) -> None:

@@ -1,41 +1,54 @@
 """`shunter run`: submit, follow, and say where the model is."""
 
 import contextlib
+import dataclasses
 import signal
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from shunter.api.errors import InvalidInput
 from shunter.api.names import OUTPUT_PATH
 from shunter.api.recovery import resume_command
 from shunter.api.status import Phase, Reason
-from shunter.backends.base import Backend, NotFound, StoredJob, Submission
-from shunter.backends.delivery import check_destination, deliver
+from shunter.backends.base import Backend, NotFound, Output, StoredJob, Submission
+from shunter.backends.delivery import check_destination
 from shunter.backends.local.backend import LocalBackend
+from shunter.backends.local.output import output_to, write_output
 from shunter.cli.board import Board
+from shunter.cli.delete import say_kept
 from shunter.cli.follow import Follower
 from shunter.cli.output import complain, say
+from shunter.client.custody import replace_job
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
 def run_job(backend: Backend, submission: Submission, output: Path | None, replace: bool) -> int:
     """Returns the exit status."""
-    submit = partial(backend.submit, submission, replace=replace)
-    return follow_job(backend, submission.job.name, submit, output, replace)
+    submission = dataclasses.replace(submission, output=checked_output(backend, output, replace))
+
+    def start() -> None:
+        if not replace:
+            backend.submit(submission)
+        elif kept := replace_job(backend, submission):
+            say_kept(backend, kept)
+
+    return follow_job(backend, submission.job.name, start)
 
 
-def follow_job(
-    backend: Backend, name: str, start: Callable[[], None], output: Path | None, replace: bool
-) -> int:
-    is_local = isinstance(backend, LocalBackend)
-    if output and not is_local:
+def checked_output(backend: Backend, directory: Path | None, replace: bool) -> Output | None:
+    if not directory:
+        return None
+    if not isinstance(backend, LocalBackend):
         raise InvalidInput(
             "--output", "works with --local; on a cluster, use shunter results afterwards"
         )
-    if output:
-        check_destination(output, replace=replace)
+    check_destination(directory, replace=replace)
+    return output_to(directory, replace=replace)
+
+
+def follow_job(backend: Backend, name: str, start: Callable[[], None]) -> int:
+    is_local = isinstance(backend, LocalBackend)
     # A signal is only noted, so that no second Ctrl-C can cut the clean-up short.
     stops: list[int] = []
     for number in _STOP_SIGNALS:
@@ -63,13 +76,14 @@ def follow_job(
             complain(f"The log: shunter logs{flag} {name}")
             return 1
         return 2
-    _announce_results(backend, job, output, replace)
+    _announce_results(backend, job)
     return 0
 
 
-def _announce_results(backend: Backend, job: StoredJob, output: Path | None, replace: bool) -> None:
+def _announce_results(backend: Backend, job: StoredJob) -> None:
     results = backend.results(job)
-    say(f"{job.name} is complete")
+    warning = job.status.warning
+    say(f"{job.name} is complete" + (f", but {warning}" if warning else ""))
     if job.status.export_to:
         say(f"Exported to {job.status.export_to}")
     if not isinstance(backend, LocalBackend):
@@ -77,16 +91,22 @@ def _announce_results(backend: Backend, job: StoredJob, output: Path | None, rep
             say(f"The results are on {results}")
             namespace = job.body["metadata"]["namespace"]
             say(f"To fetch them: shunter results -n {namespace} {job.name} DIR")
-    elif results and Path(results).is_dir():
+        return
+    output = backend.output_of(job)
+    if results and Path(results).is_dir():
         if output:
-            try:
-                deliver(Path(results), output, job.body["metadata"]["uid"], replace=replace)
-                backend.note_copy(job.name, output)
+            try:  # the runner has, unless that failed
+                write_output(output, Path(results), job.uid)
+                backend.note_copy(job, output.directory)
             except (InvalidInput, OSError):
                 say(f"The results are in {results}")
                 raise
-        folder = output or Path(results)
+        folder = _shortest(output.directory) if output else Path(results)
         has_model = (folder / "model").is_dir()
         say(f"The model is in {folder / 'model'}" if has_model else f"The results are in {folder}")
     elif output:
-        complain(f"The job wrote nothing to {OUTPUT_PATH} on a claim, so {output} got nothing")
+        complain(f"The job wrote nothing to {OUTPUT_PATH} on a claim, so --output got nothing")
+
+
+def _shortest(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -82,7 +82,7 @@ def print_status(backend: Backend, job: StoredJob) -> None:
         "Restarts": status.restarts,
         "Lost steps": status.lost_steps,
         "Goodput": status.goodput and f"{status.goodput:.0%}",
-        "Results": backend.results(job) if job.phase == "Complete" else None,
+        "Results": backend.results(job) if job.phase == "Complete" or job.is_deleted else None,
         "Exported to": status.export_to if job.phase == "Complete" else None,
     }
     print_table((f"{name}:", value) for name, value in fields.items() if value)
@@ -101,5 +101,5 @@ def _time_in(step: StepStatus, history: History) -> str:
 
 def step_state(job: StoredJob, step: StepStatus) -> str:
     states = {"failed": step.failed, "suspended": step.suspended, "running": step.active}
-    idle = "done" if step.succeeded else "unfinished" if job.status.ending else "waiting"
+    idle = "done" if step.succeeded else "unfinished" if job.is_over else "waiting"
     return next((state for state, count in states.items() if count), idle)

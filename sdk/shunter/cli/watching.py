@@ -2,34 +2,42 @@
 
 import signal
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from shunter.cli.flags import Form, Local, Name, Namespace, chosen_backend
-from shunter.cli.output import age, print_manifest, print_table, say
+from shunter.cli.output import age, complain, print_manifest, print_table, say
 
 
 def list_jobs(local: Local = False, namespace: Namespace = None, form: Form = None) -> None:
-    """List the jobs."""
+    """List the jobs, and the deleted ones whose results or checkpoints were kept."""
     backend = chosen_backend(local, namespace)
     jobs = backend.jobs()
     if form:
         print_manifest({"apiVersion": "v1", "kind": "List", "items": [j.body for j in jobs]}, form)
-    elif jobs:
-        rows = [
-            (
-                job.name,
-                job.runtime_ref.name,
-                job.phase,
-                age(job.body["metadata"]["creationTimestamp"]),
-            )
-            for job in jobs
-        ]
+        return
+    deleted = backend.deleted_jobs()
+    names = Counter(job.name for job in [*jobs, *deleted])
+    rows = [
+        (
+            job.name if names[job.name] == 1 else job.reference,
+            job.runtime_ref.name,
+            job.phase,
+            age(job.body["metadata"]["creationTimestamp"]),
+        )
+        for job in [*jobs, *deleted]
+    ]
+    if rows:
         print_table([("NAME", "RUNTIME", "PHASE", "AGE"), *rows])
     else:
         say(f"No jobs {backend.place}")
+    if deleted:
+        complain(
+            "A deleted job's volume is kept: `shunter results`, `resume` and `delete` reach it"
+        )
 
 
 def status(
@@ -37,9 +45,10 @@ def status(
 ) -> None:
     """Show what a job is doing, or how it ended."""
     from shunter.cli.summary import print_status
+    from shunter.client.custody import find_job
 
     backend = chosen_backend(local, namespace)
-    job = backend.job(name)
+    job = find_job(backend, name)
     print_manifest(job.body, form) if form else print_status(backend, job)
 
 
@@ -76,13 +85,18 @@ def results(
     replace: Annotated[
         bool, typer.Option("--replace", help="Replace the results that an earlier run left there.")
     ] = False,
+    claim: Annotated[
+        str | None, typer.Option(help="The shared PVC on which a deleted job left its directory.")
+    ] = None,
 ) -> None:
     """Copy a job's results from its volume to this machine."""
-    from shunter.cli.fetch import fetch_results
+    from shunter.cli.fetch import fetch_results, job_on_claim
+    from shunter.client.custody import find_job
 
     backend = chosen_backend(local, namespace)
     _clear_up_on_signals()
-    fetch_results(backend, backend.job(name), folder, replace)
+    job = job_on_claim(backend, name, claim) if claim else find_job(backend, name)
+    fetch_results(backend, job, folder, replace)
 
 
 def ui(

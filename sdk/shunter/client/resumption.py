@@ -1,19 +1,25 @@
 """How a job goes on: a suspended one as it is, and one that failed as itself or as a successor."""
 
+import contextlib
+import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
+from shunter.api.annotations import CLAIM, RESUME_FROM
 from shunter.api.errors import InvalidInput
 from shunter.api.model import Manifest
-from shunter.api.names import Role
-from shunter.api.status import Phase
-from shunter.backends.base import Backend, Refused, StoredJob
+from shunter.api.secrecy import HIDDEN
+from shunter.api.status import Phase, Reason
+from shunter.backends.base import Backend, Output, Refused, StoredJob
 from shunter.backends.local.backend import LocalBackend
 from shunter.client.custody import has_trained, plan_of
+from shunter.lifecycle.retention import EXPORTED_TO, holds_work
 
+# On a successor: what the user wrote in the annotations that point to the earlier job.
+_AS_WRITTEN = "client.shunter/as-written"
 _LONGEST_STEM = 28  # with the suffix, a name still leaves room for its pods'
 
 
@@ -25,47 +31,54 @@ class Resumption:
 
 
 def resumption(
-    backend: Backend, job: StoredJob, settings: Sequence[str], nodes: int | None
+    backend: Backend,
+    job: StoredJob,
+    settings: Sequence[str],
+    nodes: int | None,
+    output: Output | None = None,
 ) -> Resumption:
     if job.phase == Phase.COMPLETE:
         raise Refused("", f'job "{job.name}" is Complete, which is final; start a new one')
-    if not job.status.ending:
+    local = backend if isinstance(backend, LocalBackend) else None
+    if not job.is_over:
         if settings:
-            raise only_after_failure(job)
+            problem = "settings are for a job that has failed"
+            raise InvalidInput("", f'{problem}, and "{job.name}" is {job.phase}; drop them')
         if nodes and not job.body["spec"].get("suspend"):
             raise InvalidInput("--nodes", f"needs a suspended job; run shunter suspend {job.name}")
         go_on: Callable[[], None] = partial(backend.set_suspended, job.name, False)
-    elif isinstance(backend, LocalBackend) and not settings:
-        go_on = partial(backend.reopen, job.name)
+    elif local and not settings and job.status.ending and job.status.reason != Reason.DAMAGED:
+        go_on = partial(local.reopen, job.name)
     else:
         # On a cluster an ending is final, and other settings need `prepare` to check them.
         successor = backend.successor(job, _successor(backend, job, settings, nodes))
+        successor = replace(successor, output=output or (local.output_of(job) if local else None))
         return Resumption(successor.job.name, partial(backend.submit, successor))
 
     def start() -> None:
         if nodes:
             backend.set_nodes(job.name, nodes)
+        if local and output:
+            local.set_output(job, output)
         go_on()
 
     return Resumption(job.name, start)
 
 
-def only_after_failure(job: StoredJob) -> InvalidInput:
-    problem = "settings and --output are for a job that has failed"
-    return InvalidInput("", f'{problem}, and "{job.name}" is {job.phase}; drop them')
-
-
 def free_name(backend: Backend, job: StoredJob) -> str:
     stem = re.sub(r"-r\d+$", "", job.name)[:_LONGEST_STEM].rstrip("-")
-    taken = {other.name for other in backend.jobs()}
+    taken = {other.name for other in [*backend.jobs(), *backend.deleted_jobs()]}
     return next(fresh for number in count(1) if (fresh := f"{stem}-r{number}") not in taken)
 
 
 def copy_of(job: StoredJob, name: str) -> Manifest:
-    """What was asked for, and not suspended."""
+    """What the user asked for, and not suspended."""
     given = job.body["metadata"]
     annotations = dict(given.get("annotations", {}))
-    annotations.pop("kubectl.kubernetes.io/last-applied-configuration", None)
+    with contextlib.suppress(KeyError, ValueError, TypeError):
+        annotations |= json.loads(annotations[_AS_WRITTEN])
+    added = ("kubectl.kubernetes.io/last-applied-configuration", _AS_WRITTEN, EXPORTED_TO)
+    annotations = {k: v for k, v in annotations.items() if v is not None and k not in added}
     metadata = {key: given[key] for key in ("namespace", "labels") if key in given}
     return {key: job.body[key] for key in ("apiVersion", "kind")} | {
         "metadata": {"name": name, **metadata, "annotations": annotations},
@@ -77,16 +90,30 @@ def _successor(
     backend: Backend, job: StoredJob, settings: Sequence[str], nodes: int | None
 ) -> Manifest:
     planned, status = plan_of(backend, job), job.status
+    if status.reason == Reason.CLAIM_LOST:
+        raise Refused("", status.message or "")
     if not planned or not planned.has_checkpoints or not status.claim:
-        problem = f'job "{job.name}" has failed, and its runtime keeps no checkpoints'
+        problem = (
+            f'job "{job.name}" is {job.phase}, and its runtime is gone or keeps no checkpoints'
+        )
         raise Refused("", f"{problem}; start a new one")
     if has_trained(job, planned):
         raise Refused("", f"its training is done; shunter export {job.name} sends the results")
     body = copy_of(job, free_name(backend, job))
-    prepare = planned.step(Role.PREPARE)
-    if not prepare or set(prepare.job_names) <= set(status.finished_jobs or []):
-        body["metadata"]["annotations"] |= backend.lend_checkpoints(job, status.claim)
-
+    annotations, current = (
+        body["metadata"]["annotations"],
+        job.body["metadata"].get("annotations", {}),
+    )
+    if holds_work(status):
+        source = backend.lend_checkpoints(job, status.claim)
+    else:  # it goes on from wherever that job would have
+        source = {key: current[key] for key in (CLAIM, RESUME_FROM) if key in current}
+    if job.is_deleted and (not job.is_whole or HIDDEN in json.dumps(body)):
+        problem = f'"{job.name}" had credentials in its spec, or a long one, which was not kept'
+        listed = ", ".join(f"{key}: {value}" for key, value in source.items())
+        raise Refused("", f"{problem}; submit its file again, with the annotations {listed}")
+    if written := {k: annotations.get(k) for k in source if annotations.get(k) != source[k]}:
+        annotations |= source | {_AS_WRITTEN: json.dumps(written)}
     trainer = body["spec"]["trainer"] = dict(body["spec"].get("trainer", {}))
     if settings:
         trainer["args"] = [*trainer.get("args", []), *settings]

@@ -9,6 +9,7 @@ from shunter.api.runtime import Runtime as StoredRuntime
 from shunter.backends.base import Backend, Refused, unknown_runtime
 from shunter.backends.choice import has_cluster
 from shunter.backends.step_logs import step_logs
+from shunter.client.custody import delete_job
 from shunter.client.inputs import (
     CustomTrainer,
     Initializer,
@@ -57,7 +58,7 @@ class TrainerClient:
             self.wait_for_job_status(name)
             print(*self.get_job_logs(name), sep="\n")
         finally:
-            self.delete_job(name)
+            delete_job(self._backend, self._backend.job(name), discard=True)
 
     def train(
         self,
@@ -127,8 +128,8 @@ class TrainerClient:
         set_suspended(self._backend, name, False)
 
     def delete_job(self, name: str) -> None:
-        """Also deletes the job's own volume, and the results on it."""
-        self._backend.delete(name)
+        """Its PVC stays if that holds the only copy of its results or checkpoints."""
+        delete_job(self._backend, self._backend.job(name))
 
     def _stored_runtime(self, runtime: str | Runtime) -> StoredRuntime:
         wanted = Runtime(runtime) if isinstance(runtime, str) else runtime

@@ -11,11 +11,14 @@ from shunter.lifecycle.deadline import deadline, expired
 from shunter.lifecycle.decision import Decision, Note, SuspendJob, changed, noted
 from shunter.lifecycle.ending import clean_up, ended
 from shunter.lifecycle.failure_policy import after_failure
+from shunter.lifecycle.groundwork import lost_claim
 from shunter.lifecycle.lost_pods import given_up
 from shunter.lifecycle.moves import earlier_attempt_remains, next_moves
 from shunter.lifecycle.observed import Observed
 from shunter.lifecycle.progress import with_reports, with_the_way_on
 from shunter.lifecycle.recovery import recover
+from shunter.lifecycle.retention import tracked_claim
+from shunter.lifecycle.sidecars import sidecar_wait, with_ended_jobs
 from shunter.lifecycle.suspension import follow_suspension
 from shunter.lifecycle.tally import Tally
 from shunter.lifecycle.waiting import describe
@@ -28,7 +31,7 @@ def decide(plan: Plan, observed: Observed, now: datetime) -> Decision:
     uid = plan.job.metadata.uid
     if observed.status.ending:
         return clean_up(uid, observed.status, observed, now)
-    tally = Tally(plan, observed)
+    tally = Tally(plan, with_ended_jobs(plan, observed, now))
     try:
         decision = _next(tally, now)
     except InvalidInput as error:
@@ -61,16 +64,19 @@ def _next(tally: Tally, now: datetime) -> Decision:
     plan, refusal = tally.plan, tally.observed.refusal
     status = changed(
         with_reports(tally, follow_suspension(plan.job, tally.observed.status, now)),
-        claim=plan.claim,
+        claim=tracked_claim(tally),
         export_to=_export_to(tally),
         restarts=tally.attempt,
         finished_jobs=sorted(tally.finished) or None,
         jobs_status=tally.jobs_status(),
     )
+    if (lost := lost_claim(plan, tally.observed)) and not _can_do_without(tally, status):
+        ttl = plan.policies.ttl_seconds_after_finished
+        return Decision(ended(status, Phase.FAILED, lost, now, ttl))
     if tally.failed:
         return _after_failure(tally, status, now)
     if tally.succeeded:
-        note = Note(Reason.ALL_JOBS_COMPLETED, _results(plan, status.export_to))
+        note = Note(Reason.ALL_JOBS_COMPLETED, _results(plan, status))
         ttl = plan.policies.ttl_seconds_after_finished
         return Decision(ended(status, Phase.COMPLETE, note, now, ttl))
     if late := expired(plan.job, status, now):
@@ -80,6 +86,14 @@ def _next(tally: Tally, now: datetime) -> Decision:
     return _carry_on(tally, status, now)
 
 
+def _can_do_without(tally: Tally, status: TrainJobStatus) -> bool:
+    """Running pods keep a deleted PVC. The last step may yet send the results elsewhere."""
+    if tally.succeeded:
+        return bool(status.export_to)
+    running = {job.name for job in tally.current.values() if job.is_running_for(tally.uid)}
+    return all({*tally.finished, *running}.issuperset(s.job_names) for s in tally.plan.steps)
+
+
 def _carry_on(tally: Tally, status: TrainJobStatus, now: datetime) -> Decision:
     job, refusal = tally.plan.job, tally.observed.refusal
     pause = None if job.spec.suspend else pause_ends(status, now)
@@ -87,11 +101,13 @@ def _carry_on(tally: Tally, status: TrainJobStatus, now: datetime) -> Decision:
     notes = [move for move in moves if isinstance(move, Note)]
     actions = [move for move in moves if not isinstance(move, Note)]
     if refusal and actions:
-        notes.insert(0, Note(Reason.CREATION_REFUSED, refusal.message))
+        notes.insert(0, Note(refusal.reason, refusal.message))
+    note, stop_at = sidecar_wait(tally.plan, tally.observed) or (None, None)
+    notes += [note] if note else []
     still_restarting = status.phase == Phase.RESTARTING and earlier_attempt_remains(tally)
     if not job.spec.suspend and not still_restarting:
         status = backing_off(status, pause) if pause else _described(tally, status, notes)
-    return Decision(status, actions, _earliest(pause, deadline(job, status)))
+    return Decision(status, actions, _earliest(pause, stop_at, deadline(job, status)))
 
 
 def _described(tally: Tally, status: TrainJobStatus, obstacles: list[Note]) -> TrainJobStatus:
@@ -125,10 +141,11 @@ def _export_to(tally: Tally) -> str | None:
     return tally.observed.status.export_to if started else tally.plan.export_to
 
 
-def _results(plan: Plan, export_to: str | None) -> str:
-    if export_to:
-        return f"all steps completed; the results are at {export_to}"
+def _results(plan: Plan, status: TrainJobStatus) -> str:
+    done = "all steps completed" + (f", but {status.warning}" if status.warning else "")
+    if status.export_to:
+        return f"{done}; the results are at {status.export_to}"
     if not plan.claim:
-        return "all steps completed"
+        return done
     folder = f", in its folder {plan.claim.folder}" if plan.claim.folder else ""
-    return f'all steps completed; the results are on claim "{plan.claim.name}"{folder}'
+    return f'{done}; the results are on claim "{plan.claim.name}"{folder}'

@@ -20,7 +20,7 @@ class Create:
 
 @dataclass(frozen=True)
 class Apply:
-    """Create or update something that is not watched."""
+    """Create something that is not watched, or update it if it is this job's."""
 
     manifest: Manifest
 
@@ -46,14 +46,22 @@ class SetProcessCount:
 
 
 @dataclass(frozen=True)
-class KeepClaim:
-    """Let a claim outlive its job."""
+class PatchClaim:
+    """Change who owns a PVC."""
+
+    name: str
+    metadata: Manifest
+
+
+@dataclass(frozen=True)
+class StopPod:
+    """End a pod's containers, and keep the pod for its logs."""
 
     name: str
     uid: str
 
 
-Action = Create | Apply | Delete | SuspendJob | KeepClaim | SetProcessCount
+Action = Create | Apply | Delete | SuspendJob | StopPod | PatchClaim | SetProcessCount
 
 
 @dataclass(frozen=True)

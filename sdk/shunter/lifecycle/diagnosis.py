@@ -17,6 +17,7 @@ _LONGEST_LINE = 4096  # as much as a termination message, and no pattern takes l
 _RANK_PREFIX = re.compile(r"^\[\w+\]: ?")
 _EXCEPTION = re.compile(r"[A-Za-z_][\w.]*(Error|Exception|Interrupt|Exit)(: |$)")
 _LAUNCHER_EXIT = re.compile(r"failed \(exitcode: (-?\d{1,10})\)")
+_ENDING = re.compile(r"(?:killed by SIG\w+|exit code -?\d+)(?P<quote>, after: )?")
 _RANKING = list(Trouble)
 _OUT_OF_MEMORY = "it ran out of memory; raise its memory limit or lower batch_size"
 _KILLED = "killed by SIGKILL"
@@ -84,11 +85,23 @@ def _cause(pod: PodState, where: str) -> Cause | None:
         return Cause(where, _one_line(report.message), report.trouble, rank, activity)
     error = _one_line(pod.exit.message) or _last_words(pod.log, pod.exit, pod.report)
     trouble = Trouble.ECHO if ECHO.search(error) else Trouble.ERROR
+    is_ours = not pod.exit.message and not pod.report and ERROR_PREFIX in pod.log
+    if pod.has_secrets and not is_ours:
+        error = _unquoted(error, pod.exit)
     # A rank that died without a word was killed, unless the log shows that it crashed.
     is_unheard = report.trouble is Trouble.KILLED and not pod.log
     if error.startswith(_KILLED) or is_unheard or report.trouble is Trouble.STOPPED:
         trouble = report.trouble or Trouble.KILLED
     return Cause(where, error, trouble, rank, activity, is_explained=ERROR_PREFIX in pod.log)
+
+
+def _unquoted(error: str, exit: Exit) -> str:
+    """Only how it ended. Shunter's steps hide secrets in their own errors, but others do not."""
+    if not exit.message and (ending := _ENDING.match(error)) and not ending["quote"]:
+        return error
+    found = None if exit.message else _ENDING.match(error) or _EXCEPTION.match(error)
+    head = found[0].removesuffix(", after: ").removesuffix(": ") if found else None
+    return f"{head or f'exit code {exit.code}'}; its log may hold secrets, so see `shunter logs`"
 
 
 def _one_line(text: str) -> str:

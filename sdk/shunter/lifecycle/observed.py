@@ -6,7 +6,8 @@ from typing import Protocol, TypeVar
 
 from shunter.api.model import Manifest
 from shunter.api.recovery import Report
-from shunter.api.status import TrainJobStatus
+from shunter.api.status import Reason, TrainJobStatus
+from shunter.planning.initializer_claim import RETAINED_LABEL
 
 T = TypeVar("T", covariant=True)
 
@@ -39,6 +40,7 @@ class JobState(Child):
     attempt: int = 0
     size: int | None = None
     """How many pods it runs at once."""
+    has_retries: bool = False
     suspended: bool = False
     active: bool = False
     ready: bool = False
@@ -72,6 +74,16 @@ class Exit:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Lingering:
+    """A pod's main container has ended for good, and another container has not."""
+
+    code: int
+    since: str
+    other: str
+    shares_files: bool = False
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class PodState(Child):
     job: str
     step: str
@@ -94,6 +106,11 @@ class PodState(Child):
     grace_ends: str = ""
     forgotten: bool = False
     """Deleted by force. Only a finalizer keeps its record."""
+    lingering: Lingering | None = None
+    stopped: bool = False
+    """By the operator, because its main container had ended."""
+    has_secrets: bool = False
+    """Whether its log may hold values that the operator cannot know, and so cannot hide."""
 
     @property
     def finished(self) -> bool:
@@ -105,6 +122,13 @@ class ClaimState(Child):
     bound: bool = True
     labels: Mapping[str, str] = field(default_factory=dict)
     spec: Manifest = field(default_factory=dict)
+    version: str = ""
+    other_owners: Sequence[Manifest] = ()
+    records: Mapping[str, int] = field(default_factory=dict)
+    """The length of each annotation that describes a job whose work it holds."""
+
+    def belongs_to(self, uid: str) -> bool:
+        return uid in (self.owner_uid, self.labels.get(RETAINED_LABEL))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -118,6 +142,7 @@ class Refusal:
 
     message: str
     permanent: bool
+    reason: Reason = Reason.CREATION_REFUSED
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,13 +1,14 @@
 """What a trainer's report adds to the status: the last checkpoint, and the cost of failures."""
 
 from shunter.api.names import Role
-from shunter.api.recovery import resume_command
-from shunter.api.status import Phase, TrainJobStatus
+from shunter.api.recovery import Report, resume_command
+from shunter.api.status import Contents, Phase, Reason, TrainJobStatus
 from shunter.lifecycle.decision import changed
 from shunter.lifecycle.observed import PodState
 from shunter.lifecycle.tally import Tally
 
 _LONGEST_CAUSE = 800
+_ROUNDING = 1.001
 
 
 def with_reports(tally: Tally, status: TrainJobStatus) -> TrainJobStatus:
@@ -18,6 +19,8 @@ def with_reports(tally: Tally, status: TrainJobStatus) -> TrainJobStatus:
         for pod in tally.observed.pods
         if trainer and (pod.step, pod.trainjob_uid) == (trainer.name, tally.uid)
     ]
+    warnings = (_got_worse(pod.report) for pod in pods if pod.report)
+    status = changed(status, warning=next(filter(None, warnings), status.warning))
     reporters = [pod for pod in pods if pod.report and pod.report.step is not None]
     last = max(reporters, key=lambda pod: (pod.attempt, -pod.index), default=None)
     if not last or not last.report or any(_succeeds(pod, last) for pod in pods):
@@ -28,6 +31,13 @@ def with_reports(tally: Tally, status: TrainJobStatus) -> TrainJobStatus:
         failure = failure.model_copy(update={"in_a_row": 0})
     costs = report.model_dump(include={"lost_steps", "goodput"}, exclude_none=True)
     return changed(status, **costs, checkpoint=report.checkpoint, last_failure=failure)
+
+
+def _got_worse(report: Report) -> str | None:
+    first, last = report.first_held_out_loss, report.last_held_out_loss
+    if first is None or last is None or last <= first * _ROUNDING:
+        return None
+    return f"the model got worse: its held-out loss rose from {first:.4g} to {last:.4g}"
 
 
 def _succeeds(pod: PodState, earlier: PodState) -> bool:
@@ -41,7 +51,7 @@ def with_the_way_on(tally: Tally, status: TrainJobStatus) -> TrainJobStatus:
     plan, trainer = tally.plan, tally.plan.step(Role.TRAINER)
     if status.phase != Phase.FAILED or not trainer or not plan.has_checkpoints:
         return status
-    if not tally.is_due(trainer):
+    if not tally.is_due(trainer) or status.reason == Reason.CLAIM_LOST:
         return status
     job = plan.job
     command = resume_command(job.name, None if tally.observed.is_local else job.metadata.namespace)
@@ -51,5 +61,15 @@ def with_the_way_on(tally: Tally, status: TrainJobStatus) -> TrainJobStatus:
         hint = f"To go on from the last checkpoint, if there is one: {command}"
     else:
         hint = f"It had no checkpoint yet. To try again: {command}"
+        if status.claim and _certainly_saved_nothing(tally, status, trainer.name):
+            empty = status.claim.model_copy(update={"contents": Contents.INPUTS.value})
+            status = changed(status, claim=empty)
     cause = (status.message or "")[:_LONGEST_CAUSE].rstrip(".")
     return changed(status, message=f"{cause}. {hint}")
+
+
+def _certainly_saved_nothing(tally: Tally, status: TrainJobStatus, trainer: str) -> bool:
+    """The first rank publishes checkpoints, and a pod that is still stopping may yet save one."""
+    pods = [p for p in tally.observed.pods if (p.step, p.trainjob_uid) == (trainer, tally.uid)]
+    has_first = any(pod.index == 0 and pod.report for pod in pods)
+    return has_first and all(pod.finished for pod in pods) and not status.resumes

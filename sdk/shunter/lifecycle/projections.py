@@ -1,6 +1,7 @@
 """Reads the states of `observed` out of Kubernetes objects."""
 
 import sys
+from collections.abc import Collection
 from typing import Any
 
 from shunter.api import names
@@ -12,9 +13,15 @@ from shunter.lifecycle.observed import (
     Exit,
     JobFailure,
     JobState,
+    Lingering,
     PodState,
     SnapshotState,
 )
+
+# Before a job's UID, as the key of an annotation on its PVC.
+RECORD_PREFIX = "jobs.shunter/"
+STOPPED_ANNOTATION = "shunter/stopped"
+_SECRET_SOURCES = {"secret", "secretRef", "secretKeyRef", "csi"}
 
 
 def child_state(body: Manifest) -> Child:
@@ -35,6 +42,7 @@ def job_state(body: Manifest) -> JobState:
         step=labels.get(names.STEP_LABEL, ""),
         attempt=_number(labels, names.ATTEMPT_LABEL),
         size=spec.get("parallelism", 1),
+        has_retries=spec.get("backoffLimit") != 0,
         suspended=spec.get("suspend", False),
         active=bool(status.get("active") or status.get("terminating") or stopping),
         ready=status.get("ready", 0) + status.get("succeeded", 0) >= wanted,
@@ -54,6 +62,13 @@ def pod_state(body: Manifest) -> PodState:
     sidecars = {c["name"] for c in body["spec"].get("initContainers", []) if c.get("restartPolicy")}
     containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
     workers = [container for container in containers if container["name"] not in sidecars]
+    main_names = (names.TRAINER_CONTAINER, labels.get(names.STEP_LABEL))
+    main = next((c for c in status.get("containerStatuses", []) if c["name"] in main_names), None)
+    phase = status.get("phase", "Pending")
+    stopped = STOPPED_ANNOTATION in body["metadata"].get("annotations", {})
+    if stopped and main:  # how the others ended, and why the pod did, is the operator's doing
+        workers, status = [main], {"conditions": status.get("conditions", [])}
+        phase = "Succeeded" if phase == "Failed" and not _bad_exit(main) else phase
     waits = [
         *(c for c in status.get("conditions", []) if c["type"] == "PodScheduled"),
         *(container.get("state", {}).get("waiting", {}) for container in containers),
@@ -66,7 +81,7 @@ def pod_state(body: Manifest) -> PodState:
         step=labels.get(names.STEP_LABEL, ""),
         job_index=_number(labels, names.JOB_INDEX_LABEL),
         index=_number(labels, names.POD_INDEX_LABEL),
-        phase=status.get("phase", "Pending"),
+        phase=phase,
         reason=cause.get("reason", ""),
         message=cause.get("message", ""),
         exit=next(filter(None, map(_bad_exit, workers)), None),
@@ -77,8 +92,44 @@ def pod_state(body: Manifest) -> PodState:
         trainjob_uid=labels.get(names.JOBSET_UID_LABEL, ""),
         grace_ends=body["metadata"].get("deletionTimestamp", ""),
         forgotten=body["metadata"].get("deletionGracePeriodSeconds") == 0,
+        lingering=_lingering(body, main) if main and phase in ("Pending", "Running") else None,
+        stopped=stopped,
+        has_secrets=_has_secrets(body["spec"]),
         **_disturbances(body),
     )
+
+
+def _lingering(pod: Manifest, main: Manifest) -> Lingering | None:
+    ended, spec = main.get("state", {}).get("terminated"), pod["spec"]
+    if not ended or "deletionTimestamp" in pod["metadata"]:
+        return None
+    if ended["exitCode"] and spec.get("restartPolicy") != "Never":  # the kubelet starts it again
+        return None
+    states = pod["status"]["containerStatuses"]
+    if not (others := [c["name"] for c in states if "terminated" not in c.get("state", {})]):
+        return None
+    since = ended.get("finishedAt") or pod["metadata"]["creationTimestamp"]
+    shares = shares_files(spec, main["name"], others)
+    return Lingering(code=ended["exitCode"], since=since, other=others[0], shares_files=shares)
+
+
+def shares_files(pod_spec: Manifest, main: str, others: Collection[str]) -> bool:
+    """Whether one of the other containers mounts a volume that the main one can write to."""
+    mounts = [(c["name"], m) for c in pod_spec["containers"] for m in c.get("volumeMounts", [])]
+    written = {m["name"] for name, m in mounts if name == main and not m.get("readOnly")}
+    return any(name in others and mount["name"] in written for name, mount in mounts)
+
+
+def _has_secrets(spec: Manifest) -> bool:
+    containers = [*spec.get("initContainers", []), *spec.get("containers", [])]
+    volumes = spec.get("volumes", [])
+    sources = [
+        *volumes,
+        *(source for v in volumes for source in v.get("projected", {}).get("sources") or []),
+        *(source for c in containers for source in c.get("envFrom", [])),
+        *(variable.get("valueFrom", {}) for c in containers for variable in c.get("env", [])),
+    ]
+    return any(source.keys() & _SECRET_SOURCES for source in sources)
 
 
 def _disturbances(pod: Manifest) -> dict[str, Any]:
@@ -97,7 +148,17 @@ def _disturbances(pod: Manifest) -> dict[str, Any]:
 
 def claim_state(body: Manifest) -> ClaimState:
     bound = body.get("status", {}).get("phase") == "Bound"
-    return ClaimState(**_identity(body), bound=bound, labels=_labels(body), spec=body["spec"])
+    metadata = body["metadata"]
+    annotations, owners = metadata.get("annotations", {}), metadata.get("ownerReferences", [])
+    return ClaimState(
+        **_identity(body),
+        bound=bound,
+        labels=_labels(body),
+        spec=body["spec"],
+        version=metadata.get("resourceVersion", ""),
+        other_owners=tuple(owner for owner in owners if owner["kind"] != "TrainJob"),
+        records={k: len(v) for k, v in annotations.items() if k.startswith(RECORD_PREFIX)},
+    )
 
 
 def snapshot_state(body: Manifest) -> SnapshotState:
@@ -126,7 +187,8 @@ def _bad_exit(container: Manifest) -> Exit | None:
 
 def _identity(body: Manifest) -> dict[str, Any]:
     metadata = body["metadata"]
-    owner: Manifest = next(iter(metadata.get("ownerReferences", [])), {})
+    owners = metadata.get("ownerReferences", [])
+    owner: Manifest = max(owners, key=lambda owner: owner.get("controller", False), default={})
     return {
         "name": metadata["name"],
         "uid": metadata["uid"],

@@ -24,6 +24,8 @@ from shunter.lifecycle.decision import (
 from shunter.lifecycle.ending import clean_up
 from shunter.lifecycle.groundwork import is_leftover, missing_claim, name_in_use
 from shunter.lifecycle.observed import Observed
+from shunter.lifecycle.retention import with_retention
+from shunter.lifecycle.sidecars import stop_sidecars
 from shunter.lifecycle.suspension import follow_suspension, stay_suspended, with_missed_suspension
 from shunter.lifecycle.upkeep import upkeep
 from shunter.planning.initializer_claim import (
@@ -54,7 +56,9 @@ def reconcile(
             status = presentable(refused(status, error, now), body)
     if status.ending:
         decision = clean_up(uid, status, observed, now)
-    return replace(decision, actions=[*decision.actions, *upkeep(body, observed)])
+    decision = with_retention(body, observed, decision)
+    stops = stop_sidecars(uid, decision.status, observed)
+    return replace(decision, actions=[*decision.actions, *stops, *upkeep(body, observed)])
 
 
 def _reconcile(

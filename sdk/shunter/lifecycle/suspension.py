@@ -10,11 +10,12 @@ from shunter.lifecycle.decision import Decision, Note, SuspendJob, changed, with
 from shunter.lifecycle.observed import Observed
 from shunter.planning.plan import Plan
 
+SUSPENDED = Note(Reason.SUSPENDED, "suspended until spec.suspend is false")
+
 
 def follow_suspension(job: TrainJob, status: TrainJobStatus, now: datetime) -> TrainJobStatus:
     if job.spec.suspend:
-        note = Note(Reason.SUSPENDED, "suspended until spec.suspend is false")
-        return with_condition(status, Phase.SUSPENDED, note, now)
+        return with_condition(status, Phase.SUSPENDED, SUSPENDED, now)
     if status.condition(Phase.SUSPENDED):
         resumes = (status.resumes or 0) + 1
         return changed(status, conditions=None, resume_time=timestamp(now), resumes=resumes)

@@ -2,20 +2,12 @@
 
 from collections.abc import Iterator
 
-from shunter.api.annotations import read_annotations, without_faulty
 from shunter.api.model import Manifest
-from shunter.lifecycle.decision import Action, KeepClaim, SetProcessCount
+from shunter.lifecycle.decision import Action, SetProcessCount
 from shunter.lifecycle.observed import Observed
 
 
 def upkeep(body: Manifest, observed: Observed) -> Iterator[Action]:
-    metadata, chosen = body["metadata"], observed.status.claim
-    # People think of this just before they delete the job.
-    if chosen and read_annotations(without_faulty(metadata.get("annotations", {}))[0]).keep_claim:
-        for claim in observed.own_claims:
-            if (claim.name, claim.owner_uid) == (chosen.name, metadata["uid"]):
-                yield KeepClaim(claim.name, claim.uid)
-
     # Kubeflow's SDK cannot list a namespace in which one job has the old string form. Only "cpu"
     # and "gpu" need the runtime to become a number, so `reconcile` sees to those while they matter.
     written = body["spec"].get("trainer", {}).get("numProcPerNode")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from shunter.api.annotations import Annotations
+from shunter.api.annotations import KEEP_CLAIM, Annotations
 from shunter.api.errors import InvalidInput
 from shunter.api.model import Manifest
 from shunter.api.names import INITIALIZER_VOLUME
@@ -14,7 +14,10 @@ from shunter.planning.claim_templates import DeclaredClaim
 from shunter.planning.merge import merge_into
 
 SHARED = "ReadWriteMany"
+# A later job of the same name gets a directory on such a PVC.
 KEPT_LABEL = "shunter/kept"
+# Such a PVC holds one job's work, and a later job of the same name gets another.
+RETAINED_LABEL = "shunter/retained"
 _DEFAULT_SPEC = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "20Gi"}}}
 
 
@@ -46,13 +49,21 @@ def choose_claim(
     existing: Mapping[str, ExistingClaim],
 ) -> ClaimChoice:
     candidates = candidate_names(job.name, annotations)
-    name = next((name for name in candidates if name in existing), None)
+    own = own_claim_name(job.name)
+    is_taken = not annotations.claim and own in existing and _is_retained(existing[own])
+    name = next((n for n in candidates if n in existing and not (is_taken and n == own)), None)
     if name is None and annotations.claim:
         raise MissingClaim(annotations.claim)
     if name is None:
         modes = declared.template["spec"].get("accessModes", []) if declared else []
         single_node = nodes == 1 and SHARED not in modes
-        return ClaimChoice(name=candidates[0], created=True, single_node=single_node)
+        is_the_jobs = KEEP_CLAIM in (job.metadata.annotations or {})  # which may yet change
+        return ClaimChoice(
+            name=f"{own}-{job.metadata.uid[:8]}" if is_taken else own,
+            created=True,
+            single_node=single_node,
+            keep=None if is_the_jobs else annotations.keep_claim,
+        )
 
     claim = existing[name]
     if nodes > 1 and SHARED not in claim.access_modes:
@@ -62,12 +73,16 @@ def choose_claim(
             "or name another claim in the annotation shunter/claim",
         )
     # A claim made for this name is the job's alone, unless it holds an earlier job's results.
-    alone = name == own_claim_name(job.name) and KEPT_LABEL not in claim.labels
+    alone = name == own and not {KEPT_LABEL, RETAINED_LABEL} & claim.labels.keys()
     return ClaimChoice(
         name=name,
         folder=None if alone else f"{job.name}-{job.metadata.uid}",
         single_node=SHARED not in claim.access_modes,
     )
+
+
+def _is_retained(claim: ExistingClaim) -> bool:
+    return RETAINED_LABEL in claim.labels and KEPT_LABEL not in claim.labels
 
 
 def initializer_claim(

@@ -9,7 +9,7 @@ from shunter.api.catalogue import shipped_runtime
 from shunter.api.status import TrainJobStatus, timestamp
 from shunter.lifecycle import projections
 from shunter.lifecycle.announcements import announcements
-from shunter.lifecycle.decision import Create, Delete, SuspendJob
+from shunter.lifecycle.decision import Create, Delete, PatchClaim, StopPod, SuspendJob
 from shunter.lifecycle.observed import JobFailure, Observed
 from shunter.lifecycle.reconcile import reconcile
 from tests.support.builders import train_job
@@ -25,6 +25,14 @@ _GAVE_UP = JobFailure(reason="BackoffLimitExceeded", message="gave up")
 ECHO = report(trouble="echo", rank=0, activity="in step 8", message="Connection reset by peer")
 
 
+def merge_patched(value, patch):
+    if not isinstance(patch, dict):
+        return patch
+    old = value or {}
+    merged = old | {key: merge_patched(old.get(key), item) for key, item in patch.items()}
+    return {key: item for key, item in merged.items() if item is not None}
+
+
 class World:
     def __init__(self, job, runtime):
         self.now, self.status = datetime(2026, 1, 1, tzinfo=UTC), TrainJobStatus()
@@ -32,6 +40,7 @@ class World:
         self.job, self.runtime = job | {"metadata": job["metadata"] | identity}, runtime
         self.objects = {kind: {} for kind in _STATES}
         self.jobs, self.pods, self.logs = self.objects["Job"], {}, {}
+        self.claims = {}
         self.created, self.news, self._uids = [], [], map(str, count())
 
     def view(self):
@@ -74,6 +83,14 @@ class World:
                 self.objects[kind][metadata["name"]] = _STATES[kind](body)
                 if kind == "Job":
                     self._start(body)
+                elif kind == "PersistentVolumeClaim":
+                    self.claims[metadata["name"]] = body
+            case PatchClaim(name, metadata):
+                self.claims[name] = merge_patched(self.claims[name], {"metadata": metadata})
+                state = projections.claim_state(self.claims[name])
+                self.objects["PersistentVolumeClaim"][name] = state
+            case StopPod(name):
+                self._expire(self.pods[name])
             case Delete("Pod", name):
                 return bool(self.pods.pop(name, None))
             case Delete(kind, name, uid):
@@ -119,6 +136,14 @@ class World:
             }
             pod = {"metadata": metadata, "spec": template["spec"], "status": {"phase": "Running"}}
             self.pods[metadata["name"]] = pod
+
+    def _expire(self, pod):
+        """The kubelet's part, once activeDeadlineSeconds has passed."""
+        pod["metadata"]["annotations"] = {projections.STOPPED_ANNOTATION: "true"}
+        for container in pod["status"]["containerStatuses"]:
+            if "running" in container["state"]:
+                container["state"] = {"terminated": {"exitCode": 137}}
+        pod["status"] |= {"phase": "Failed", "reason": "DeadlineExceeded", "message": "too long"}
 
     def _pods_of(self, uid):
         return [p for p in self.pods.values() if p["metadata"]["ownerReferences"][0]["uid"] == uid]

@@ -2,12 +2,12 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from urllib.parse import quote
 
 from shunter.api import names
-from shunter.api.annotations import CLAIM, KEEP_CLAIM, RESUME_FROM
+from shunter.api.annotations import CLAIM, RESUME_FROM
 from shunter.api.errors import InvalidInput
 from shunter.api.history import History, history_in, history_name
 from shunter.api.holdings import Holding
@@ -20,23 +20,30 @@ from shunter.api.timeline import with_timeline
 from shunter.api.trainjob import TrainJob
 from shunter.backends.base import (
     BackendError,
+    NameTaken,
     NotFound,
     Pod,
     Refused,
     StoredJob,
     Submission,
+    in_use,
     name_taken,
     no_such_job,
     runtime_for,
 )
 from shunter.backends.kubernetes.connection import ApiError, Connection
 from shunter.backends.kubernetes.errand import holdings_pod, run_errand
+from shunter.backends.kubernetes.kept_claims import recorded_jobs
 from shunter.backends.kubernetes.pod_logs import pod_log
-from shunter.lifecycle.projections import pod_state
+from shunter.lifecycle.observed import ClaimState
+from shunter.lifecycle.projections import RECORD_PREFIX, claim_state, pod_state
+from shunter.lifecycle.retention import SHARED_LABEL, holds_work, released
 from shunter.planning.children import child
 from shunter.planning.plan import Step, preview
 from shunter.planning.snapshot import read_snapshot, snapshot_name
 
+_CLAIM = "PersistentVolumeClaim"
+_BY_REQUEST = "by-request"
 _RUNTIME_KINDS = ("TrainingRuntime", "ClusterTrainingRuntime")  # a namespace's own comes first
 
 
@@ -60,25 +67,37 @@ class KubernetesBackend:
                 return parse(Runtime, body, f'runtime "{name}"')
         return None
 
-    def submit(self, submission: Submission, *, replace: bool = False) -> None:
+    def check(self, submission: Submission) -> TrainJob:
+        """The API server says that a name is taken only once all else has passed."""
         runtime = runtime_for(submission, self)
         preview(submission.job, runtime)
         if runtime in submission.runtimes:
             self._install(runtime)
-        if replace:
-            with contextlib.suppress(NotFound):
-                self.delete(submission.job.name)
-        job = parse(TrainJob, self._create(submission.job))
+        with contextlib.suppress(NameTaken):
+            self._create(submission.job, dryRun="All")
+        self._create_secrets(submission, submission.job, dryRun="All")
+        return submission.job
+
+    def submit(self, submission: Submission) -> None:
+        runtime = runtime_for(submission, self)
+        preview(submission.job, runtime)
+        if runtime in submission.runtimes:
+            self._install(runtime)
+        created = self._create(submission.job)
         try:
-            for name, keys in submission.secrets.items():
-                secret = child(job, "v1", "Secret", name)
-                secret["stringData"] = dict(keys)
-                # Blocking the owner's deletion takes a permission that users rarely have.
-                del secret["metadata"]["ownerReferences"][0]["blockOwnerDeletion"]
-                self.api.request("POST", self.path("Secret"), secret)
+            self._create_secrets(submission, parse(TrainJob, created))
         except BackendError:
-            self.delete(job.name)
+            self.delete(StoredJob(created), keep=False)
             raise
+
+    def _create_secrets(self, submission: Submission, job: TrainJob, **query: str) -> None:
+        for name, keys in submission.secrets.items():
+            secret: Manifest = child(job, "v1", "Secret", name) | {"stringData": dict(keys)}
+            secret["metadata"]["namespace"] = self.namespace
+            # Blocking the owner's deletion takes a permission that users rarely have.
+            for owner in secret["metadata"].get("ownerReferences", []):
+                del owner["blockOwnerDeletion"]
+            self.api.request("POST", self.path("Secret"), secret, query)
 
     def job(self, name: str) -> StoredJob:
         if not name or not (body := self.api.find(self.path("TrainJob", name))):
@@ -88,10 +107,24 @@ class KubernetesBackend:
     def jobs(self) -> list[StoredJob]:
         return [StoredJob(body) for body in self._list("TrainJob")]
 
+    def deleted_jobs(self) -> list[StoredJob]:
+        try:
+            claims = self.api.items(self.path(_CLAIM), labelSelector=names.TRAINJOB_LABEL)
+        except ApiError as error:
+            if error.code != 403:
+                raise
+            return []
+        if not (recorded := list(recorded_jobs(claims))):
+            return []
+        # In this order, a job that starts in between is not taken for a deleted one.
+        living = {job.uid for job in self.jobs()}
+        gone = (job for job in recorded if job.uid not in living)
+        return sorted(gone, key=lambda job: job.body["metadata"]["creationTimestamp"])
+
     def runtime_of(self, job: StoredJob) -> Runtime | None:
         path = self.path("ConfigMap", snapshot_name(job.name))
         with contextlib.suppress(InvalidInput):
-            if saved := self.api.find(path, absent=(403, 404)):
+            if not job.is_deleted and (saved := self.api.find(path, absent=(403, 404))):
                 return read_snapshot(saved.get("data", {}).get("runtime", ""))
             return self.runtime(job.runtime_ref.name, job.runtime_ref.kind)
         return None
@@ -131,17 +164,66 @@ class KubernetesBackend:
             raise
 
     def lend_checkpoints(self, job: StoredJob, claim: ClaimChoice) -> dict[str, str]:
+        if not (state := self.claim_of(job)):
+            raise NotFound("", f'the PVC "{claim.name}" of job "{job.name}" is gone')
         if claim.created:  # or deleting the failed job would take the new one's volume along
-            kept = {"metadata": {"annotations": {KEEP_CLAIM: "true"}}}
-            self.api.request("PATCH", self.path("TrainJob", job.name), kept)
+            patch: Manifest = released(job.body, job.status, state, job.uid) | {"uid": state.uid}
+            patch["labels"] = patch.get("labels", {}) | {SHARED_LABEL: "true"}
+            self.api.request("PATCH", self.path(_CLAIM, claim.name), {"metadata": patch})
         folder = PurePosixPath(CLAIM_TOP, claim.folder or "", names.CHECKPOINTS_FOLDER)
         return {CLAIM: claim.name, RESUME_FROM: f"file://{folder}"}
 
     def successor(self, job: StoredJob, body: Manifest) -> Submission:
         return Submission(parse(TrainJob, body))
 
-    def delete(self, name: str) -> None:
-        self.api.request("DELETE", self.path("TrainJob", self.job(name).name))
+    def annotate(self, job: StoredJob, annotations: Mapping[str, str]) -> None:
+        metadata = {"uid": job.uid, "annotations": dict(annotations)}
+        self.api.request("PATCH", self.path("TrainJob", job.name), {"metadata": metadata})
+
+    def claim_of(self, job: StoredJob) -> ClaimState | None:
+        if not (choice := job.status.claim):
+            return None
+        body = self.api.find(self.path(_CLAIM, choice.name), absent=(403, 404))
+        claim = body and claim_state(body)
+        return (
+            claim if claim and not claim.terminating and choice.uid in (None, claim.uid) else None
+        )
+
+    def delete(self, job: StoredJob, *, keep: bool) -> bool:
+        claim, status = self.claim_of(job), job.status
+        is_ours = bool(claim and names.TRAINJOB_LABEL in claim.labels)
+        is_guest = status.claim and not status.claim.created
+        # The operator may be down, or may have taken an export for granted.
+        must_stay = keep and is_ours and (holds_work(status) or not is_guest)
+        if claim and must_stay and (patch := released(job.body, status, claim, _BY_REQUEST)):
+            self.api.request("PATCH", self.path(_CLAIM, claim.name), {"metadata": patch})
+        self._delete("TrainJob", job.name, job.uid)
+        if claim and not keep:
+            self._delete(_CLAIM, claim.name, claim.uid)
+        return keep and is_ours and holds_work(status)
+
+    def remove_kept(self, job: StoredJob) -> None:
+        if not (choice := job.status.claim) or not (claim := self.claim_of(job)):
+            return
+        if choice.folder or not choice.created:
+            if choice.folder:
+                self.holdings(claim.name, [choice.folder])
+            forgotten = {"uid": claim.uid, "annotations": {RECORD_PREFIX + job.uid: None}}
+            self.api.request("PATCH", self.path(_CLAIM, claim.name), {"metadata": forgotten})
+            return
+        jobs = [*self.jobs(), *self.deleted_jobs()]
+        users = [j for j in jobs if j.status.claim and j.status.claim.name == claim.name]
+        others = {j.reference for j in users if j.uid != job.uid}
+        if others:
+            raise in_use(job, claim.name, others)
+        self._delete(_CLAIM, claim.name, claim.uid)
+
+    def _delete(self, kind: str, name: str, uid: str) -> None:
+        try:
+            self.api.request("DELETE", self.path(kind, name), {"preconditions": {"uid": uid}})
+        except ApiError as error:
+            if error.code != 404:
+                raise
 
     def results(self, job: StoredJob) -> str | None:
         if not (claim := job.status.claim):
@@ -155,7 +237,7 @@ class KubernetesBackend:
 
     def holdings(self, claim: str | None, remove: Sequence[str] = ()) -> list[Holding]:
         claim = claim or names.INITIALIZER_VOLUME
-        if not self.api.find(self.path("PersistentVolumeClaim", claim)):
+        if not self.api.find(self.path(_CLAIM, claim)):
             problem = f'there is no claim "{claim}" {self.place}'
             raise NotFound("--claim", f"{problem}; name the one that jobs share")
         pod = holdings_pod(self.initializer_pod(), claim, remove)
@@ -174,12 +256,12 @@ class KubernetesBackend:
                     return pod
         raise BackendError("no runtime has Shunter's initializer; install Shunter's runtimes")
 
-    def _create(self, resource: TrainJob | Runtime) -> Manifest:
+    def _create(self, resource: TrainJob | Runtime, **options: str) -> Manifest:
         body = resource.manifest()
         body.pop("status", None)
         kept = ("name", "labels", "annotations")  # a file from `kubectl get` has the server's too
         body["metadata"] = {key: value for key, value in body["metadata"].items() if key in kept}
-        query = {"fieldValidation": "Strict"}
+        query = {"fieldValidation": "Strict", **options}
         try:
             return self.api.request("POST", self.path(resource.kind), body, query)
         except ApiError as error:

@@ -42,7 +42,7 @@ def claim_reader(
     pod["spec"]["affinity"] = like["spec"].get("affinity")
     owner = {key: job.body["metadata"][key] for key in ("name", "uid")}
     owner |= {"apiVersion": names.API_VERSION, "kind": "TrainJob"}
-    with errand(api, backend.path("Pod"), pod, owner) as path:
+    with errand(api, backend.path("Pod"), pod, *([] if job.is_deleted else [owner])) as path:
         folder = PurePosixPath(CLAIM_TOP, claim.folder or "", "output")
         yield partial(python_in, api, path, _CONTAINER), str(folder)
 

@@ -10,9 +10,12 @@ import time
 import psutil
 
 from shunter.api.runtime import Runtime
+from shunter.api.status import ClaimChoice
 from shunter.backends.base import Submission
+from shunter.backends.local.output import request_output
 from shunter.backends.local.processes import MARK, end_marked, marked_processes
 from shunter.backends.local.run_folder import RunFolder, write_stored
+from shunter.planning.initializer_claim import KEPT_LABEL
 from shunter.planning.plan import Plan
 
 POLL_SECONDS = 0.1
@@ -28,9 +31,24 @@ def launch(run: RunFolder, plan: Plan, runtime: Runtime, submission: Submission)
         for key, value in keys.items():
             (folder / key).write_text(value, encoding="utf-8")
     request = {"job": plan.job.manifest(), "runtime": runtime.manifest()}
+    if choice := _beside_earlier_work(run, plan):
+        request["claim"] = choice.manifest()
     with run.lock() as lock:
         write_stored(run.request, request | {"folder": str(submission.folder)})
+        if submission.output:
+            request_output(run, submission.output)
         start_runner(run, plan.job.metadata.uid, lock.fileno())
+
+
+def _beside_earlier_work(run: RunFolder, plan: Plan) -> ClaimChoice | None:
+    """As on a cluster, a job gets a directory on the volume that an earlier namesake kept."""
+    choice, job = plan.claim, plan.job
+    if not choice or not choice.created or not any(run.claim(choice.name).glob("*")):
+        return None
+    if not plan.has_checkpoints and KEPT_LABEL not in plan.claims[0]["metadata"]["labels"]:
+        return None  # under JobSet's Retain, a user's own code finds its earlier files
+    folder = f"{job.name}-{job.metadata.uid}"
+    return choice.model_copy(update={"folder": folder, "created": False})
 
 
 def start_runner(run: RunFolder, uid: str, lock: int) -> None:

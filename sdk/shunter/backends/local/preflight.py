@@ -82,7 +82,9 @@ def check_inputs_survive(job: TrainJob, doomed: Path) -> None:
     for field, address in inputs.items():
         scheme, _, path = address.partition("://")
         if scheme == "file" and Path(path).resolve().is_relative_to(doomed.resolve()):
-            problem = "lies in the earlier run, which --replace would delete; rename this job"
+            problem = (
+                "lies in the earlier run, which --replace would delete or move; rename this job"
+            )
             raise InvalidInput(field, problem)
 
 

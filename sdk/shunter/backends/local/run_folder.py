@@ -6,13 +6,17 @@ import os
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from shunter.api.history import HISTORY_KEY, History, read_history
 from shunter.api.model import Manifest
 from shunter.backends.base import BackendError
 
 FORMAT_VERSION = 1
+
+
+class Damaged(BackendError):
+    """A stored file cannot be read."""
 
 
 def shunter_home() -> Path:
@@ -106,11 +110,13 @@ def write_stored(path: Path, fields: Manifest) -> None:
 def read_stored(path: Path) -> Manifest:
     """Empty if the file is not there yet."""
     try:
-        fields: dict[str, Any] = json.loads(path.read_bytes())
+        fields = json.loads(path.read_bytes())
     except FileNotFoundError:
         return {}
-    except ValueError:
-        raise BackendError(f"{path} is damaged; delete the job") from None
+    except (ValueError, RecursionError, PermissionError):
+        raise Damaged(f"{path} is damaged or cannot be read") from None
+    if not isinstance(fields, dict) or not isinstance(fields.get("formatVersion"), int):
+        raise Damaged(f"{path} is damaged")
     if fields.pop("formatVersion") > FORMAT_VERSION:
-        raise BackendError(f"{path} was written by a newer Shunter; upgrade this one")
+        raise Damaged(f"{path} was written by a newer Shunter; upgrade this one")
     return fields

@@ -9,24 +9,25 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from shunter.api.errors import BackendError, InvalidInput
 from shunter.api.model import Manifest, parse
-from shunter.api.runtime import Runtime
-from shunter.api.status import TrainJobStatus, timestamp
+from shunter.api.status import Phase, TrainJobStatus, timestamp
 from shunter.api.timeline import stamped
-from shunter.api.trainjob import TrainJob
 from shunter.backends.local.endpoint import LocalEndpoint
 from shunter.backends.local.interruption import interrupted
+from shunter.backends.local.output import note_copy, requested_output, write_output
 from shunter.backends.local.pods import LocalJob, LocalPod
 from shunter.backends.local.processes import end_marked
 from shunter.backends.local.programs import LOOPBACK, Translator
-from shunter.backends.local.run_folder import RunFolder, read_stored, write_stored
+from shunter.backends.local.run_folder import Damaged, RunFolder, read_stored, write_stored
+from shunter.backends.local.stored import plan_of_run
 from shunter.lifecycle.announcements import announcements
 from shunter.lifecycle.decide import decide
 from shunter.lifecycle.decision import Action, Create, Delete, SuspendJob
 from shunter.lifecycle.observed import Child, ClaimState, Observed
 from shunter.lifecycle.progress import with_reports
 from shunter.lifecycle.tally import Tally
-from shunter.planning.plan import Plan, preview
+from shunter.planning.plan import Plan
 from shunter.planning.progress import with_reporting
 
 _TICK_SECONDS = 0.05
@@ -59,10 +60,25 @@ class Runner:
             end_marked(f"{self._uid}/")
             self._status = self._endpoint.store(self._status, at_once=True)
             if not self._status.ending:
-                tally = Tally(self._plan, self._observe())
-                status = interrupted(with_reports(tally, self._status), self._plan.job.name)
+                tally = Tally(self._current_plan(), self._observe())
+                status = interrupted(with_reports(tally, self._status), self._request["job"])
                 self._set_status(status)
+            elif self._status.phase == Phase.COMPLETE:
+                self._write_output()
             self._write_state()
+
+    def _write_output(self) -> None:
+        """`shunter run` tries again after a failure, and reports it."""
+        output, claim = requested_output(self._run), self._status.claim
+        if not output or not claim:
+            return
+        results = self._run.claim(claim.name) / (claim.folder or "") / "output"
+        try:
+            if results.is_dir():
+                write_output(output, results, self._uid)
+                note_copy(self._run, output.directory)
+        except (InvalidInput, BackendError, OSError) as error:
+            print(f"cannot write --output: {error}", file=sys.stderr)
 
     def _follow_plan(self) -> None:
         decided_on, wake_at = None, None
@@ -84,13 +100,16 @@ class Runner:
 
     def _current_plan(self) -> Plan:
         """Made anew when the client has changed the TrainJob, as it does to suspend it."""
-        request = read_stored(self._run.request)
+        try:
+            request = read_stored(self._run.request)
+        except Damaged:
+            return self._plan
         if not request:
             self.interrupted = True  # its folder was removed by hand
         if not request or request == self._request:
             return self._plan
         self._request = request
-        return preview(parse(TrainJob, request["job"]), parse(Runtime, request["runtime"]))
+        return plan_of_run(request)
 
     def _observe(self) -> Observed:
         plan = self._plan

@@ -1,0 +1,130 @@
+"""Whether a PVC would go with its job, at each point of the job's life."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from shunter.api.status import TrainJobStatus
+from shunter.lifecycle.decision import Create, PatchClaim
+from shunter.lifecycle.retention import EXPORTED_TO
+from tests.sdk.lifecycle.world import World, shipped, starting, training
+from tests.support.builders import runtime, step, train_job
+
+NAME = "initializer-job"
+EXPORT = {"export_to": "s3://bucket/model"}
+
+
+def is_owned(world):
+    return "ownerReferences" in world.claims[NAME]["metadata"]
+
+
+def failed(**report):
+    return training(nodes=1).crash(trouble="lasting", message="bad", **report)
+
+
+def finished(**annotations):
+    return training(**annotations).complete("node", "exporter")
+
+
+@pytest.mark.parametrize(
+    ("world", "goes"),
+    [
+        pytest.param(starting, True, id="downloading"),
+        pytest.param(lambda: starting().edit(suspend=True).drain(), True, id="suspended-early"),
+        pytest.param(training, False, id="training"),
+        pytest.param(lambda: training().edit(suspend=True).drain(), False, id="suspended"),
+        pytest.param(finished, False, id="complete"),
+        pytest.param(lambda: training(**EXPORT).complete("node"), False, id="exporting"),
+        pytest.param(lambda: finished(**EXPORT), True, id="exported"),
+        pytest.param(lambda: finished(keep_claim="true", **EXPORT), False, id="keep-true"),
+        pytest.param(lambda: finished(keep_claim="false"), True, id="keep-false"),
+        pytest.param(lambda: failed(step=7, checkpoint=5, lost_steps=2), False, id="failed"),
+        pytest.param(lambda: failed(step=2, lost_steps=2), True, id="failed-unsaved"),
+        pytest.param(failed, False, id="failed-without-a-count"),
+    ],
+)
+def test_a_pvc_goes_with_its_job_only_if_nothing_is_lost(world, goes):
+    assert is_owned(world()) is goes
+
+
+def test_the_pvc_is_released_before_the_trainer_is_created():
+    world = starting().complete("dataset-initializer", "model-initializer")
+    world.end(world.pod(step="prepare"), 0).follow_pods()
+    assert [type(action) for action in world.decide().actions] == [PatchClaim, Create]
+
+
+def test_a_trainer_that_starts_at_once_never_owns_its_pvc():
+    world = World(train_job(), runtime(step("node", claim=True)))
+    made = [a.manifest for a in world.decide().actions if isinstance(a, Create)]
+    (claim,) = (m for m in made if m["kind"] == "PersistentVolumeClaim")
+    assert "ownerReferences" not in claim["metadata"]
+    assert world.settle().status.phase == "Training"
+
+
+@pytest.mark.parametrize("annotation", [{"shunter/keep-claim": "false"}, {EXPORTED_TO: "s3://b/m"}])
+def test_a_finished_jobs_pvc_follows_a_later_annotation_and_back(annotation):
+    world = finished()
+    world.job["metadata"]["annotations"] = annotation
+    assert is_owned(world.settle())
+    world.job["metadata"]["annotations"] = {}
+    assert not is_owned(world.settle())
+
+
+def test_a_runtimes_setting_outlasts_the_ending():
+    recipe = shipped()
+    recipe["metadata"]["annotations"] = {"shunter/keep-claim": "false"}
+    assert is_owned(finished(runtime=recipe))
+
+
+@pytest.mark.parametrize("labels", [{"shunter/shared": "true"}, {"shunter/retained": "by-request"}])
+def test_a_pvc_that_is_shared_or_was_kept_by_hand_is_not_taken_back(labels):
+    world = training(**EXPORT)
+    world.act(PatchClaim(NAME, {"labels": labels}))
+    assert not is_owned(world.complete("node", "exporter"))
+
+
+def test_a_job_that_ended_before_statuses_named_the_contents_is_protected():
+    world = finished(keep_claim="false")
+    world.job["metadata"]["annotations"] = {}
+    stored = world.status.manifest()
+    stored["claim"] = {"name": NAME, "created": True}
+    world.status = TrainJobStatus.model_validate(stored)
+    assert not is_owned(world.settle())
+
+
+def test_the_record_on_the_pvc_has_the_job_and_no_credential():
+    trainer = {"env": [{"name": "API_KEY", "value": "hunter2!"}], "command": ["train"]}
+    world = World(train_job(trainer=trainer), runtime(step("node", claim=True))).settle()
+    (text,) = world.claims[NAME]["metadata"]["annotations"].values()
+    assert json.loads(text)["job"]["spec"]["trainer"]["command"] == ["train"]
+    assert "hunter2" not in text
+
+
+def test_a_long_spec_is_not_recorded():
+    job = train_job(trainer={"command": ["x" * 100_000]})
+    world = World(job, runtime(step("node", claim=True))).settle()
+    (text,) = world.claims[NAME]["metadata"]["annotations"].values()
+    assert len(text) < 1000
+
+
+@pytest.mark.parametrize("fate", ["terminating", "gone", "replaced"])
+def test_a_pvc_that_is_deleted_mid_run_ends_the_job(fate):
+    world = training(checkpoints_to="s3://bucket/mirror")
+    states = world.objects["PersistentVolumeClaim"]
+    if fate == "gone":
+        del states[NAME]
+    else:
+        change = {"terminating": True} if fate == "terminating" else {"uid": "another"}
+        states[NAME] = replace(states[NAME], **change)
+    assert world.drain().status.reason == "ClaimLost"
+    assert "shunter/resume-from: s3://bucket/mirror" in world.status.message
+    assert (fate == "gone") is (NAME not in states)
+
+
+def test_a_last_step_may_finish_on_a_deleted_pvc_but_the_results_are_not_claimed():
+    world = World(train_job(), runtime(step("node", claim=True))).settle()
+    states = world.objects["PersistentVolumeClaim"]
+    states[NAME] = replace(states[NAME], terminating=True)
+    assert world.settle().status.phase == "Training"
+    assert world.complete("node").status.reason == "ClaimLost"

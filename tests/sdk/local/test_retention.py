@@ -1,0 +1,160 @@
+"""A local run's volume outlives the job that has the only copy of its work."""
+
+import json
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from shunter import LocalProcessBackendConfig, TrainerClient
+from shunter.api.documents import read_job_files
+from shunter.backends.base import Refused, Submission
+from shunter.backends.local.backend import LocalBackend
+from shunter.backends.local.output import output_to
+from shunter.client.custody import delete_job, find_job, only_copy, replace_job
+from shunter.client.resumption import resumption
+from tests.support.builders import runtime, step, train_job
+from tests.support.commands import BIN, eventually, shunter, write_yaml
+
+WRITES = "mkdir -p /workspace/output; echo $WORD > /workspace/output/model"
+
+
+def job_file(folder, script=WRITES, word="first", annotations=None, steps=()):
+    job = train_job(annotations=annotations, trainer={"env": [{"name": "WORD", "value": word}]})
+    node = step("node", script, [each["name"] for each in steps], claim=True)
+    return write_yaml(folder, job, runtime(*steps, node))
+
+
+def submission(folder, output=None, **options):
+    given = read_job_files([job_file(folder, **options)])
+    return Submission(given.job, given.runtimes, folder=folder, output=output)
+
+
+def ended(backend):
+    eventually(
+        lambda: backend.job("job").status.ending and not backend.has_runner(backend.job("job"))
+    )
+    return backend.job("job")
+
+
+def finished(backend, folder, **options):
+    backend.submit(submission(folder, **options))
+    return ended(backend)
+
+
+def model_of(backend, job):
+    return Path(backend.results(job), "model").read_text().strip()
+
+
+@pytest.fixture
+def backend():
+    return LocalBackend()
+
+
+def test_the_sdk_keeps_the_only_copy_and_it_is_listed_fetched_and_pruned(backend, tmp_path):
+    finished(backend, tmp_path)
+    TrainerClient(LocalProcessBackendConfig()).delete_job("job")
+    assert backend.jobs() == []
+    assert shunter("list").stdout.splitlines()[1].split()[:3] == ["job", "test", "Deleted"]
+    shunter("results", "job", tmp_path / "out", check=True)
+    assert (tmp_path / "out/model").read_text() == "first\n"
+    shunter("cache", "prune", "--yes", "--older-than", "1", check=True)
+    shunter("cache", "prune", input="", check=True)
+    assert len(backend.deleted_jobs()) == 1
+    shunter("cache", "prune", "--yes", check=True)
+    assert backend.deleted_jobs() == []
+
+
+@pytest.mark.parametrize(
+    ("options", "discard"),
+    [
+        ({"script": "true"}, None),
+        ({"annotations": {"shunter/keep-claim": "false"}}, None),
+        ({"steps": [step("dataset-initializer", "touch /workspace/a; false", claim=True)]}, None),
+        ({}, True),
+    ],
+)
+def test_what_is_worthless_or_given_up_goes(backend, tmp_path, shunter_home, options, discard):
+    assert not delete_job(backend, finished(backend, tmp_path, **options), discard)
+    assert list(shunter_home.glob("*/job*")) == []
+
+
+def test_a_copy_counts_only_while_it_is_there(backend, tmp_path):
+    job = finished(backend, tmp_path, output=output_to(tmp_path / "out", replace=False))
+    assert only_copy(backend, job) is None
+    shutil.rmtree(tmp_path / "out")
+    assert delete_job(backend, job)
+
+
+def test_replace_keeps_each_earlier_result_apart(backend, tmp_path):
+    finished(backend, tmp_path)
+    for word in ("second", "third"):
+        assert replace_job(backend, submission(tmp_path, word=word))
+        ended(backend)
+    delete_job(backend, backend.job("job"), discard=True)
+    kept = backend.deleted_jobs()
+    assert {model_of(backend, find_job(backend, j.reference)) for j in kept} == {"first", "second"}
+    with pytest.raises(Refused, match=kept[0].reference):
+        find_job(backend, "job")
+
+
+def test_a_namesake_does_not_overwrite_a_kept_volume(backend, tmp_path):
+    keep = {"annotations": {"shunter/keep-claim": "true"}}
+    delete_job(backend, finished(backend, tmp_path, **keep), discard=True)
+    second = finished(backend, tmp_path, word="second", **keep)
+    (first,) = backend.deleted_jobs()
+    assert [model_of(backend, job) for job in (first, second)] == ["first", "second"]
+    with pytest.raises(Refused, match="holds the work of job"):
+        backend.remove_kept(first)
+
+
+@pytest.mark.parametrize("name", ["state.json", "run.json"])
+@pytest.mark.parametrize("content", ["", "[]", '{"formatVersion": 1, "job": 1, "status": 1}'])
+def test_a_damaged_run_hides_no_other_and_keeps_its_results(
+    backend, tmp_path, shunter_home, name, content
+):
+    finished(backend, tmp_path)
+    shutil.copytree(shunter_home / "runs/job", shunter_home / "runs/other")
+    (shunter_home / "runs/job" / name).write_text(content)
+    assert sorted(job.status.reason for job in backend.jobs()) == ["AllJobsCompleted", "Damaged"]
+    assert delete_job(backend, backend.job("job"))
+    assert model_of(backend, find_job(backend, "job")) == "first"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_suspended_job_outlasts_its_command_and_writes_its_output(backend, tmp_path, number):
+    path = job_file(tmp_path, f"test -e go || sleep 600; {WRITES}")
+    command = [BIN / "shunter", "run", path, "--output", tmp_path / "out"]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    eventually(lambda: backend.jobs() and backend.job("job").status.reason == "StepRunning")
+    backend.set_suspended("job", True)
+    process.send_signal(number)
+    process.wait(60)
+    backend.stop("job")
+    assert backend.job("job").phase == "Suspended"
+    (tmp_path / "go").touch()
+    TrainerClient(LocalProcessBackendConfig()).resume_job("job")
+    assert ended(backend).status.resumes == 1
+    assert (tmp_path / "out/model").read_text() == "first\n"
+
+
+def test_a_resume_reads_a_mended_file_again_if_nothing_was_trained(backend, tmp_path):
+    (tmp_path / "rows").write_text("bad")
+    download = step("dataset-initializer", "cp rows /workspace/rows", claim=True)
+    check = step("prepare", "grep good /workspace/rows", ["dataset-initializer"], claim=True)
+    job = finished(backend, tmp_path, steps=[download, check])
+    assert job.phase == "Failed"
+    (tmp_path / "rows").write_text("good")
+    resumption(backend, job, [], None).start()
+    assert ended(backend).phase == "Complete"
+
+
+def test_delete_asks_and_keep_does_not(backend, tmp_path):
+    finished(backend, tmp_path, script=f"{WRITES}; false")
+    assert shunter("delete", "job", input="").returncode == 2
+    shunter("delete", "job", "--keep", check=True)
+    assert json.loads(shunter("status", "job", "-o", "json").stdout)["status"]["phase"] == "Deleted"
+    shunter("delete", "job", input="y\n", check=True)
+    assert backend.deleted_jobs() == []
