@@ -2,18 +2,17 @@
 
 import contextlib
 import json
-import os
-import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from functools import partial
 from typing import Any
 
 import aiohttp
-from kubernetes import client, config
 from yarl import URL
 
+from shunter.api.errors import BackendError
 from shunter.api.model import Manifest
 from shunter.api.nesting import read_answer
+from shunter.kubeconfig import ClusterAccess
 
 _PAGE = 500
 _WATCH_SECONDS, _LONGEST_LINE = 60, 16 * 2**20
@@ -30,25 +29,25 @@ class ApiError(Exception):
 TROUBLE = (ApiError, aiohttp.ClientError, TimeoutError)
 
 
-def load_credentials(kubeconfig: str | None = None) -> Any:
-    credentials = client.Configuration()
-    if "KUBERNETES_SERVICE_HOST" in os.environ and not (kubeconfig or os.environ.get("KUBECONFIG")):
-        config.load_incluster_config(credentials)
-    else:
-        config.load_kube_config(kubeconfig, client_configuration=credentials, persist_config=False)
-    return credentials
-
-
 class ApiServer:
-    def __init__(self, credentials: Any) -> None:
-        self._credentials = credentials
-        context = ssl.create_default_context(cafile=credentials.ssl_ca_cert)
-        if not credentials.verify_ssl:
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        if credentials.cert_file:
-            context.load_cert_chain(credentials.cert_file, credentials.key_file)
+    def __init__(self, access: ClusterAccess) -> None:
+        self._access, self._route = access, dict[str, Any]()
+        self._failures: tuple[type[Exception], ...] = (aiohttp.ClientResponseError, BackendError)
+        connector, proxy = None, access.proxy
+        if proxy and proxy.scheme == "socks5":
+            import aiohttp_socks as socks
+
+            login = {"username": proxy.username, "password": proxy.password}
+            connector = socks.ProxyConnector(proxy.host, proxy.port, rdns=True, **login)
+            self._failures += (
+                socks.ProxyError,
+                socks.ProxyConnectionError,
+                socks.ProxyTimeoutError,
+            )
+        elif proxy:
+            self._route = {"proxy": proxy.url, "proxy_headers": proxy.headers}
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(ssl=context),
+            connector=connector,
             timeout=aiohttp.ClientTimeout(total=30, sock_connect=5),
             # Compressing a list costs the API server more than sending it.
             headers={"User-Agent": "shunter-operator", "Accept-Encoding": "identity"},
@@ -119,12 +118,23 @@ class ApiServer:
         content_type: str = "application/json",
         **options: Any,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        headers = {"Content-Type": content_type}
-        # Asked each time, because the client renews a token that has been rotated.
-        if header := self._credentials.auth_settings().get("BearerToken", {}).get("value"):
-            headers["Authorization"] = header
-        url = URL(self._credentials.host.rstrip("/") + path, encoded=True).with_query(query)
-        async with self._session.request(method, url, headers=headers, **options) as response:
+        def send() -> Awaitable[aiohttp.ClientResponse]:
+            url = URL(self._access.url + path, encoded=True).with_query(query)
+            headers = {"Content-Type": content_type, **self._access.headers()}
+            route = {"ssl": self._access.tls, **self._route}
+            return self._session.request(method, url, headers=headers, **route, **options)
+
+        try:
+            used, response = self._access, await send()
+            if response.status == 401:
+                self._access = self._access.reloaded()
+                if self._access is not used:
+                    response.release()
+                    response = await send()
+        except self._failures as error:
+            # Only its text, since a ClientResponseError's repr shows the request's credentials.
+            raise aiohttp.ClientConnectionError(str(error)) from None
+        async with response:
             if not response.ok:
                 message = _message(await response.read())
                 raise ApiError(response.status, message or f"status {response.status}")

@@ -11,13 +11,12 @@ from collections.abc import Coroutine
 from secrets import token_hex
 from typing import Any
 
-from aiohttp import web
-from kubernetes.config import ConfigException
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
-
+from shunter.api.errors import BackendError
+from shunter.kubeconfig import ClusterAccess
 from shunter_operator import metrics
-from shunter_operator.api_server import TROUBLE, ApiError, ApiServer, load_credentials
+from shunter_operator.api_server import TROUBLE, ApiError, ApiServer
 from shunter_operator.cache import Cache
+from shunter_operator.health import serving_health
 from shunter_operator.kinds import WATCHED
 from shunter_operator.leadership import Leadership, LostLeadership
 from shunter_operator.logs import FORMATS, configure_logging
@@ -34,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="shunter-operator", description=__doc__)
     parser.add_argument("--namespace", "-n", help="serve only this namespace")
     parser.add_argument("--lease-namespace", help="work only while holding a Lease there")
-    parser.add_argument("--health-port", type=int, help="answer /healthz and /metrics here")
+    parser.add_argument("--health-port", type=int, help="answer /livez, /healthz and /metrics")
     parser.add_argument("--workers", type=int, default=16, help="jobs reconciled at once (16)")
     parser.add_argument("--log-format", choices=FORMATS, default="text", help="(text)")
     add_progress_options(parser)
@@ -42,7 +41,7 @@ def main() -> None:
     configure_logging(options.log_format)
     try:
         asyncio.run(_run(options))
-    except (*TROUBLE, LostLeadership, ConfigException) as error:
+    except (*TROUBLE, LostLeadership, BackendError) as error:
         if options.log_format == "text":
             sys.exit(f"error: {_explained(error)}")
         log.error("%s", _explained(error))
@@ -50,23 +49,22 @@ def main() -> None:
 
 
 def _explained(error: Exception) -> str:
-    if isinstance(error, ConfigException):
-        return f"no cluster is configured ({error}); set KUBECONFIG"
     if isinstance(error, ApiError) and error.code == 404:
         return "the CRDs are missing; kubectl apply --server-side -k manifests/crds"
     return str(error) or repr(error)
 
 
 async def _run(options: argparse.Namespace) -> None:
-    api, stop = ApiServer(load_credentials()), asyncio.Event()
+    api, stop = ApiServer(ClusterAccess.load()), asyncio.Event()
     identity = f"{socket.gethostname()}-{token_hex(3)}"
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     leadership = options.lease_namespace and Leadership(api, options.lease_namespace, identity)
     try:
-        if options.health_port:
-            await _serve_health(options.health_port)
-        async with serving_progress(api, options) as endpoint:
+        async with (
+            serving_health(api, options.health_port),
+            serving_progress(api, options) as endpoint,
+        ):
             if leadership:
                 await _until_first(leadership.acquire(), stop.wait())
             if not stop.is_set():
@@ -106,21 +104,3 @@ async def _until_first(*coroutines: Coroutine[Any, Any, object]) -> None:
     for task in done:
         if not task.cancelled():
             task.result()
-
-
-async def _serve_health(port: int) -> None:
-    """A standby answers too, or a rolling update would wait for it for ever."""
-
-    async def healthy(request: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
-
-    async def measured(request: web.Request) -> web.Response:
-        page = generate_latest(metrics.REGISTRY)
-        return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
-
-    application = web.Application()
-    application.router.add_get("/metrics", measured)
-    application.router.add_get("/healthz", healthy)
-    runner = web.AppRunner(application, access_log=None)
-    await runner.setup()
-    await web.TCPSite(runner, port=port).start()

@@ -14,12 +14,13 @@ from shunter.api.names import TRAINJOB_LABEL
 from shunter.api.runtime import Runtime
 from shunter.api.status import Phase, Reason, TrainJobStatus
 from shunter.api.trainjob import TrainJob
+from shunter.kubeconfig import ClusterAccess
 from shunter.lifecycle.announcements import Announcement
 from shunter.lifecycle.decision import Note, changed
 from shunter.lifecycle.ending import ended
 from shunter.planning.plan import plan
 from shunter.planning.snapshot import snapshot
-from shunter_operator.api_server import ApiServer, load_credentials
+from shunter_operator.api_server import ApiServer
 from shunter_operator.kinds import BY_NAME, JOB, TRAINJOB
 from shunter_operator.writer import event_about
 
@@ -75,7 +76,7 @@ class BareClient:
 
 
 async def main() -> None:
-    await BareClient(ApiServer(load_credentials())).serve()
+    await BareClient(ApiServer(ClusterAccess.load())).serve()
 
 
 if __name__ == "__main__":

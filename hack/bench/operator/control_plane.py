@@ -14,7 +14,8 @@ from typing import Any
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from shunter_operator.api_server import ApiServer, load_credentials
+from shunter.kubeconfig import ClusterAccess
+from shunter_operator.api_server import ApiServer
 
 ROOT = Path(__file__).parents[3]
 _TOOLS = ROOT / ".tools/bin"
@@ -38,7 +39,7 @@ class ControlPlane:
         return done.stdout
 
     def connected(self) -> contextlib.aclosing[ApiServer]:
-        return contextlib.aclosing(ApiServer(load_credentials(str(self.kubeconfig))))
+        return contextlib.aclosing(ApiServer(ClusterAccess.load(str(self.kubeconfig))))
 
     def install_definitions(self, *sources: str | Path) -> None:
         self.kubectl("create", *sources)

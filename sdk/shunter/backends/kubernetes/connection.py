@@ -1,21 +1,20 @@
 """Requests to the API server with the user's credentials, as plain dictionaries."""
 
 import json
-import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 import urllib3
-import yaml
-from kubernetes import client, config
 
 from shunter.api.model import Manifest
 from shunter.api.nesting import read_answer
+from shunter.api.version import VERSION
 from shunter.backends.base import BackendError
+from shunter.kubeconfig import ClusterAccess
 
-_OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
-_PAGE = 500
+_PAGE, _CONNECT_SECONDS = 500, 10
+_RETRIES = urllib3.Retry(2, backoff_factor=0.2, raise_on_status=False)
 
 
 class ApiError(BackendError):
@@ -28,27 +27,13 @@ class Connection:
     def __init__(
         self, config_file: str | None = None, context: str | None = None, configuration: Any = None
     ) -> None:
-        self.namespace = "default"
         if configuration is None:
-            configuration = client.Configuration()
-            configuration.retries = urllib3.Retry(2, backoff_factor=0.2)
-            self._load(configuration, config_file or os.environ.get("KUBECONFIG"), context)
-        self.configuration, self._client = configuration, client.ApiClient(configuration)
-
-    def _load(self, configuration: Any, files: str | None, context: str | None) -> None:
-        try:
-            if not files and not context and _OWN_NAMESPACE.exists():
-                config.load_incluster_config(configuration)
-                self.namespace = _OWN_NAMESPACE.read_text().strip()
-                return
-            config.load_kube_config(files, context, configuration, persist_config=False)
-            contexts, current = config.list_kube_config_contexts(files)
-        except config.ConfigException as error:
-            raise BackendError(f"no cluster is configured ({error}); set KUBECONFIG") from None
-        except yaml.YAMLError:
-            raise BackendError("the kubeconfig is not valid YAML; correct it") from None
-        chosen = next((entry for entry in contexts if entry["name"] == context), current)
-        self.namespace = chosen["context"].get("namespace", self.namespace)
+            self.access = ClusterAccess.load(config_file, context)
+        else:
+            self.access = ClusterAccess.of_configuration(configuration)
+        self.namespace = self.access.namespace
+        self._proxy_headers = dict(getattr(configuration, "proxy_headers", None) or {})
+        self._pool = self._new_pool()
 
     def open(
         self,
@@ -58,25 +43,15 @@ class Connection:
         body: Manifest | None = None,
         patience: float = 60,
     ) -> urllib3.BaseHTTPResponse:
-        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        try:
-            response: urllib3.BaseHTTPResponse = self._client.call_api(
-                path,
-                method,
-                query_params=list((query or {}).items()),
-                header_params={"Content-Type": kind},
-                body=body,
-                auth_settings=["BearerToken"],
-                _return_http_data_only=True,
-                _preload_content=False,
-                _request_timeout=(10, patience),
-            )
-        except client.ApiException as error:
-            raise ApiError(error.status, _message(error)) from None
-        except urllib3.exceptions.HTTPError as error:
-            cause = getattr(error, "reason", error)
-            host = self.configuration.host
-            raise BackendError(f"cannot reach the cluster at {host} ({cause})") from None
+        target = f"{path}?{urlencode(query)}" if query else path
+        response = self._send(method, target, body, patience)
+        if response.status == 401 and (fresh := self.access.reloaded()) is not self.access:
+            response.drain_conn()
+            self.access = fresh
+            self._pool = self._new_pool()
+            response = self._send(method, target, body, patience)
+        if response.status >= 300:
+            raise ApiError(response.status, _message(response))
         return response
 
     def request(
@@ -86,7 +61,10 @@ class Connection:
         body: Manifest | None = None,
         query: Mapping[str, object] | None = None,
     ) -> Manifest:
-        return read_answer(self.open(method, path, query, body).data)
+        try:
+            return read_answer(self.open(method, path, query, body).data)
+        except urllib3.exceptions.HTTPError as error:
+            raise self._unreachable(error) from None
 
     def find(self, path: str, absent: tuple[int, ...] = (404,)) -> Manifest | None:
         try:
@@ -105,9 +83,50 @@ class Connection:
                 return found
             query["continue"] = page["metadata"]["continue"]
 
+    def _send(
+        self, method: str, target: str, body: Manifest | None, timeout: float
+    ) -> urllib3.BaseHTTPResponse:
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Content-Type": kind, "User-Agent": f"shunter/{VERSION}"}
+        try:
+            return self._pool.urlopen(
+                method,
+                self.access.url + target,
+                body=None if body is None else json.dumps(body),
+                headers=headers | self.access.headers(),
+                preload_content=False,
+                retries=_RETRIES,
+                timeout=urllib3.Timeout(connect=_CONNECT_SECONDS, read=timeout),
+            )
+        except urllib3.exceptions.HTTPError as error:
+            raise self._unreachable(error) from None
 
-def _message(error: Any) -> str:
+    def _unreachable(self, error: Exception) -> BackendError:
+        way = f" through {self.access.proxy.url}" if self.access.proxy else ""
+        cause = getattr(error, "reason", error)
+        return BackendError(f"cannot reach the cluster at {self.access.url}{way} ({cause})")
+
+    def _new_pool(self) -> urllib3.PoolManager:
+        proxy, tls = self.access.proxy, self.access.tls
+        options: dict[str, Any] = {"maxsize": 16}
+        if self.access.url.startswith("https:"):
+            options |= {"ssl_context": tls, "server_hostname": tls.server_name}
+            options |= {} if tls.check_hostname else {"assert_hostname": False}
+        if not proxy:
+            return urllib3.PoolManager(**options)
+        if proxy.scheme == "socks5":
+            from urllib3.contrib.socks import SOCKSProxyManager
+
+            url = proxy.url.replace("socks5", "socks5h", 1)
+            return SOCKSProxyManager(url, proxy.username, proxy.password, **options)
+        headers = proxy.headers | self._proxy_headers
+        return urllib3.ProxyManager(
+            proxy.url, proxy_headers=headers, proxy_ssl_context=tls, **options
+        )
+
+
+def _message(response: urllib3.BaseHTTPResponse) -> str:
     try:
-        return str(json.loads(error.body)["message"])
-    except (TypeError, ValueError, KeyError):
-        return f"the cluster answered {error.status} {error.reason}"
+        return str(json.loads(response.data)["message"])
+    except (TypeError, ValueError, KeyError, urllib3.exceptions.HTTPError):
+        return f"the cluster answered {response.status} {response.reason}"

@@ -2,15 +2,17 @@
 
 import contextlib
 import json
+import socket
 from collections.abc import Generator
+from urllib.parse import urlencode, urlsplit
 
-from kubernetes.stream.ws_client import create_websocket, get_websocket_url
-from websocket import WebSocketBadStatusException, WebSocketException
+from websocket import WebSocket, WebSocketBadStatusException, WebSocketException, create_connection
 
 from shunter.backends.base import BackendError
 from shunter.backends.kubernetes.connection import Connection
+from shunter.kubeconfig import ClusterAccess, Proxy
 
-_QUIET_SECONDS = 300
+_CONNECT_SECONDS, _QUIET_SECONDS = 30, 300
 _STDOUT, _STDERR, _ENDING = b"\x01", b"\x02", b"\x03"
 
 
@@ -18,17 +20,14 @@ def python_in(
     api: Connection, pod: str, container: str, arguments: list[str]
 ) -> Generator[bytes, None, None]:
     """Yields its standard output. `pod` is the pod's path on the API server."""
-    configuration = api.configuration
-    query = [("container", container), ("stdout", "true"), ("stderr", "true")]
-    command = ("command", ["python", *arguments])
-    url = get_websocket_url(f"{configuration.host}{pod}/exec", [*query, command])
-    token = configuration.auth_settings().get("BearerToken", {}).get("value")
+    query = {"container": container, "stdout": "true", "stderr": "true"}
+    target = f"{pod}/exec?{urlencode({**query, 'command': ['python', *arguments]}, doseq=True)}"
     errors, ending = b"", b""
     try:
-        socket = create_websocket(configuration, url, {"authorization": token} if token else {})
-        with contextlib.closing(socket):
-            socket.settimeout(_QUIET_SECONDS)
-            while frame := socket.recv():
+        stream = _websocket(api.access, target)
+        with contextlib.closing(stream):
+            stream.settimeout(_QUIET_SECONDS)
+            while isinstance(frame := stream.recv(), bytes):  # the last is an empty string
                 if frame[:1] == _STDOUT:
                     yield frame[1:]
                 elif frame[:1] == _STDERR:
@@ -43,3 +42,40 @@ def python_in(
     if ending and (status := json.loads(ending))["status"] != "Success":
         cause = errors.decode(errors="replace").splitlines() or [status.get("message")]
         raise BackendError(f"cannot read the claim: {cause[-1]}")
+
+
+def _websocket(access: ClusterAccess, target: str) -> WebSocket:
+    """On a socket of our own, since the library would choose a proxy by other rules."""
+    url = urlsplit(access.url)
+    host, is_tls = url.hostname or "", url.scheme == "https"
+    connection = _connect((host, url.port or (443 if is_tls else 80)), access.proxy)
+    if is_tls:
+        name = access.tls.server_name or host
+        connection = access.tls.wrap_socket(connection, server_hostname=name)
+    return create_connection(
+        access.url.replace("http", "ws", 1) + target,
+        socket=connection,
+        header=access.headers(),
+        subprotocols=["v4.channel.k8s.io"],
+        redirect_limit=0,
+    )
+
+
+def _connect(server: tuple[str, int], proxy: Proxy | None) -> socket.socket:
+    if not proxy:
+        return socket.create_connection(server, _CONNECT_SECONDS)
+    if proxy.scheme == "https":
+        problem = f"cannot run a command in a pod through {proxy.url}"
+        raise BackendError(f"{problem}; use an http:// or socks5:// proxy")
+    import socks
+
+    tunnel: socket.socket = socks.create_connection(
+        server,
+        _CONNECT_SECONDS,
+        proxy_type=socks.PROXY_TYPES[proxy.scheme.upper()],
+        proxy_addr=proxy.host,
+        proxy_port=proxy.port,
+        proxy_username=proxy.username,
+        proxy_password=proxy.password,
+    )
+    return tunnel

@@ -1,0 +1,71 @@
+"""The health port: /livez, /healthz and /metrics. A standby answers too."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from shunter_operator import metrics
+from shunter_operator.api_server import TROUBLE, ApiError, ApiServer
+
+_PERIOD_SECONDS, _TIMEOUT_SECONDS = 2, 10
+_FORBIDDEN_OR_BUSY = (403, 429)  # either way the server is there, and knows us
+
+
+class _ApiCheck:
+    """Asks the API server on a timer, so that probes cause no requests and never wait."""
+
+    def __init__(self, api: ApiServer) -> None:
+        self._api = api
+        self.error: str | None = "has not answered yet"
+
+    async def run(self) -> None:
+        while True:
+            self.error = await self._ask()
+            await asyncio.sleep(_PERIOD_SECONDS)
+
+    async def _ask(self) -> str | None:
+        try:
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                await self._api.send("GET", "/readyz")
+        except ApiError as error:
+            return None if error.code in _FORBIDDEN_OR_BUSY else f"answers {error.code}"
+        except (*TROUBLE, OSError):
+            return "cannot be reached"
+        return None
+
+
+@contextlib.asynccontextmanager
+async def serving_health(api: ApiServer, port: int | None) -> AsyncIterator[None]:
+    if not port:
+        yield
+        return
+    check = _ApiCheck(api)
+
+    async def alive(request: web.Request) -> web.Response:
+        """For the liveness probe: no restart would bring the API server back."""
+        return web.Response(text="ok\n")
+
+    async def healthy(request: web.Request) -> web.Response:
+        if check.error:
+            return web.Response(status=503, text=f"the API server {check.error}\n")
+        return web.Response(text="ok\n")
+
+    async def measured(request: web.Request) -> web.Response:
+        page = generate_latest(metrics.REGISTRY)
+        return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    application = web.Application()
+    for path, handler in {"/livez": alive, "/healthz": healthy, "/metrics": measured}.items():
+        application.router.add_get(path, handler)
+    runner = web.AppRunner(application, access_log=None)
+    await runner.setup()
+    await web.TCPSite(runner, port=port).start()
+    checking = asyncio.create_task(check.run())
+    try:
+        yield
+    finally:
+        checking.cancel()
+        await runner.cleanup()
