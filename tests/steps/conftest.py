@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from shunter_steps.workspace import Workspace
+from tests.support.loop_job import address, job  # noqa: F401
 
 
 @pytest.fixture

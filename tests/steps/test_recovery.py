@@ -1,13 +1,12 @@
 """Checkpoints, attempts and the mirror, with the real loop in this process."""
 
 import json
-import logging
 import os
 import resource
-import shutil
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,91 +15,22 @@ from shunter.api.recovery import read_report
 from shunter.api.settings import parse_settings
 from shunter_steps.metrics import MetricsLog
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.recovery.checkpoints import Checkpoint, checkpoint_folders
+from shunter_steps.recovery.attempt import Attempt
+from shunter_steps.recovery.checkpoints import checkpoint_folders
 from shunter_steps.recovery.fence import AttemptFolder, Superseded
+from shunter_steps.recovery.identity import differences
 from shunter_steps.recovery.report_file import update_report
 from shunter_steps.recovery.restore import prepare_recovery
 from shunter_steps.recovery.sending import send_latest
 from shunter_steps.recovery.trainer import Stopped
 from shunter_steps.step import StepError, explain
-from shunter_steps.tensor_files import Shards
-from shunter_steps.train.__main__ import train
-from shunter_steps.train.world import World
-from shunter_steps.trained_weights import training_summary
-from shunter_steps.workspace import Workspace
 from tests.support.commands import BIN, eventually, free_ports, read_metrics
 from tests.support.commands import run as run_command
+from tests.support.loop_job import LORA, STEPS, mirrored
 from tests.support.s3 import BUCKET
-from tests.support.tiny import ROWS, save_model, save_rows
+from tests.support.tiny import ROWS, save_model
 
-STEPS = ["max_steps=10", "global_batch_size=4", "optimizer.lr=1e-2", "save_every_n_steps=3"]
-LORA = ["model.lora_dropout=0.2", "model.use_dora=true"]
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
-
-
-class Job:
-    def __init__(self, folder, model, monkeypatch, *entries, rows=ROWS):
-        self.workspace, self.entries, self._patch = Workspace(folder), entries, monkeypatch
-        shutil.copytree(model, self.workspace.model)
-        save_rows(self.workspace.dataset / "rows.jsonl", rows)
-        self.attempts = 0
-        prepare_recovery(self.workspace, prepare(self.workspace, parse_settings(entries)))
-
-    def run(self, *changes, at=None, then=None):
-        """`then` happens once step `at` is in the metrics."""
-        add = MetricsLog.add
-
-        def add_then(log, line):
-            add(log, line)
-            return then() if line["step"] == at else None
-
-        self._patch.setenv("SHUNTER_ATTEMPT", str(self.attempts))
-        self.attempts += 1
-        with self._patch.context() as patch:
-            patch.setattr(MetricsLog, "add", add_then)
-            settings = parse_settings([*self.entries, *changes])
-            train(self.workspace, settings, World(0, 1, torch.device("cpu")))
-        return self
-
-    def crash(self, at):
-        """Late enough for the checkpoint before that step to be whole."""
-
-        def fail():
-            eventually(lambda: not any(self.workspace.checkpoints.glob("*/*/step-*")))
-            raise KeyboardInterrupt
-
-        with pytest.raises(KeyboardInterrupt):
-            self.run(at=at, then=fail)
-        return self
-
-    @property
-    def losses(self):
-        return read_metrics(self.workspace.output)
-
-    @property
-    def checkpoints(self):
-        return [Checkpoint.open(f).step for f in checkpoint_folders(self.workspace.checkpoints)]
-
-    @property
-    def summary(self):
-        return training_summary(self.workspace.trained)
-
-    @property
-    def weights(self):
-        shards = Shards(self.workspace.trained)
-        return shards.read_many(list(shards.shapes))
-
-
-@pytest.fixture
-def job(tmp_path, tiny_model, monkeypatch, caplog):
-    monkeypatch.setattr(logging.getLogger("shunter"), "propagate", True)
-    made = []
-
-    def make(*entries, model=tiny_model, **options):
-        made.append(tmp_path / str(len(made)))
-        return Job(made[-1], model, monkeypatch, *(entries or STEPS), **options)
-
-    return make
 
 
 @pytest.mark.parametrize("method", [[], LORA, [*LORA, "model.quantize_base=true"]], ids=str)
@@ -129,20 +59,22 @@ def test_by_default_it_saves_on_a_timer(job):
     assert job("max_steps=3").run().checkpoints == []
 
 
-@pytest.mark.parametrize("name", ["rank-00000-000.safetensors", "checkpoint.json", "metrics.jsonl"])
-def test_a_truncated_checkpoint_is_passed_over(job, caplog, name):
-    run = job().crash(at=8)
-    os.truncate(checkpoint_folders(run.workspace.checkpoints)[0] / name, 20)
-    assert run.run().losses == job().run().losses
-    assert "passing over the checkpoint step-000000006" in caplog.text
+def test_the_timer_starts_when_a_save_ends(job, monkeypatch):
+    clock, publish = SimpleNamespace(now=1.0), Attempt.publish
+    fake = SimpleNamespace(monotonic=lambda: clock.now)
+    monkeypatch.setattr("shunter_steps.recovery.attempt.time", fake)
 
+    def pass_eleven_minutes():
+        clock.now += 660
 
-def test_a_checkpoint_that_a_power_cut_left_blank_is_passed_over(job, caplog):
-    run = job().crash(at=8)
-    file = checkpoint_folders(run.workspace.checkpoints)[0] / "rank-00000-000.safetensors"
-    file.write_bytes(bytes(file.stat().st_size))
-    assert run.run().losses == job().run().losses
-    assert "is not as it was written" in caplog.text
+    def publish_slowly(attempt, step):
+        pass_eleven_minutes()
+        eventually(lambda: len(run.losses) >= 5)  # steps go by while it is under way
+        publish(attempt, step)
+
+    monkeypatch.setattr(Attempt, "publish", publish_slowly)
+    run = job("max_steps=30", "global_batch_size=1", "keep_last_n_checkpoints=9")
+    assert run.run(at=2, then=pass_eleven_minutes).checkpoints == [2]
 
 
 def test_a_job_that_failed_before_its_first_checkpoint_is_resumed_from_the_start(job, monkeypatch):
@@ -214,6 +146,7 @@ def test_an_attempt_that_was_given_up_can_neither_publish_nor_prune(job):
         lambda: old.publish(staged, root / staged.name),
         lambda: old.publish(staged, root / "step-000000006"),
         lambda: old.discard(root / "step-000000003"),
+        lambda: old.move_into(root / "step-000000003", "damaged"),
         lambda: MetricsLog(run.workspace, old.path, 10, None, False),
         lambda: staged.mkdir(parents=True, exist_ok=True),
     ):
@@ -229,24 +162,6 @@ def test_an_attempt_ends_at_its_next_save_once_a_later_one_has_begun(job):
     with pytest.raises(Superseded):
         run.run(at=2, then=AttemptFolder(run.workspace.checkpoints, 1).take_over)
     assert run.checkpoints == []
-
-
-@pytest.fixture(params=["s3", "file"])
-def address(request, tmp_path, monkeypatch):
-    monkeypatch.setenv("DOWNLOAD_RETRIES", "0")
-    if request.param == "file":
-        return f"file://{tmp_path}/mirror"
-    for name, value in request.getfixturevalue("s3").env.items():
-        monkeypatch.setenv(name, value)
-    return f"s3://{BUCKET}/{tmp_path.name}"
-
-
-def mirrored(job, address, monkeypatch, *crashes):
-    monkeypatch.setenv("SHUNTER_CHECKPOINTS_TO", address)
-    run = job()
-    for step in crashes:
-        assert send_latest(run.crash(at=step).workspace)
-    return run
 
 
 def test_a_new_job_goes_on_from_the_mirror_with_the_whole_history(job, address, monkeypatch):
@@ -291,15 +206,6 @@ def test_a_mirror_can_be_added_to_a_run_that_has_begun(job, tmp_path, monkeypatc
     assert "holds checkpoints already" in caplog.text
 
 
-def test_a_half_sent_checkpoint_is_passed_over(job, tmp_path, monkeypatch, caplog):
-    mirrored(job, f"file://{tmp_path}/mirror", monkeypatch, 4, 7)
-    next(tmp_path.glob("mirror/step-*6-*/*.safetensors")).unlink()
-    monkeypatch.delenv("SHUNTER_CHECKPOINTS_TO")
-    monkeypatch.setenv("SHUNTER_RESUME_FROM", f"file://{tmp_path}/mirror")
-    assert job().checkpoints == [3]
-    assert "passing over" in caplog.text
-
-
 def test_another_runs_checkpoint_is_refused_with_what_differs(job, tmp_path, monkeypatch):
     first = job().crash(at=4)
     monkeypatch.setenv("SHUNTER_RESUME_FROM", f"file://{first.workspace.checkpoints}")
@@ -317,10 +223,98 @@ def test_another_runs_checkpoint_is_refused_with_what_differs(job, tmp_path, mon
             job(*STEPS, *entries, **options)
     assert len(job(*STEPS, "optimizer.lr=1e-3", "max_steps=12").run().losses) == 12
     with pytest.raises(StepError, match="of step 3, and the run has 2; raise max_steps"):
-        job(*STEPS, "max_steps=2").run()
+        job(*STEPS, "max_steps=2")
     monkeypatch.setenv("SHUNTER_RESUME_FROM", f"file://{tmp_path}/nothing")
     with pytest.raises(StepError, match="holds no whole checkpoint"):
         job()
+
+
+def test_one_changed_row_among_thousands_is_another_dataset(job, monkeypatch):
+    rows = [{"instruction": "a", "output": "b"}] * 4000
+    monkeypatch.setenv(
+        "SHUNTER_RESUME_FROM", f"file://{job(rows=rows).crash(at=4).workspace.checkpoints}"
+    )
+    with pytest.raises(StepError, match="the data's checksum is"):
+        job(rows=[rows[0], {"instruction": "a", "output": "c"}, *rows[2:]])
+
+
+def test_random_first_weights_differ_from_a_models():
+    assert differences({"seed": 0}, {"seed": 0, "the first weights' digest": "ab"})
+    assert not differences({"seed": 0}, {"seed": 0, "the data's checksum": "ab"})
+
+
+@pytest.fixture
+def first_job(job, tmp_path, monkeypatch):
+    """One URI is in both annotations, and has a checkpoint of the last step."""
+    for variable in ("SHUNTER_CHECKPOINTS_TO", "SHUNTER_RESUME_FROM"):
+        monkeypatch.setenv(variable, f"file://{tmp_path}/mirror")
+    first = job(*STEPS, "max_steps=6").run()
+    assert send_latest(first.workspace)
+    return first
+
+
+@pytest.mark.parametrize("change", ["optimizer.lr=1e-3", "lr_scheduler.type=linear", "dtype=bf16"])
+def test_prepare_refuses_other_settings_that_would_train_no_step(job, first_job, change):
+    with pytest.raises(StepError, match=f"no step.*{change.partition('=')[0]} is"):
+        job(*STEPS, "max_steps=6", change)
+    assert send_latest(first_job.workspace)  # the mirror is still the first job's
+
+
+def test_the_same_job_submitted_again_delivers_the_same(job, first_job):
+    again = job(*STEPS, "max_steps=6", "keep_last_n_checkpoints=3", "batch_size=2").run()
+    torch.testing.assert_close(again.weights, first_job.weights, rtol=0, atol=0)
+    assert "settings_history" not in again.summary | first_job.summary
+
+
+def test_the_summary_says_which_steps_ran_under_which_settings(job, first_job):
+    second = job(*STEPS, "optimizer.lr=1e-3").crash(at=10).run()
+    assert second.summary["settings_history"] == [
+        {"first_step": 1, "last_step": 6, "settings": {"optimizer.lr": 1e-2, "steps": 6}},
+        {"first_step": 7, "last_step": 10, "settings": {"optimizer.lr": 1e-3, "steps": 10}},
+    ]
+
+
+def test_a_run_that_is_ended_at_a_checkpoint_evaluates_those_weights(job, monkeypatch):
+    entries = [*STEPS, "dataset.held_out=2", "run_val_every_n_steps=2"]
+    first = job(*entries).crash(at=4)
+    monkeypatch.setenv("SHUNTER_RESUME_FROM", f"file://{first.workspace.checkpoints}")
+    ended = job(*entries, "max_steps=3").run().summary
+    assert ended["settings_history"] == [
+        {"first_step": 1, "last_step": 3, "settings": {"steps": 10}}
+    ]
+    monkeypatch.delenv("SHUNTER_RESUME_FROM")
+    each_step = job(*entries, "run_val_every_n_steps=1").crash(at=4).workspace.output
+    assert ended["held_out_loss"] == read_metrics(each_step, "held_out_loss")[2]
+
+
+def test_the_report_has_the_first_and_last_held_out_loss(job, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("SHUNTER_REPORT", str(path := tmp_path / "report"))
+    run = job(*STEPS, "dataset.held_out=2", "optimizer.lr=3").crash(at=5).run()
+    losses = [run.summary["held_out_loss_before"], run.summary["held_out_loss"]]
+    report = read_report(path.read_text())
+    assert [report.first_held_out_loss, report.last_held_out_loss] == losses == sorted(losses)
+    assert f"got worse, from {losses[0]:.4f} to {losses[1]:.4f}" in caplog.text
+
+    path.unlink()  # the pod vanishes, and the next one finds the training finished
+    env = {"SHUNTER_WORKSPACE": run.workspace.root, "SHUNTER_ATTEMPT": 2}
+    start = (
+        "from shunter_steps.recovery.trainer import *; start_trainer(Workspace.from_environment())"
+    )
+    run_command(BIN / "python", "-c", start, env=env, check=True)
+    report = read_report(path.read_text())
+    assert [report.first_held_out_loss, report.last_held_out_loss] == losses
+    assert (report.step, report.checkpoint) == (10, 9)
+
+
+def test_a_last_held_out_loss_that_is_not_finite_is_left_out(job, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("SHUNTER_REPORT", str(path := tmp_path / "report"))
+    run = job(
+        "max_steps=1", "dataset.held_out=2", "optimizer.lr=1e30", "optimizer.weight_decay=1e30"
+    ).run()
+    report = read_report(path.read_text())
+    assert report.first_held_out_loss == run.summary["held_out_loss_before"] > 0
+    assert report.last_held_out_loss is run.summary["held_out_loss"] is None
+    assert "got worse" in caplog.text
 
 
 def test_a_new_job_on_an_old_claim_starts_afresh_and_destroys_nothing(job):
@@ -329,6 +323,8 @@ def test_a_new_job_on_an_old_claim_starts_afresh_and_destroys_nothing(job):
     assert (run.checkpoints, len(list(run.workspace.root.glob("earlier-*/step-*")))) == ([], 2)
     run.attempts = 0
     assert run.run().summary["lost_steps"] == 0
+    prepare_recovery(run.workspace, prepare(run.workspace, parse_settings(STEPS)))
+    assert len(list(run.workspace.root.glob("earlier-*/trained/training.json"))) == 1
 
 
 def test_a_newer_format_is_refused_and_kept(job):

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from megatron.bridge.training.callbacks import CallbackManager
 from shunter_steps.megatron.config import override
 from shunter_steps.megatron.held_out import held_out_losses
 from shunter_steps.recovery.attempt import Attempt, Due, StepMetrics, Stopped
+from shunter_steps.recovery.checksums import hash_shards
 from shunter_steps.step import StepError
 from shunter_steps.token_store import Examples
 from shunter_steps.train.data_order import DataOrder
@@ -52,12 +54,14 @@ class Reporter:
         if (loaded := context.state.train_state.step) != self._step:
             raise StepError(
                 f"Megatron loaded step {loaded} from the checkpoint of step {self._step}; "
-                "delete that checkpoint to go on from an earlier one"
+                "move that checkpoint away to go on from an earlier one"
             )
         if self._attempt.start:
             self.notes = json.loads((self._attempt.start.folder / NOTES).read_bytes())
         else:
             self.notes = notes_before_training(self._held_out_loss(context), len(self._held_out))
+        if self.notes and self._step == self._order.steps:  # it may have had no evaluation
+            self.notes["held_out_loss"] = self._held_out_loss(context)
         self._attempt.carry_on()
 
     def _begin_step(self, context: Any) -> None:
@@ -69,7 +73,7 @@ class Reporter:
 
     def _end_step(self, context: Any) -> None:
         self._attempt.record(self._metrics(context))
-        self._due = Due(self._world.largest(self._attempt.due()))
+        self._due = self._attempt.due()
         if self._due:
             folder = self._attempt.stage(self._step)
             if self._world.rank == 0:
@@ -79,7 +83,9 @@ class Reporter:
 
     def _saved(self, context: Any) -> None:
         """Megatron calls this after a barrier."""
+        hash_shards(Path(context.state.cfg.checkpoint.save), self._world.rank)
         override(context.state.cfg.checkpoint, save=None, save_interval=None)
+        self._world.barrier()
         self._attempt.publish(self._step)
         if self._due is Due.STOP:
             raise Stopped

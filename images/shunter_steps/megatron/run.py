@@ -31,7 +31,8 @@ def train(workspace: Workspace, settings: Settings, bridge: Any, config: Any, wo
     heading = dtype + ", synthetic data" * settings.synthetic
     log.info("Rank %d of %d: training with Megatron-Bridge (%s)", world.rank, world.size, heading)
 
-    with Attempt.begin(workspace, workload, order, Peers(world.rank, world.barrier)) as attempt:
+    peers = Peers(world.rank, world.size, world.largest)
+    with Attempt.begin(workspace, workload, order, peers) as attempt:
         if attempt.start:
             resume_from(config, attempt.start.folder)
         elif not settings.from_scratch:

@@ -39,8 +39,11 @@ class Balance:
 
 
 class Account:
-    def __init__(self, opening: Balance, ledger: Path | None, reporter: Reporter) -> None:
-        """Only the first rank has a `ledger`."""
+    def __init__(
+        self, opening: Balance, ledger: Path | None, reporter: Reporter, holds_earlier: bool
+    ) -> None:
+        """Only the first rank has a `ledger`. `holds_earlier`: of another job's checkpoints."""
+        self._holds_earlier = holds_earlier
         self.now, self._opening_step, self._reporter = opening, opening.step, reporter
         # The accelerators have been held since torchrun started.
         launched = min(time.time() - 1e-3, launcher().create_time())
@@ -81,4 +84,6 @@ class Account:
             "checkpoint": self.saved.step or None,
             "lost_steps": lost_steps,
         }
-        heartbeat.tell(progress=progress, kept_seconds=kept_seconds, urgent=urgent)
+        # Lost steps and no checkpoint would say that the volume holds nothing to keep.
+        hidden = {"lost_steps": None} if self._holds_earlier and not self.saved.step else {}
+        heartbeat.tell(progress=progress, hidden=hidden, kept_seconds=kept_seconds, urgent=urgent)

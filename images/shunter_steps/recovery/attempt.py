@@ -1,13 +1,14 @@
 """One try at a training run, as each rank of any engine sees it."""
 
 import json
+import math
 import os
 import shutil
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,16 +18,18 @@ from shunter.api.recovery import ATTEMPT_VARIABLE
 from shunter_steps.metrics import MetricsLog, StepMetrics
 from shunter_steps.progress.reporter import Reporter
 from shunter_steps.recovery.account import Account, Balance
-from shunter_steps.recovery.checkpoints import METRICS, Checkpoint, folder_name
+from shunter_steps.recovery.checkpoints import EARLIER, METRICS, Checkpoint, folder_name
+from shunter_steps.recovery.checksums import seal_weights
 from shunter_steps.recovery.fence import AttemptFolder
 from shunter_steps.recovery.heartbeat import STARTING, heartbeat
-from shunter_steps.recovery.identity import identity_of
+from shunter_steps.recovery.identity import check_same, identity_of
 from shunter_steps.recovery.mirror import mirroring
-from shunter_steps.recovery.shelf import Shelf
-from shunter_steps.recovery.trainer import Stopped, stop_at_once
+from shunter_steps.recovery.settings_history import SettingsHistory, check_steps_left, loop_settings
+from shunter_steps.recovery.shelf import Peers, Shelf
+from shunter_steps.recovery.trainer import Stopped, report_held_out_losses, stop_at_once
 from shunter_steps.speed import speed_figures
-from shunter_steps.step import StepError, explain, log
-from shunter_steps.trained_weights import finish_trained
+from shunter_steps.step import explain, log
+from shunter_steps.trained_weights import finish_trained, is_trained
 from shunter_steps.transport import nccl_transport
 from shunter_steps.workspace import Workspace
 
@@ -36,7 +39,7 @@ _SHORTEST_STEP_LIMIT = 600
 
 
 class Due(IntEnum):
-    """Ranks may differ in what they see, so each acts on the largest of theirs."""
+    """What every rank does after a step."""
 
     NOTHING = 0
     SAVE = 1
@@ -49,12 +52,6 @@ class Course(Protocol):
     def steps(self) -> int: ...
 
 
-@dataclass(frozen=True)
-class Peers:
-    rank: int
-    barrier: Callable[[], object]
-
-
 class Attempt:
     """Every rank makes every call. Only `publish` and `abandon` may come from another thread."""
 
@@ -64,6 +61,7 @@ class Attempt:
         self._workspace, self._workload, self._steps = workspace, workload, steps
         self._settings, self._is_first = workload.settings, peers.rank == 0
         self._own = AttemptFolder(workspace.checkpoints, int(os.environ.get(ATTEMPT_VARIABLE, 0)))
+        self._peers, self._shelf = peers, Shelf(workspace.checkpoints, self._own)
         self._staged: dict[int, Balance] = {}
         self._asked_to_stop, self._slowest = False, 0.0
         self._saving_since: float | None = None
@@ -73,12 +71,20 @@ class Attempt:
     @classmethod
     @contextmanager
     def begin(
-        cls, workspace: Workspace, workload: Workload, order: Course, peers: Peers
+        cls,
+        workspace: Workspace,
+        workload: Workload,
+        order: Course,
+        peers: Peers,
+        settings: Mapping[str, Any] | None = None,
     ) -> Iterator["Attempt"]:
+        """`settings` shape an update, for an engine that has other keys than the loop."""
         attempt = cls(workspace, workload, order.steps, peers)
         with ExitStack() as stack:
+            ledger = attempt._own.take_over() if peers.rank == 0 else {}
+            attempt.start = attempt._shelf.newest_whole(peers)
             if peers.rank == 0:
-                attempt._take_over()
+                attempt._open(ledger, settings or loop_settings(workload))
                 mirror = stack.enter_context(mirroring(workspace, finishing=False))
             peers.barrier()
             attempt._join()
@@ -115,17 +121,22 @@ class Attempt:
         self.carry_on()
 
     def due(self) -> Due:
-        if self._asked_to_stop:
-            return Due.STOP
-        if not self._is_first or not self._is_time_to_save():
-            return Due.NOTHING
+        """A collective, since the ranks may differ in what they see."""
+        wanted = Due.SAVE if self._is_first and self._is_time_to_save() else Due.NOTHING
+        due = Due(self._peers.largest(Due.STOP if self._asked_to_stop else wanted))
+        if due is not Due.SAVE:
+            return due
+        self.expect_a_save()  # making room reads the newest checkpoint
+        if not self._peers.largest(int(self._is_first and not self.has_room())):
+            return due
         self._last_save = time.monotonic()
-        return Due.SAVE if self.has_room() else Due.NOTHING
+        self.carry_on()
+        return Due.NOTHING
 
     def has_room(self) -> bool:
         """For a checkpoint beside the results. While one is being written, nobody can tell."""
         room = self._workload.checkpoint + self._workload.results
-        if self._staged or self._shelf.make_room(room, keep=1):
+        if self._staged or self._shelf.make_room(room):
             return True
         fix = "free some space or raise shunter/storage-size"
         log.warning("Warning: could not save step %d: the volume is full; %s", self._now.step, fix)
@@ -135,6 +146,8 @@ class Attempt:
         step, settings = self._now.step, self._settings
         if settings.save_every_n_steps:
             return not step % settings.save_every_n_steps
+        if self._staged:  # the timer starts when that save ends, however long it takes
+            return False
         is_time = time.monotonic() - self._last_save >= settings.save_every_n_seconds
         return is_time and step < self._steps and settings.saves_checkpoints
 
@@ -148,7 +161,7 @@ class Attempt:
         """The folder for a checkpoint of the step just recorded. Nobody sees it yet."""
         self._now.step = step  # an engine may record only every so many
         self.expect_a_save()
-        self._last_save, self._staged[step] = time.monotonic(), self._account.balance()
+        self._staged[step] = self._account.balance()
         (folder := self._own.path / folder_name(step)).mkdir(exist_ok=True)
         return folder
 
@@ -164,13 +177,15 @@ class Attempt:
     def publish(self, step: int) -> None:
         """Once every rank's files are in the staged folder."""
         if self._is_first:
-            folder, account = self._own.path / folder_name(step), asdict(self._staged[step])
+            folder, fields = self._own.path / folder_name(step), asdict(self._staged[step])
+            fields |= {"identity": self._identity, "settings_history": self._history.until(step)}
             try:
                 self._metrics.copy_until(step, folder / METRICS)
-                self._shelf.add(folder, account, self._settings.keep_last_n_checkpoints)
+                self._shelf.add(folder, fields, self._settings.keep_last_n_checkpoints)
             except OSError as error:
                 return self.abandon(step, error)
             log.info("Saved the checkpoint of step %d", step)
+        self._last_save = time.monotonic()
         self._account.saved = self._staged.pop(step)
         return self._account.announce(urgent=True)
 
@@ -181,6 +196,7 @@ class Attempt:
             log.warning("Warning: could not save step %d: %s", step, explain(error))
         if self._is_first:
             shutil.rmtree(self._own.path / folder_name(step), ignore_errors=True)
+        self._last_save = time.monotonic()
         del self._staged[step]
 
     @property
@@ -188,7 +204,7 @@ class Attempt:
         """The folder for the final weights."""
         self.expect_a_save()
         if self._is_first:
-            self._shelf.make_room(self._workload.results, keep=1)
+            self._shelf.make_room(self._workload.results)
         (folder := self._own.path / "trained").mkdir(exist_ok=True)
         return folder
 
@@ -202,20 +218,26 @@ class Attempt:
         figures = costs | (self._transport or {})
         speed = speed_figures(own, self._workload, peak_tflops)
         (folder := self._own.path / "trained").mkdir(exist_ok=True)
-        finish_trained(folder, {**summary, **self._metrics.totals, **speed, **figures})
+        history = self._history.for_summary()
+        summary = {**self._metrics.totals, **summary, **history, **speed, **figures}
+        finish_trained(folder, {key: _if_finite(value) for key, value in summary.items()})
+        seal_weights(folder)
         self._own.publish(folder, self._workspace.trained)
-        self._shelf.make_room(self._workload.exported, keep=0)
+        report_held_out_losses(summary)
+        self._shelf.make_room(self._workload.exported)
         self._reporter.finish()
 
-    def _take_over(self) -> None:
-        workspace, ledger = self._workspace, self._own.take_over()
-        identity = identity_of(workspace, self._workload)
-        self._shelf = Shelf(workspace.checkpoints, self._own, identity)
+    def _open(self, ledger: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+        workspace, start = self._workspace, self.start
+        self._identity = identity_of(workspace, self._workload)
+        if start:
+            fix = f"Go back to its settings, or remove {workspace.checkpoints}"
+            check_same(start.record["identity"], self._identity, start.folder.name, fix)
+            check_steps_left(start, self._workload, self._steps)
+        self._history = SettingsHistory(start, settings, self._steps)
+        if workspace.trained.exists() and not is_trained(workspace.trained):
+            self._shelf.set_aside(workspace.trained, "its record is missing")
         self._own.discard(workspace.trained)
-        start = self._shelf.newest_whole()
-        if start and start.step > self._steps:
-            problem = f"the checkpoint is of step {start.step}, and the run has {self._steps}"
-            raise StepError(f"{problem}; raise max_steps or epochs")
         opening = asdict(Balance.carried_over(start, ledger))
         (self._own.path / _START).write_text(json.dumps(opening))
         history = start.folder / METRICS if start else None
@@ -228,10 +250,9 @@ class Attempt:
 
     def _join(self) -> None:
         opening = Balance(**json.loads((self._own.path / _START).read_bytes()))
-        folder = self._workspace.checkpoints / folder_name(opening.step)
-        self.start = Checkpoint.described_in(folder) if opening.step else None
         ledger = self._own.ledger if self._is_first else None
-        self._account = Account(opening, ledger, self._reporter)
+        holds_earlier = any(self._workspace.root.glob(f"{EARLIER}*"))
+        self._account = Account(opening, ledger, self._reporter, holds_earlier)
         self._now, self._last_save = self._account.now, time.monotonic()
 
     def _ask_to_stop(self, *_: object) -> None:
@@ -242,3 +263,8 @@ class Attempt:
     def _last_words(self) -> str:
         whole = self._account.saved.step == self._now.step
         return f"{'saved' if whole else 'could not save'} step {self._now.step}"
+
+
+def _if_finite(value: object) -> object:
+    """JSON has no NaN and no infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -59,6 +59,14 @@ class AttemptFolder:
             trash = folder.rename(self.path / f"trash-{uuid.uuid4().hex}")
             shutil.rmtree(trash, ignore_errors=True)
 
+    def move_into(self, folder: Path, directory: str) -> Path:
+        """Moves a folder into that directory beside the checkpoints, under a name of its own."""
+        name = f"{folder.name}-{uuid.uuid4().hex[:6]}"
+        # One rename, so that no crash leaves it in here, and by way of here, for the fence.
+        (fenced := self.path / ".." / ".." / directory).mkdir(exist_ok=True)
+        folder.rename(fenced / name)
+        return self.path.parent.parent / directory / name
+
     def _numbers(self) -> list[int]:
         return sorted(int(path.name) for path in self.path.parent.glob("[0-9]*"))
 

@@ -10,12 +10,14 @@ import numpy as np
 from shunter.api.memory import Workload
 from shunter.api.tune_settings import TuneSettings
 from shunter_steps.corpus_store import open_store
+from shunter_steps.recovery.checksums import checksum
 from shunter_steps.step import StepError
 from shunter_steps.token_store import Store, TokenStore
 from shunter_steps.workspace import Workspace
 
 _EXAMPLES_SAMPLED = 2000
 _BYTES_SAMPLED = 2**16
+_FIRST_WEIGHTS = "the first weights' digest"
 _TORCHTUNES_KEYS = (
     *("shuffle", "model.lora_rank", "model.lora_alpha", "model.lora_attn_modules"),
     *("model.apply_lora_to_mlp", "model.apply_lora_to_output"),
@@ -36,8 +38,11 @@ def identity_of(workspace: Workspace, workload: Workload) -> dict[str, Any]:
         **{f"the model's {name}": getattr(shape, name) for name in (*sizes, "vocabulary", "tied")},
         "method": settings.method,
         "the data's examples": len(store),
-        "the data's digest": _data_digest(store),
+        "the data's digest": data_digest(store),
     }
+    if isinstance(store, TokenStore):  # the digest is of a sample, which one mended row can miss
+        arrays = sorted(workspace.prepared.glob("*.u[0-9]*"))
+        identity["the data's checksum"] = "".join(checksum(path)[:6] for path in arrays)
     if isinstance(settings, TuneSettings):
         assert isinstance(store, TokenStore)
         identity["an epoch's steps"] = steps_per_epoch(store, settings, workload.layout.processes)
@@ -50,21 +55,23 @@ def identity_of(workspace: Workspace, workload: Workload) -> dict[str, Any]:
             adapter = adapter_config(settings)
             identity |= {f"LoRA's {k}": adapter[k] for k in ("r", "lora_alpha", "target_modules")}
     if not settings.from_scratch:
-        identity["the first weights' digest"] = _weights_digest(weight_files(workspace.model))
+        identity[_FIRST_WEIGHTS] = _weights_digest(weight_files(workspace.model))
     return identity
 
 
+def differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    """A key that one side lacks is skipped, but for the first weights: those were then random."""
+    saved, own = ({_FIRST_WEIGHTS: "none (random weights)", **side} for side in (saved, own))
+    changed = (key for key in own if key in saved and saved[key] != own[key])
+    return [f"{key} is {saved[key]} there and {own[key]} here" for key in changed]
+
+
 def check_same(saved: Mapping[str, Any], own: Mapping[str, Any], place: str, fix: str) -> None:
-    differences = [
-        f"{key} is {saved[key]} there and {own[key]} here"
-        for key in own
-        if key in saved and saved[key] != own[key]
-    ]
-    if differences:
-        raise StepError(f"{place} is of another run: {'; '.join(differences)}. {fix}")
+    if found := differences(saved, own):
+        raise StepError(f"{place} is of another run: {'; '.join(found)}. {fix}")
 
 
-def _data_digest(store: Store) -> str:
+def data_digest(store: Store) -> str:
     digest = hashlib.sha256(str(store.counts.get("tokens")).encode())
     for index in np.unique(np.linspace(0, len(store) - 1, _EXAMPLES_SAMPLED, dtype=np.int64)):
         example = store[int(index)]

@@ -12,7 +12,7 @@ from shunter.api.addresses import FileAddress, S3Address, parse_address
 from shunter.api.annotations import RESUME_FROM
 from shunter.api.names import CREDENTIALS_PREFIX, JOB_VARIABLE
 from shunter_steps.export.to_folder import FolderDestination
-from shunter_steps.recovery.checkpoints import RECORD
+from shunter_steps.recovery.checkpoints import DAMAGED, RECORD, Checkpoint, Damaged
 from shunter_steps.step import StepError
 from shunter_steps.storage.retries import DOWNLOAD_RETRIES, with_retries
 from shunter_steps.storage.variables import settings_under
@@ -21,7 +21,10 @@ from shunter_steps.workspace import Workspace, write_record
 T = TypeVar("T")
 # Both here and there. A job sends nothing to an address that a later job has made its own.
 OWNER = "mirror.json"
-_RECORDS = re.compile(rf"(step-[\w-]+/)?{re.escape(RECORD)}")
+# A file in a checkpoint's folder while that is sent or deleted. Without it, a folder that has no
+# record is a checkpoint that has lost its record.
+INCOMPLETE = "incomplete"
+_FOLDER = re.compile(rf"({DAMAGED}/)?step-[^/]+/|(?={re.escape(RECORD)}$)")
 
 
 class Remote(Protocol):
@@ -54,10 +57,33 @@ def connected(text: str, annotation: str, workspace: Workspace) -> Iterator[Remo
             raise StepError(f"{annotation}: {error}") from None
 
 
-def recorded_folders(sizes: Mapping[str, int]) -> list[str]:
-    """Newest first, each with its slash. The address may itself be a checkpoint's."""
-    records = (name for name in sizes if _RECORDS.fullmatch(name))
-    return sorted((name.removesuffix(RECORD) for name in records), reverse=True)
+def listed_folders(sizes: Mapping[str, int]) -> list[str]:
+    """All checkpoints' folders, each with its slash. The address may itself be a checkpoint's."""
+    return sorted({found[0] for name in sizes if (found := _FOLDER.match(name))}, reverse=True)
+
+
+def held_checkpoints(sizes: Mapping[str, int]) -> list[str]:
+    """The folders that are or once were whole: newest first, and those set aside last."""
+    held = (folder for folder in listed_folders(sizes) if not is_incomplete(folder, sizes))
+    return sorted(held, key=lambda folder: is_set_aside(folder, sizes))
+
+
+def is_incomplete(folder: str, sizes: Mapping[str, int]) -> bool:
+    return folder + INCOMPLETE in sizes and folder + RECORD not in sizes
+
+
+def is_set_aside(folder: str, sizes: Mapping[str, int]) -> bool:
+    """S3 cannot rename, so in a mirror a file in the folder says so."""
+    return folder.startswith(f"{DAMAGED}/") or folder + DAMAGED in sizes
+
+
+def described_at(remote: Remote, folder: str, sizes: Mapping[str, int]) -> Checkpoint:
+    """Raises Damaged unless its record can be read, and each file is listed at its size."""
+    if (record := remote.read(folder + RECORD)) is None and folder + RECORD in sizes:
+        raise Damaged(f"its {RECORD} is listed but cannot be read; check the permissions")
+    checkpoint = Checkpoint.from_record(Path(folder), record)
+    checkpoint.check_sizes(sizes, folder)
+    return checkpoint
 
 
 def claim(remote: Remote, workspace: Workspace) -> None:

@@ -1,10 +1,10 @@
 """What `prepare` does for recovery: it fetches `shunter/resume-from`, and claims the mirror."""
 
-import json
 import os
 import shutil
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,7 +14,11 @@ from shunter.api.annotations import CHECKPOINTS_TO, RESUME_FROM
 from shunter.api.memory import Workload
 from shunter.api.names import COMPILE_CACHE_FOLDER, LINKABLE_WORKSPACE_VARIABLE
 from shunter.api.recovery import MIRROR_VARIABLE, RESUME_VARIABLE
+from shunter.api.tune_settings import TuneSettings
+from shunter_steps.corpus_store import open_store
 from shunter_steps.recovery.checkpoints import (
+    DAMAGED,
+    EARLIER,
     RECORD,
     Checkpoint,
     Damaged,
@@ -22,17 +26,24 @@ from shunter_steps.recovery.checkpoints import (
     folder_name,
 )
 from shunter_steps.recovery.fence import ATTEMPTS
-from shunter_steps.recovery.identity import check_same, identity_of
+from shunter_steps.recovery.identity import check_same, differences, identity_of
 from shunter_steps.recovery.remote import (
     Remote,
     claim,
     connected,
+    described_at,
+    held_checkpoints,
+    is_set_aside,
     occupied,
     patiently,
-    recorded_folders,
 )
+from shunter_steps.recovery.settings_history import check_steps_left
 from shunter_steps.step import ProgressLog, StepError, log
+from shunter_steps.token_store import TokenStore
+from shunter_steps.train.data_order import DataOrder
 from shunter_steps.workspace import Workspace
+
+_CAUSES_SHOWN = 2
 
 
 def prepare_recovery(workspace: Workspace, workload: Workload | None) -> None:
@@ -40,17 +51,21 @@ def prepare_recovery(workspace: Workspace, workload: Workload | None) -> None:
     source, mirror = (os.environ.get(name, "") for name in (RESUME_VARIABLE, MIRROR_VARIABLE))
     goes_on_in_place = source.rstrip("/") == mirror.rstrip("/")
     root = Workspace(Path(os.environ.get(LINKABLE_WORKSPACE_VARIABLE, workspace.root))).checkpoints
-    fetched = None
+    fetched: Checkpoint | None = None
+    damage: dict[str, Damaged] = {}
     if source:
         with connected(source, RESUME_FROM, workspace) as remote:
             sizes = patiently(remote.sizes)
             _fetch_compile_cache(remote, sizes, root)
             if workload:
-                fetched = _fetch_newest(remote, sizes, identity_of(workspace, workload), root)
-            may_be_empty = goes_on_in_place or _is_another_jobs_folder(source)
-            if workload and not fetched and (recorded_folders(sizes) or not may_be_empty):
-                fix = "name what an earlier job had as shunter/checkpoints-to"
-                raise StepError(f"{source} holds no whole checkpoint; {fix}")
+                identity = identity_of(workspace, workload)
+                fetched, damage = _fetch_newest(remote, sizes, identity, root)
+                if fetched:
+                    _check_steps_left(fetched, workspace, workload)
+                else:
+                    _check_may_start_over(source, damage, goes_on_in_place)
+    if mirror:
+        _claim_mirror(mirror, workspace, goes_on_in_place, fetched, damage)
     if workload:
         _clear_earlier_job(workspace)
     if source and workload and not fetched:
@@ -58,8 +73,34 @@ def prepare_recovery(workspace: Workspace, workload: Workload | None) -> None:
     if fetched:
         fetched.folder.rename(root / folder_name(fetched.step))
         log.info("Training will go on from step %d, from %s", fetched.step, source)
-    if mirror:
-        _claim_mirror(mirror, workspace, goes_on_in_place, fetched)
+
+
+def _check_steps_left(start: Checkpoint, workspace: Workspace, workload: Workload) -> None:
+    settings = workload.settings
+    store = open_store(workspace.prepared, settings, workload.shape)
+    if not isinstance(settings, TuneSettings):
+        check_steps_left(start, workload, DataOrder(len(store.split(settings)[0]), settings).steps)
+    elif settings.epochs:  # or else only the trainer knows, from the config
+        from shunter_steps.tune.batches import steps_per_epoch  # loads torch
+
+        assert isinstance(store, TokenStore)
+        steps = settings.epochs * steps_per_epoch(store, settings, workload.layout.processes)
+        check_steps_left(start, workload, steps)
+
+
+def _check_may_start_over(source: str, damage: Mapping[str, Damaged], in_place: bool) -> None:
+    if causes := [f"{_name(folder)}: {cause}" for folder, cause in damage.items()]:
+        raise StepError(
+            f"the checkpoints at {source} are damaged ({'; '.join(causes[:_CAUSES_SHOWN])}). None "
+            "was deleted. Put the files back and try again, or name another URI"
+        )
+    if not in_place and not _is_another_jobs_folder(source):
+        fix = f"name what an earlier job had as {CHECKPOINTS_TO}"
+        raise StepError(f"{source} holds no whole checkpoint; {fix}")
+
+
+def _name(folder: str) -> str:
+    return folder.rstrip("/") or "the checkpoint"
 
 
 def _is_another_jobs_folder(source: str) -> bool:
@@ -72,23 +113,22 @@ def _is_another_jobs_folder(source: str) -> bool:
 
 def _fetch_newest(
     remote: Remote, sizes: Mapping[str, int], identity: Mapping[str, Any], root: Path
-) -> Checkpoint | None:
-    stage = root / "arriving"
-    for prefix in recorded_folders(sizes):
+) -> tuple[Checkpoint | None, dict[str, Damaged]]:
+    """The newest whole one, and what is wrong with each that was passed over."""
+    stage, damage = root / "arriving", {}
+    for folder in held_checkpoints(sizes):
         shutil.rmtree(stage, ignore_errors=True)
         try:
-            _fetch(remote, prefix, [RECORD], stage)
-            described = Checkpoint.described_in(stage)
+            described = patiently(partial(described_at, remote, folder, sizes))
             fix = "Use its model, data and settings, or remove the annotation"
             check_same(described.record["identity"], identity, "the checkpoint", fix)
-            for name, size in described.files.items():
-                if (found := sizes.get(prefix + name)) != size:
-                    raise Damaged(f"{name} has {found or 0:,} of its {size:,} bytes")
-            _fetch(remote, prefix, list(described.files), stage)
-            return Checkpoint.open(stage)
-        except Damaged as damage:
-            log.warning("Warning: passing over the checkpoint %s: %s", prefix.rstrip("/"), damage)
-    return None
+            _fetch(remote, folder, [RECORD, *described.files], stage)
+            return Checkpoint.open(stage), damage
+        except Damaged as cause:
+            log.warning("Warning: %s is damaged, and is passed over: %s", _name(folder), cause)
+            damage[folder] = cause
+    shutil.rmtree(stage, ignore_errors=True)
+    return None, damage
 
 
 def _fetch_compile_cache(remote: Remote, sizes: Mapping[str, int], root: Path) -> None:
@@ -111,31 +151,39 @@ def _fetch(remote: Remote, prefix: str, names: list[str], folder: Path) -> None:
 def _clear_earlier_job(workspace: Workspace) -> None:
     """A claim that was made for a job's name may serve several jobs in turn."""
     shutil.rmtree(workspace.checkpoints / ATTEMPTS, ignore_errors=True)
-    shutil.rmtree(workspace.trained, ignore_errors=True)
-    if earlier := checkpoint_folders(workspace.checkpoints):
-        (aside := workspace.root / f"earlier-checkpoints-{uuid.uuid4().hex[:6]}").mkdir()
+    others = (workspace.checkpoints / DAMAGED, workspace.trained)
+    if earlier := [*checkpoint_folders(workspace.checkpoints), *filter(Path.exists, others)]:
+        (aside := workspace.root / f"{EARLIER}{uuid.uuid4().hex[:6]}").mkdir()
         for folder in earlier:
             folder.rename(aside / folder.name)
         log.warning("Warning: moved the checkpoints that were here already to %s", aside)
 
 
-def _leads_to(start: Checkpoint, remote: Remote, prefix: str) -> bool:
-    """Whether that checkpoint is of the same run, and no further on."""
-    try:
-        record = json.loads(patiently(lambda: remote.read(prefix + RECORD)) or "")
-        return bool(record["identity"] == start.record["identity"] and record["step"] <= start.step)
-    except (ValueError, KeyError, TypeError):
-        return False
+def _leads_to(start: Checkpoint, remote: Remote, sizes: Mapping[str, int]) -> bool:
+    """Whether the newest readable checkpoint there is of the same run, and no further on."""
+    for folder in held_checkpoints(sizes):
+        with suppress(Damaged):
+            newest = patiently(partial(described_at, remote, folder, sizes))
+            is_another = differences(newest.record["identity"], start.record["identity"])
+            return not is_another and newest.step <= start.step
+    return False
 
 
 def _claim_mirror(
-    address: str, workspace: Workspace, in_place: bool, start: Checkpoint | None
+    address: str,
+    workspace: Workspace,
+    in_place: bool,
+    start: Checkpoint | None,
+    damage: Mapping[str, Damaged],
 ) -> None:
     with connected(address, CHECKPOINTS_TO, workspace) as remote:
         sizes = patiently(remote.sizes)
-        held = recorded_folders(sizes)
-        if held and not in_place and not (start and _leads_to(start, remote, held[0])):
+        is_free = in_place or not held_checkpoints(sizes)
+        if not is_free and not (start and _leads_to(start, remote, sizes)):
             raise occupied(address)
         patiently(lambda: claim(remote, workspace))
+        for folder, cause in damage.items() if in_place else ():
+            if not is_set_aside(folder, sizes):
+                patiently(partial(remote.write, folder + DAMAGED, f"{cause}\n".encode()))
         _fetch_compile_cache(remote, sizes, workspace.checkpoints)
     log.info("Checkpoints will be mirrored to %s", address)

@@ -24,12 +24,17 @@ from shunter_steps.recovery.checkpoints import (
 )
 from shunter_steps.recovery.fence import AttemptFolder, Superseded
 from shunter_steps.recovery.remote import (
+    INCOMPLETE,
     OWNER,
     Remote,
     claim,
     connected,
+    described_at,
+    held_checkpoints,
+    is_incomplete,
+    is_set_aside,
+    listed_folders,
     occupied,
-    recorded_folders,
 )
 from shunter_steps.step import StepError, log, run_step
 from shunter_steps.workspace import Workspace
@@ -45,7 +50,7 @@ def send_latest(workspace: Workspace) -> bool:
         with connected(address, CHECKPOINTS_TO, workspace) as remote:
             sizes = remote.sizes()
             if not (workspace.checkpoints / OWNER).exists():  # the annotation came after `prepare`
-                if recorded_folders(sizes):
+                if held_checkpoints(sizes):
                     raise occupied(address)
                 claim(remote, workspace)
             _check_turn(remote, workspace)
@@ -55,38 +60,72 @@ def send_latest(workspace: Workspace) -> bool:
                 if sizes.get(name) != path.stat().st_size
             }
             remote.upload(changed, [])
-            for folder in checkpoint_folders(workspace.checkpoints)[:1]:
-                _send_checkpoint(remote, sizes, folder, workspace)
+            _send_newest_whole(remote, sizes, workspace)
             if workspace.metrics.exists():
                 whole_lines = workspace.metrics.read_bytes().rpartition(b"\n")
                 remote.write(METRICS, b"".join(whole_lines[:2]))
-    except (StepError, Damaged, OSError) as error:
+    except (StepError, OSError) as error:
         log.warning("Warning: the mirror is behind: %s", error)
         return False
     return True
 
 
+def _send_newest_whole(remote: Remote, sizes: dict[str, int], workspace: Workspace) -> None:
+    for folder in checkpoint_folders(workspace.checkpoints):
+        try:
+            return _send_checkpoint(remote, sizes, Checkpoint.skim(folder), workspace)
+        except Damaged as damage:
+            log.warning("Warning: %s is damaged, and is not mirrored: %s", folder.name, damage)
+    return None
+
+
 def _send_checkpoint(
-    remote: Remote, sizes: dict[str, int], folder: Path, workspace: Workspace
+    remote: Remote, sizes: dict[str, int], checkpoint: Checkpoint, workspace: Workspace
 ) -> None:
-    checkpoint = Checkpoint.open(folder)
+    folder = checkpoint.folder
     # With the id, two attempts that saved the same step never mix their files.
     prefix = f"{folder.name}-{checkpoint.record['id']}/"
-    if prefix + RECORD in sizes:
-        return
-    (mark := workspace.checkpoints / IN_TRANSIT).write_text(folder.name)
+    if is_set_aside(prefix, sizes):  # that copy stays as it is
+        prefix = f"{prefix[:-1]}-again/"
+    unsent = [name for name, size in checkpoint.files.items() if sizes.get(prefix + name) != size]
+    if unsent or prefix + RECORD not in sizes:
+        (mark := workspace.checkpoints / IN_TRANSIT).write_text(folder.name)
+        try:
+            if name := checkpoint.changed_file():
+                raise Damaged.in_file(name)
+            _mark_incomplete(remote, prefix, workspace)
+            remote.upload({prefix + name: folder / name for name in unsent}, [])
+            _check_turn(remote, workspace)
+            remote.upload({prefix + RECORD: folder / RECORD}, [prefix + INCOMPLETE])
+        finally:
+            mark.write_text("")
+        log.info("Mirrored the checkpoint of step %d", checkpoint.step)
+        # Only now: a copy that was there already has not been read, and may be damaged.
+        _prune(remote, sizes, checkpoint, workspace)
+
+
+def _prune(remote: Remote, sizes: dict[str, int], sent: Checkpoint, workspace: Workspace) -> None:
+    """One that seems damaged stays, and does not count among those that are kept."""
+    earlier = [folder for folder in listed_folders(sizes) if "step-" < folder < sent.folder.name]
+    whole = [folder for folder in earlier if _seems_whole(remote, folder, sizes)]
+    half_sent = [folder for folder in earlier if is_incomplete(folder, sizes)]
+    for folder in [*whole[sent.record["keep"] - 1 :], *half_sent]:
+        _mark_incomplete(remote, folder, workspace)
+        first, last = folder + RECORD, folder + INCOMPLETE
+        rest = [name for name in sizes if name.startswith(folder) and name not in (first, last)]
+        remote.upload({}, [first, *rest, last])
+
+
+def _seems_whole(remote: Remote, folder: str, sizes: dict[str, int]) -> bool:
     try:
-        unsent = (n for n, size in checkpoint.files.items() if sizes.get(prefix + n) != size)
-        remote.upload({prefix + name: folder / name for name in unsent}, [])
-        _check_turn(remote, workspace)
-        remote.upload({prefix + RECORD: folder / RECORD}, [])
-    finally:
-        mark.write_text("")
-    log.info("Mirrored the checkpoint of step %d", checkpoint.step)
-    earlier = [other for other in recorded_folders(sizes) if other < folder.name]
-    kept = tuple(earlier[: checkpoint.record["keep"] - 1])
-    stale = [name for name in sizes if "step-" < name < folder.name and not name.startswith(kept)]
-    remote.upload({}, sorted(stale, key=lambda name: not name.endswith(RECORD)))
+        described_at(remote, folder, sizes)
+    except Damaged:
+        return False
+    return not is_set_aside(folder, sizes)
+
+
+def _mark_incomplete(remote: Remote, folder: str, workspace: Workspace) -> None:
+    remote.upload({folder + INCOMPLETE: workspace.checkpoints / OWNER}, [])
 
 
 def _check_turn(remote: Remote, workspace: Workspace) -> None:

@@ -1,24 +1,26 @@
 """How a rank starts and ends: under a watchdog, and with a report of what went wrong."""
 
 import atexit
+import math
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from shunter.api.errors import InvalidInput
 from shunter.api.log_lines import ECHO, ERROR_PREFIX, attempt_mark
 from shunter.api.recovery import ATTEMPT_VARIABLE, COMMAND_VARIABLE, Trouble
 from shunter.api.secrecy import redact_text, secret_values
+from shunter_steps.recovery.checkpoints import checkpoint_folders
 from shunter_steps.recovery.fence import Superseded
 from shunter_steps.recovery.heartbeat import heartbeat
 from shunter_steps.recovery.report_file import update_report
 from shunter_steps.step import StepError, exit_now, explain, is_full_volume, log, start_step
 from shunter_steps.trackers.senders import Outcome, end_senders
-from shunter_steps.trained_weights import is_trained
+from shunter_steps.trained_weights import is_trained, training_summary
 from shunter_steps.workspace import Workspace
 
 _LINGER_SECONDS = 10
@@ -47,11 +49,42 @@ def start_trainer(workspace: Workspace) -> None:
         print(attempt_mark(attempt), file=file)
     if attempt and is_trained(workspace.trained):
         log.info("An earlier attempt finished the training")
+        _report_the_finished_run(workspace)
         exit_now(0)
     heartbeat.start()
     atexit.register(end_senders, Outcome.FINISHED, 0)  # a single-device recipe ends by itself
     stop_at_once_on_sigterm()
     sys.excepthook = lambda _, error, __: _fail(error)
+
+
+def _report_the_finished_run(workspace: Workspace) -> None:
+    """The pod that finished it may have vanished with its report."""
+    if os.environ.get("RANK", "0") != "0":
+        return
+    with suppress(ValueError):  # the exporter names the damage
+        summary = training_summary(workspace.trained)
+        steps = (folder.name[5:] for folder in checkpoint_folders(workspace.checkpoints))
+        newest = next((int(step) for step in steps if step.isdecimal()), None)
+        costs = {key: summary[key] for key in ("lost_steps", "goodput")}
+        update_report(step=summary.get("steps", 0), checkpoint=newest, first_rank=0, **costs)
+        report_held_out_losses(summary)
+
+
+def report_held_out_losses(summary: Mapping[str, Any]) -> None:
+    """Logs them, and puts them into the pod's termination message."""
+    if "held_out_loss_before" not in summary:
+        return
+    first, last = (
+        math.inf if (loss := summary.get(key)) is None or math.isnan(loss) else loss
+        for key in ("held_out_loss_before", "held_out_loss")
+    )
+    if last > first:
+        log.warning("Warning: the held-out loss got worse, from %.4f to %.4f", first, last)
+    else:
+        log.info("The held-out loss went from %.4f to %.4f", first, last)
+    if math.isfinite(first):
+        finite = last if math.isfinite(last) else None
+        update_report(first_held_out_loss=first, last_held_out_loss=finite)
 
 
 def stop_at_once_on_sigterm() -> None:

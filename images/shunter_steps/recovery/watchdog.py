@@ -111,7 +111,7 @@ class Watchdog:
         held = time.time() - self._news["held_since"]
         goodput = round(min(1.0, self._news["kept_seconds"] / held), 4)
         if os.environ.get("LOCAL_RANK", "0") == "0":
-            update_report(**progress, goodput=goodput, first_rank=self._rank)
+            update_report(**progress | self._news["hidden"], goodput=goodput, first_rank=self._rank)
         if ledger := self._news.get("ledger"):
             with contextlib.suppress(OSError):  # a later attempt has taken the folder
                 draft = Path(ledger).with_suffix(".partial")

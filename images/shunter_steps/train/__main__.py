@@ -11,6 +11,7 @@ from shunter.api.settings import Settings, parse_settings
 from shunter.api.shape import Shape
 from shunter_steps.architecture import model_config
 from shunter_steps.recovery.attempt import Attempt, Peers
+from shunter_steps.recovery.checksums import hash_shards
 from shunter_steps.recovery.trainer import run_trainer
 from shunter_steps.step import log
 from shunter_steps.tensor_files import part_name, save_shards
@@ -33,7 +34,8 @@ def train(workspace: Workspace, settings: Settings, world: World) -> Any:
     world, workload, order, held_out = set_up.world, set_up.workload, set_up.order, set_up.held_out
     summary = set_up.summary(workload.dtype)
 
-    with Attempt.begin(workspace, workload, order, Peers(world.rank, world.barrier)) as attempt:
+    peers = Peers(world.rank, world.size, world.largest)
+    with Attempt.begin(workspace, workload, order, peers) as attempt:
         saved = SavedState(attempt.start) if attempt.start else None
         model = load_model(workspace.model, settings, world, saved)
         optimizer = optimizer_for(model, settings)
@@ -44,6 +46,8 @@ def train(workspace: Workspace, settings: Settings, world: World) -> Any:
         else:
             before = held_out_loss(model, held_out, settings, world)
             notes = notes_before_training(before, len(held_out))
+        if notes and attempt.first_step > order.steps:  # the last step may have had no evaluation
+            notes["held_out_loss"] = held_out_loss(model, held_out, settings, world)
         saver = Saver(attempt, model, optimizer, notes, world)
         attempt.carry_on()
         data = (set_up.examples, held_out)
@@ -54,7 +58,9 @@ def train(workspace: Workspace, settings: Settings, world: World) -> Any:
 
         memory = set_up.memory()
         if not settings.synthetic:  # nobody wants weights that learnt noise
-            save_shards(attempt.trained, dict(_own_tensors(model, world)))
+            save_shards(folder := attempt.trained, dict(_own_tensors(model, world)))
+            hash_shards(folder, world.rank)
+            world.barrier()
         attempt.finish(summary | notes | memory)
     return model
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import save_file
 
 from shunter_steps.recovery.checkpoints import Checkpoint
 from shunter_steps.recovery.heartbeat import heartbeat
@@ -41,9 +42,18 @@ def own_blocks(
                 yield block_key(kind, name, part), block
 
 
+def write_blocks(blocks: dict[str, torch.Tensor], path: Path) -> Path:
+    """The caller flushes the file, so that it can be hashed meanwhile."""
+    save_file(blocks, path)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
+    return path
+
+
 class SavedState:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._step = checkpoint.step
+        # An older checkpoint has checksums of each file's ends only.
+        self._is_unchecked = "samples" in checkpoint.record and "checksums" not in checkpoint.record
         self.notes: dict[str, Any] = json.loads((checkpoint.folder / NOTES).read_bytes())
         self._blocks: dict[str, list[tuple[Path, str, list[slice]]]] = {}
         for path in checkpoint.folder.glob("*.safetensors"):
@@ -69,6 +79,9 @@ class SavedState:
                 missing -= block.numel()
         if missing:
             raise StepError(f"the checkpoint of step {self._step} lacks a part of {name}")
+        if self._is_unchecked and not values.isfinite().all():
+            problem = f"the checkpoint of step {self._step} is damaged: {name} is not finite"
+            raise StepError(f"{problem}; move that checkpoint away to go on from the one before")
         return values
 
     def restore(self, optimizer: torch.optim.Optimizer, model: Any, world: World) -> None:

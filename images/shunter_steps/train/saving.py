@@ -15,10 +15,10 @@ from safetensors import SafetensorError
 from shunter.api.layout import Layout
 from shunter_steps.device_memory import peak_memory
 from shunter_steps.recovery.attempt import Attempt, Due, Stopped
+from shunter_steps.recovery.checksums import hashing
 from shunter_steps.recovery.heartbeat import heartbeat
-from shunter_steps.tensor_files import save_tensors
 from shunter_steps.train.figures import NOTES
-from shunter_steps.train.saved_state import own_blocks
+from shunter_steps.train.saved_state import own_blocks, write_blocks
 from shunter_steps.train.world import World, patience
 
 _BYTES_PER_FILE = 2**29
@@ -48,7 +48,7 @@ class Saver:
     def after(self, step: int) -> None:
         if self._writing and self._writing.done():
             self._writing.result()
-        if not (due := Due(self._world.largest(self._attempt.due()))):
+        if not (due := self._attempt.due()):
             return
         self.wait()
         folder = self._attempt.stage(step)
@@ -76,11 +76,12 @@ class Saver:
         try:
             if rank == 0:
                 (folder / NOTES).write_text(json.dumps(self._notes))
-            for number, blocks in enumerate(files):
-                save_tensors(blocks, folder / f"rank-{rank:05}-{number:03}.safetensors")
-                blocks.clear()
-                if not in_background:
-                    heartbeat.beat()
+            with hashing(folder, rank) as flush:
+                for number, blocks in enumerate(files):
+                    flush(write_blocks(blocks, folder / f"rank-{rank:05}-{number:03}.safetensors"))
+                    blocks.clear()
+                    if not in_background:
+                        heartbeat.beat()
         except (OSError, SafetensorError) as error:
             trouble = error
         failures = torch.tensor(int(bool(trouble)))

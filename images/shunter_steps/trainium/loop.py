@@ -20,7 +20,7 @@ from shunter_steps.train.data_order import DataOrder
 from shunter_steps.train.figures import NOTES, check_finite, notes_before_training, step_metrics
 from shunter_steps.train.schedule import learning_rate
 from shunter_steps.train.world import real_layout
-from shunter_steps.trained_weights import VENDORS_FOLDER, describe_run
+from shunter_steps.trained_weights import describe_run
 from shunter_steps.trainium.cores import Cores, join_cores, on_neuron
 from shunter_steps.trainium.learner import Learner
 from shunter_steps.trainium.model import dtype_name, read_config
@@ -73,7 +73,7 @@ class Run:
         heading += ", synthetic data" if settings.synthetic else ""
         log.info("Rank %d of %d: %s", cores.rank, cores.size, heading)
 
-        peers = Peers(cores.rank, cores.barrier)
+        peers = Peers(cores.rank, cores.size, cores.largest)
         with Attempt.begin(self.workspace, workload, self.order, peers) as attempt:
             learner = Learner.load(self.workspace.model, attempt.start, workload, cores)
             if attempt.start:
@@ -81,12 +81,14 @@ class Run:
             else:
                 before = learner.held_out_loss(self.held_out)
                 notes = notes_before_training(before, len(self.held_out))
+            if notes and attempt.first_step > self.order.steps:  # it may have had no evaluation
+                notes["held_out_loss"] = learner.held_out_loss(self.held_out)
             attempt.carry_on()
             for step in range(attempt.first_step, self.order.steps + 1):
                 attempt.record(self._step(learner, step))
                 save_if_due(attempt, learner, step, notes)
             if not settings.synthetic:  # nobody wants weights that learnt noise
-                write_weights(attempt.trained / VENDORS_FOLDER, learner, self.order.steps)
+                write_weights(attempt.trained, learner, self.order.steps)
             attempt.finish(summary | notes, _peak_tflops(workload))
 
     def _step(self, learner: Learner, step: int) -> StepMetrics:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,13 @@ from safetensors import SafetensorError
 
 from shunter_steps.recovery.attempt import Attempt, Due, Stopped
 from shunter_steps.recovery.checkpoints import Checkpoint
+from shunter_steps.recovery.checksums import fsync, hashing
 from shunter_steps.recovery.heartbeat import heartbeat
 from shunter_steps.tensor_files import save_tensors
 from shunter_steps.train.figures import NOTES
 from shunter_steps.train.parts import Part
-from shunter_steps.train.saved_state import WEIGHT, SavedState, block_key
+from shunter_steps.train.saved_state import WEIGHT, SavedState, block_key, write_blocks
+from shunter_steps.trained_weights import VENDORS_FOLDER
 from shunter_steps.trainium.learner import Learner
 from shunter_steps.trainium.model import parts_of
 from shunter_steps.trainium.optimizer import MOMENTS
@@ -23,11 +26,13 @@ from shunter_steps.trainium.optimizer import MOMENTS
 def save_if_due(attempt: Attempt, learner: Learner, step: int, notes: dict[str, Any]) -> None:
     """`notes` are for summary.json, and cannot be worked out again later."""
     cores, trouble = learner.cores, None
-    if not (due := Due(cores.largest(attempt.due()))):
+    if not (due := attempt.due()):
         return
     folder = attempt.stage(step)
     try:
-        _write_state(folder, learner, (WEIGHT, *MOMENTS), torch.float32, notes)
+        with hashing(folder, cores.rank) as flush:
+            for path in _write_state(folder, learner, (WEIGHT, *MOMENTS), torch.float32, notes):
+                flush(path)
     except (OSError, SafetensorError) as error:
         trouble = error
     attempt.abandon(step, trouble) if cores.largest(bool(trouble)) else attempt.publish(step)
@@ -36,11 +41,13 @@ def save_if_due(attempt: Attempt, learner: Learner, step: int, notes: dict[str, 
     attempt.carry_on()
 
 
-def write_weights(folder: Path, learner: Learner, step: int) -> None:
+def write_weights(trained: Path, learner: Learner, step: int) -> None:
     """As transformers' safetensors. The ranks share the joining, so none holds the whole model."""
+    folder = trained / VENDORS_FOLDER
     cores, dtype, scratch = learner.cores, learner.model.config.dtype, folder / "blocks"
     scratch.mkdir(parents=True, exist_ok=True)
-    _write_state(scratch, learner, (WEIGHT,), dtype, {})
+    for path in _write_state(scratch, learner, (WEIGHT,), dtype, {}):
+        fsync(path)
     cores.barrier()
     wholes = _whole_parts(learner)
     count = min(cores.size, len(wholes))
@@ -50,6 +57,8 @@ def write_weights(folder: Path, learner: Learner, step: int) -> None:
         names = list(wholes)[cores.rank :: count]
         tensors = {name: saved.read(WEIGHT, name, wholes[name]).to(dtype) for name in names}
         save_tensors(tensors, folder / files[cores.rank])
+        with hashing(trained, cores.rank) as flush:
+            flush(folder / files[cores.rank])
     cores.barrier()
     if cores.rank == 0:
         shutil.rmtree(scratch)
@@ -70,7 +79,8 @@ def _whole_parts(learner: Learner) -> dict[str, Part]:
 
 def _write_state(
     folder: Path, learner: Learner, kinds: tuple[str, ...], dtype: torch.dtype, notes: object
-) -> None:
+) -> Iterator[Path]:
+    """Yields each file as it is written."""
     if (rank := learner.cores.rank) == 0:
         (folder / NOTES).write_text(json.dumps(notes))
     for kind in kinds:
@@ -78,5 +88,5 @@ def _write_state(
             block_key(kind, name, part): values.to(dtype)
             for name, part, values in learner.optimizer.own_blocks(kind)
         }
-        save_tensors(blocks, folder / f"rank-{rank:05}-{kind}.safetensors")
+        yield write_blocks(blocks, folder / f"rank-{rank:05}-{kind}.safetensors")
         heartbeat.beat()

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from omegaconf import OmegaConf
 from torchtune import training
+from torchtune.config._utils import _get_component_from_path
 
 from shunter_steps.recovery.attempt import Attempt
 
@@ -41,23 +43,31 @@ def save_epoch(attempt: Attempt, step: int, state: dict[str, Any]) -> None:
 def saved_epoch(recorder: Any) -> dict[str, Any]:
     """Empty if there is none. Only the first process has a `recorder`."""
     start = recorder and recorder.attempt.start
-    chosen = [start and start.folder, recorder and recorder.rate]
+    chosen = [start and start.folder, recorder and recorder.optimizer_options]
     if dist.is_initialized():
         dist.broadcast_object_list(chosen)
-    folder, rate = chosen
+    folder, options = chosen
     if not folder:
         return {}
     state = torch.load(folder / _FILE, "cpu", mmap=True, weights_only=True)
-    if rate:
-        _set_peak_rate(state[training.OPT_KEY], rate)
+    _set_options(state[training.OPT_KEY], options)
     return {training.DATALOADER_KEY: None, **state}
 
 
-def _set_peak_rate(saved: dict[str, Any], rate: float) -> None:
-    """The job may have another by now, and the saved one would outrank it."""
+def optimizer_options(config: Any) -> dict[str, Any]:
+    """The arguments of the config's optimizer, with the defaults of those that it leaves out."""
+    parameters = inspect.signature(_get_component_from_path(config._component_)).parameters
+    defaults = {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+    return defaults | dict(OmegaConf.to_container(config, resolve=True))
+
+
+def _set_options(saved: dict[str, Any], options: dict[str, Any]) -> None:
+    """The job may have others by now, and the saved ones would outrank them."""
     # With optimizer_in_bwd each parameter has an optimizer, and only one knows of the schedule.
     optimizers = [saved] if "param_groups" in saved else saved.values()
     groups = [group for optimizer in optimizers for group in optimizer["param_groups"]]
-    factor = rate / max(group.get("initial_lr", group["lr"]) for group in groups)
+    peak = max(group.get("initial_lr", group["lr"]) for group in groups)
+    factor = options.get("lr", peak) / peak
     for group in groups:
-        group |= {key: group[key] * factor for key in group.keys() & {"lr", "initial_lr"}}
+        rates = {key: group[key] * factor for key in group.keys() & {"lr", "initial_lr"}}
+        group |= {key: options[key] for key in group.keys() & options.keys()} | rates

@@ -25,8 +25,19 @@ from shunter_steps.step import StepError
 from shunter_steps.token_store import TokenStore
 from shunter_steps.train.world import real_layout, settle_on_the_cpu
 from shunter_steps.trained_weights import describe_run
-from shunter_steps.tune.batches import steps_per_epoch
+from shunter_steps.tune.batches import step_size, steps_per_epoch
+from shunter_steps.tune.epochs import optimizer_options
 from shunter_steps.workspace import Workspace
+
+# The config's keys that shape an update, and may change from one job to the next.
+_RECORDED = (
+    "optimizer.",
+    "lr_scheduler.",
+    "loss.",
+    "clip_grad_norm",
+    "dtype",
+    "model.lora_dropout",
+)
 
 
 class Recorder:
@@ -43,7 +54,8 @@ class Recorder:
 
     @reporting_failure()
     def log_config(self, config: Any) -> None:
-        settings = tune_settings(dict(_flat(OmegaConf.to_container(config))))
+        values = dict(_flat(OmegaConf.to_container(config)))
+        settings = tune_settings(values)
         self._device = torch.device(config.device)
         if self._device.type == "cpu":
             settle_on_the_cpu()
@@ -56,9 +68,13 @@ class Recorder:
         self._summary = describe_run(self._workload, config.dtype, store)
         self._per_epoch = steps_per_epoch(store, settings, layout.processes)
         self.steps, self._interval = self._per_epoch * config.epochs, settings.log_every_n_steps
-        self.rate = settings.lr
-        alone = Peers(0, lambda: None)
-        begun = Attempt.begin(self._workspace, self._workload, self, alone)
+        self.optimizer_options = optimizer_options(config.optimizer)
+        recorded = {
+            k: settings.given.get(k, v) for k, v in values.items() if k.startswith(_RECORDED)
+        }
+        recorded["global_batch_size"] = step_size(settings, layout.processes)
+        alone = Peers(0, 1, int)
+        begun = Attempt.begin(self._workspace, self._workload, self, alone, recorded)
         self.attempt = self._stack.enter_context(begun)
         stop_at_once_on_sigterm()  # torchtune cannot save within an epoch
         self._last, self._peak = time.perf_counter(), 0

@@ -86,7 +86,10 @@ class Report(BaseModel):
     goodput: float | None = Field(None, ge=0, le=1)
     first_held_out_loss: float | None = None
     last_held_out_loss: float | None = None
-    """Of the model that the run began with, and of the one that it delivers. Set as it finishes."""
+    """Of the model that the run began with, and of the one that it delivers. Set as it finishes.
+
+    A first loss without a last one means that the last is not finite.
+    """
     trouble: Trouble | None = None
     rank: int | None = None
     first_rank: int | None = None

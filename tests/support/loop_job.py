@@ -1,0 +1,108 @@
+"""A job of the real loop in this process, which can be crashed, resumed and mirrored."""
+
+import logging
+import shutil
+
+import pytest
+import torch
+
+from shunter.api.settings import parse_settings
+from shunter_steps.metrics import MetricsLog
+from shunter_steps.prepare.__main__ import prepare
+from shunter_steps.recovery.checkpoints import Checkpoint, checkpoint_folders
+from shunter_steps.recovery.restore import prepare_recovery
+from shunter_steps.recovery.sending import send_latest
+from shunter_steps.tensor_files import Shards
+from shunter_steps.train.__main__ import train
+from shunter_steps.train.world import World
+from shunter_steps.trained_weights import training_summary
+from shunter_steps.workspace import Workspace
+from tests.support.commands import eventually, read_metrics
+from tests.support.s3 import BUCKET
+from tests.support.tiny import ROWS, save_rows
+
+STEPS = ["max_steps=10", "global_batch_size=4", "optimizer.lr=1e-2", "save_every_n_steps=3"]
+LORA = ["model.lora_dropout=0.2", "model.use_dora=true"]
+
+
+class Job:
+    def __init__(self, folder, model, monkeypatch, *entries, rows=ROWS):
+        self.workspace, self.entries, self._patch = Workspace(folder), entries, monkeypatch
+        shutil.copytree(model, self.workspace.model)
+        save_rows(self.workspace.dataset / "rows.jsonl", rows)
+        self.attempts = 0
+        prepare_recovery(self.workspace, prepare(self.workspace, parse_settings(entries)))
+
+    def run(self, *changes, at=None, then=None):
+        """`then` happens once step `at` is in the metrics."""
+        add = MetricsLog.add
+
+        def add_then(log, line):
+            add(log, line)
+            return then() if line["step"] == at else None
+
+        self._patch.setenv("SHUNTER_ATTEMPT", str(self.attempts))
+        self.attempts += 1
+        with self._patch.context() as patch:
+            patch.setattr(MetricsLog, "add", add_then)
+            settings = parse_settings([*self.entries, *changes])
+            train(self.workspace, settings, World(0, 1, torch.device("cpu")))
+        return self
+
+    def crash(self, at):
+        """Late enough for the checkpoint before that step to be whole."""
+
+        def fail():
+            eventually(lambda: not any(self.workspace.checkpoints.glob("*/*/step-*")))
+            raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            self.run(at=at, then=fail)
+        return self
+
+    @property
+    def losses(self):
+        return read_metrics(self.workspace.output)
+
+    @property
+    def checkpoints(self):
+        return [Checkpoint.open(f).step for f in checkpoint_folders(self.workspace.checkpoints)]
+
+    @property
+    def summary(self):
+        return training_summary(self.workspace.trained)
+
+    @property
+    def weights(self):
+        shards = Shards(self.workspace.trained)
+        return shards.read_many(list(shards.shapes))
+
+
+@pytest.fixture
+def job(tmp_path, tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("shunter"), "propagate", True)
+    made = []
+
+    def make(*entries, model=tiny_model, **options):
+        made.append(tmp_path / str(len(made)))
+        return Job(made[-1], model, monkeypatch, *(entries or STEPS), **options)
+
+    return make
+
+
+@pytest.fixture(params=["s3", "file"])
+def address(request, tmp_path, monkeypatch):
+    monkeypatch.setenv("DOWNLOAD_RETRIES", "0")
+    if request.param == "file":
+        return f"file://{tmp_path}/mirror"
+    for name, value in request.getfixturevalue("s3").env.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{BUCKET}/{tmp_path.name}"
+
+
+def mirrored(job, address, monkeypatch, *crashes):
+    monkeypatch.setenv("SHUNTER_CHECKPOINTS_TO", address)
+    run = job()
+    for step in crashes:
+        assert send_latest(run.crash(at=step).workspace)
+    return run
