@@ -34,6 +34,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/log]
     verbs: [get]
+  # On OpenShift, a namespace's annotations say which user its pods may run as.
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
   - apiGroups: [""]
     resources: [events]
     verbs: [list, watch, create]
@@ -58,6 +62,10 @@ rules:
   - apiGroups: [trainer.kubeflow.org]
     resources: [clustertrainingruntimes]
     verbs: [get, list, watch, patch]
+  # A class's binding mode says whether a job's first steps must run on the trainer's nodes.
+  - apiGroups: [storage.k8s.io]
+    resources: [storageclasses]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

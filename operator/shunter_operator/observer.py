@@ -12,6 +12,7 @@ from shunter.lifecycle.reconcile import claims_to_read
 from shunter.planning.snapshot import snapshot_name
 from shunter_operator.api_server import TROUBLE, ApiServer
 from shunter_operator.cache import Address, Cache, JobKey, Lookup
+from shunter_operator.cluster_settings import StorageClasses
 from shunter_operator.kinds import BY_NAME, CLAIM, JOB, POD, SERVICE, SNAPSHOT, Kind, is_object_name
 
 _LOG_SECONDS = 5
@@ -20,6 +21,7 @@ _LOG_SECONDS = 5
 class Observer:
     def __init__(self, api: ApiServer, cache: Cache) -> None:
         self._api, self._cache = api, cache
+        self._storage_classes = StorageClasses(api)
 
     async def live_runtime(self, key: JobKey, body: Manifest) -> Manifest | None:
         """Reads, from the API server, what a job without a snapshot is about to be bound to."""
@@ -52,6 +54,7 @@ class Observer:
         self, key: JobKey, body: Manifest, strangers: set[Address], refusal: Refusal | None
     ) -> Observed:
         """`strangers` have names that the job wants, but not the label that we watch."""
+        storage_classes = await self._storage_classes.get()
         jobs = [
             *self._cache.children(JOB, key),
             *(self._read(JOB, key, address.name) for address in strangers if address.kind is JOB),
@@ -67,6 +70,7 @@ class Observer:
             snapshot=self._read(SNAPSHOT, key, snapshot_name(key.name)),
             warnings=Lookup(lambda uid: self._cache.warning(key.namespace, uid)),
             refusal=refusal,
+            storage_classes=storage_classes,
         )
         if not (failed := pods_to_read(observed)):
             return observed

@@ -25,6 +25,7 @@ from shunter.lifecycle.projections import STOPPED_ANNOTATION, child_state
 from shunter.planning.progress import is_trainer, with_reporting
 from shunter_operator.api_server import TROUBLE, ApiError, ApiServer
 from shunter_operator.cache import Cache, JobKey
+from shunter_operator.cluster_settings import with_namespace_user
 from shunter_operator.kinds import BY_NAME, CLAIM, EVENT, JOB, POD, TRAINJOB, Kind
 from shunter_operator.progress.endpoint import Endpoint
 
@@ -82,7 +83,9 @@ class Writer:
             case Create(manifest):
                 kind = BY_NAME[manifest["kind"]]
                 path = kind.path(namespace)
-                manifest = await self._with_the_endpoint(manifest) if kind is JOB else manifest
+                if kind is JOB:
+                    manifest = await with_namespace_user(self._api, manifest)
+                    manifest = await self._with_the_endpoint(manifest)
                 created = await self._api.request("POST", path, manifest, fieldValidation="Strict")
                 self._cache.put(kind, created)
             case Apply(manifest):

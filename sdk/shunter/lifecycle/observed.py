@@ -158,4 +158,5 @@ class Observed:
     warnings: ByName[str] = field(default_factory=dict)
     """The newest Warning event of each object, by UID."""
     refusal: Refusal | None = None
+    storage_classes: Sequence[Manifest] = ()
     is_local: bool = False

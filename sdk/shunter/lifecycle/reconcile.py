@@ -36,6 +36,7 @@ from shunter.planning.initializer_claim import (
 )
 from shunter.planning.plan import job_annotations, plan
 from shunter.planning.snapshot import read_snapshot, snapshot
+from shunter.planning.storage import Storage
 
 
 def is_ours(body: Manifest) -> bool:
@@ -92,7 +93,7 @@ def _reconcile(
         and not (name == own_claim_name(job.name) and is_leftover(claim, uid))
     }
     try:
-        planned = plan(job, runtime, claims)
+        planned = plan(job, runtime, claims, Storage(observed.storage_classes, observed.claims))
     except MissingClaim as error:
         return _wait(job, missing_claim(str(error)), observed, now)
     except InvalidInput as error:
@@ -103,8 +104,9 @@ def _reconcile(
     decision = decide(with_missed_suspension(planned, observed), observed, now)
     if decision.status.ending:
         return decision
-    if faults:
-        decision = replace(decision, status=_remarked(decision.status, f" (ignoring {faults[0]})"))
+    if faults := [*faults, *planned.ignored]:
+        remark = f" (ignoring {'; and '.join(map(str, faults[:3]))})"
+        decision = replace(decision, status=_remarked(decision.status, remark))
     first = [] if observed.snapshot else [Create(snapshot(job, runtime))]
     by_device = job.spec.trainer and job.spec.trainer.num_proc_per_node in ("cpu", "gpu")
     last = [SetProcessCount(planned.processes_per_node)] if by_device else []

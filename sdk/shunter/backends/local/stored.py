@@ -23,7 +23,7 @@ _SHAPE_FAULTS = (Damaged, InvalidInput, LookupError, TypeError, ValueError)
 def plan_of_run(request: Manifest) -> Plan:
     job, runtime = parse(TrainJob, request["job"]), parse(Runtime, request["runtime"])
     if "claim" not in request:
-        return preview(job, runtime)
+        return preview(job, runtime, accepted=True)
     status = TrainJobStatus(claim=parse(ClaimChoice, request["claim"]))
     return plan(job.model_copy(update={"status": status}), runtime)
 
