@@ -1,5 +1,6 @@
 """python -m shunter_steps.chat FOLDER BASE SYSTEM MAX_TOKENS TEMPERATURE PLAIN: `shunter chat`."""
 
+import io
 import json
 import signal
 import sys
@@ -99,6 +100,8 @@ def _lines(has_turns: bool) -> Iterator[str]:
 
 
 def main(folder: str, base: str, system: str, tokens: str, temperature: str, plain: str) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may not be UTF-8
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:

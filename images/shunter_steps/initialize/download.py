@@ -87,7 +87,8 @@ class _Download:
         with self.cache.entry("downloads", last["key"]) as entry:
             if not self._restore(entry, last["origin"]):
                 raise outage
-        log.warning("The cached copy may be out of date: %s", outage)
+        if not self.source.is_pinned:
+            log.warning("HF_HUB_OFFLINE is set, so the cached copy may be out of date")
 
     def _chosen(self, listed: list[RemoteFile]) -> list[RemoteFile]:
         if not (files := without_ignored(listed, self._ignored)):

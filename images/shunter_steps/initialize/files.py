@@ -13,6 +13,7 @@ from shunter_steps.step import StepError
 
 class FileSource:
     server = "local"
+    is_pinned = False
 
     def __init__(self, address: FileAddress, target: Path) -> None:
         self._path, self._target = address.path, target.resolve()

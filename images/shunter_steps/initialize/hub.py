@@ -1,5 +1,6 @@
 """`hf://` addresses."""
 
+import re
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
@@ -19,6 +20,11 @@ class HubSource(HubPlace):
     names_one_file = False
     server = "hub"  # a mirror serves the same names
     _commit: str | None = None
+
+    @property
+    def is_pinned(self) -> bool:
+        """Only a full commit hash is: a branch or a tag can move."""
+        return bool(re.fullmatch("[0-9a-f]{40}", self._address.revision or ""))
 
     def list_files(self) -> list[RemoteFile]:
         path = self._address.path
@@ -83,7 +89,8 @@ class HubSource(HubPlace):
         return ranged_file(file.size or 0, fetch)
 
     def _url(self, file: RemoteFile) -> str:
-        where: dict[str, Any] = {"repo_type": self._kind, "revision": self._commit}
+        revision = self._commit or self._address.revision  # the listing may be the cache's
+        where: dict[str, Any] = {"repo_type": self._kind, "revision": revision}
         return hf_hub_url(self._address.repository, file.key, endpoint=self._api.endpoint, **where)
 
     def origin(self) -> dict[str, Any]:

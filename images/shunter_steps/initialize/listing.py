@@ -26,29 +26,36 @@ class OutOfReach:
 def list_files(
     source: Source, last: Mapping[str, Any], most_attempts: int | None = None
 ) -> list[RemoteFile] | OutOfReach:
-    """`last` is what the cache remembers of the source. Without that, an outage is raised."""
-    attempts = count(1)
+    """List a source's files, or say that `last`, what the cache remembers of it, may stand in.
+
+    It may if the URI pins a commit, or in offline mode. Any other URI may hold something else
+    by now, so its outage is raised.
+    """
+    attempts, is_known = count(1), bool(last) and source.is_pinned
 
     def attempt() -> list[RemoteFile]:
         try:
             return source.list_files()
         except Unreachable as error:
-            if last and next(attempts) == most_attempts:
+            if is_known and next(attempts) == most_attempts:
                 raise Offline(str(error)) from None
             raise
 
     try:
         return with_retries(attempt, DOWNLOAD_RETRIES)
     except (TransientError, Offline) as error:
-        if not last:
-            raise
-        return OutOfReach(error)
+        if is_known or (last and isinstance(error, Offline)):
+            return OutOfReach(error)
+        if last and source.server == "hub":
+            fix = "To use the cached copy, which may be out of date, set HF_HUB_OFFLINE=1"
+            raise StepError(f"{error}. {fix}") from None
+        raise
 
 
 def corpus_listing(
     source: Source, address: str, cache: Cache | None
 ) -> tuple[list[RemoteFile], dict[str, Any]]:
-    """The files and their origin. The last ones serve too, since the cache may have the tokens."""
+    """List the files and their origin. With the last list, the cache may still have the tokens."""
     request = key_of(source.server, address, "corpus")
     last = cache.recall(request) if cache else {}
     if isinstance(listed := list_files(source, last), OutOfReach):

@@ -14,6 +14,7 @@ from shunter_steps.storage.s3 import S3Place, http_status
 
 class S3Source(S3Place):
     names_one_file = False
+    is_pinned = False
 
     @property
     def server(self) -> str:

@@ -33,5 +33,9 @@ class Source(Protocol):
         """With the address, this says what is fetched."""
 
     @property
+    def is_pinned(self) -> bool:
+        """True if what the URI holds can never change."""
+
+    @property
     def names_one_file(self) -> bool:
         """Known once the files are listed."""

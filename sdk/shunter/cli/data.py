@@ -16,6 +16,8 @@ from shunter.backends.local.preflight import absolute_address, check_libraries
 from shunter.backends.local.run_folder import shunter_home
 from shunter.cli.output import say
 
+_ASCII_MARKS = str.maketrans({"«": "[[", "»": "]]"})
+
 
 def report_data(data: str, model: str, settings: Sequence[str]) -> None:
     parse_settings(settings, "settings")
@@ -27,12 +29,13 @@ def report_data(data: str, model: str, settings: Sequence[str]) -> None:
     command = [sys.executable, "-Pum", f"{PREPARE_MODULE}.preview", *addresses, *settings]
     variables = {CACHE_VARIABLE: str(shunter_home() / CACHE_FOLDER), "PYTHONIOENCODING": "utf-8"}
     variables[FORMAT_VARIABLE] = "text"
+    marks = {} if "«".encode(sys.stdout.encoding, "ignore") else _ASCII_MARKS
     with subprocess.Popen(
         command, env=os.environ | variables, stdout=subprocess.PIPE, encoding="utf-8"
     ) as process:
         for line in process.stdout or []:
             if line.startswith(ERROR_PREFIX):
                 raise InvalidInput("", line.removeprefix(ERROR_PREFIX).strip())
-            say(line.rstrip("\n"))
+            say(line.rstrip("\n").translate(marks))
     if process.returncode:
         raise BackendError(f"reading the data ended with exit status {process.returncode}")

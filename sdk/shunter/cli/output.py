@@ -1,5 +1,6 @@
 """Printing. Names, messages and logs are users' text, so none of it is acted on."""
 
+import io
 import json
 import sys
 from collections.abc import Iterable, Sequence
@@ -16,6 +17,12 @@ from shunter.api.secrecy import redact
 class Format(StrEnum):
     YAML = "yaml"
     JSON = "json"
+
+
+def escape_unencodable_output() -> None:
+    """Make stdout escape what the terminal's encoding lacks, as stderr does, and not raise."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def say(text: str = "") -> None:
