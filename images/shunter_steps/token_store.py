@@ -16,6 +16,7 @@ from shunter_steps.workspace import read_record, write_record
 
 _RECORD = "dataset.json"
 _TOKENS, _TARGETS, _ENDS = "tokens.u32", "targets.u8", "ends.u64"
+_ROW_STARTS = "row_starts.bool"  # read only if the record counts rows_split
 _COUNTS = ("rows", "rows_dropped", "rows_truncated", "examples", "tokens", "target_tokens")
 
 
@@ -24,6 +25,8 @@ class Example:
     tokens: NDArray[np.uint32]
     is_target: NDArray[np.bool_]
     """Whether the loss counts the prediction of each token. Never true of the first."""
+    starts_row: bool = True
+    """False for the further examples of a row that was split."""
 
 
 def write_examples(folder: Path, examples: Iterable[Example]) -> dict[str, int]:
@@ -34,6 +37,7 @@ def write_examples(folder: Path, examples: Iterable[Example]) -> dict[str, int]:
         (folder / _TOKENS).open("wb") as tokens,
         (folder / _TARGETS).open("wb") as targets,
         (folder / _ENDS).open("wb") as ends,
+        (folder / _ROW_STARTS).open("wb") as row_starts,
     ):
         for example in examples:
             counts["examples"] += 1
@@ -42,6 +46,7 @@ def write_examples(folder: Path, examples: Iterable[Example]) -> dict[str, int]:
             tokens.write(example.tokens.astype("<u4").tobytes())
             targets.write(example.is_target.tobytes())
             ends.write(counts["tokens"].to_bytes(8, "little"))
+            row_starts.write(bytes([example.starts_row]))
     return counts
 
 
@@ -73,24 +78,32 @@ class Store(ABC):
 
     def split(self, settings: Settings) -> tuple["Examples", "Examples"]:
         """Those to train on, and those held out."""
-        wanted = settings.held_out or "0"
-        count = self._held_out_count(wanted)
-        if settings.held_out and not 0 < count < len(self):
-            problem = f"dataset.held_out={wanted} takes {count:,} of the {len(self):,} examples"
+        wanted, rows = settings.held_out or "0", self._row_of_each(settings)
+        total = int(rows[-1]) + 1
+        count = self._held_out_count(wanted, total)
+        if settings.held_out and not 0 < count < total:
+            unit = "examples" if total == len(self) else "rows"
+            problem = f"dataset.held_out={wanted} takes {count:,} of the {total:,} {unit}"
             raise StepError(f"{problem}; leave some on each side")
-        trained, held_out = np.split(self._held_out_last(settings), [len(self) - count])
-        return Examples(self, np.sort(trained)), Examples(self, np.sort(held_out))
+        is_held_out = np.zeros(total, np.bool_)
+        is_held_out[self._held_out_last(settings, total)[total - count :]] = True
+        trained, held_out = (np.flatnonzero(is_held_out[rows] == side) for side in (False, True))
+        return Examples(self, trained), Examples(self, held_out)
 
-    def _held_out_count(self, wanted: str) -> int:
-        return max(1, round(float(wanted) * len(self))) if "." in wanted else int(wanted)
-
-    def _held_out_last(self, settings: Settings) -> NDArray[np.int64]:
+    def _row_of_each(self, settings: Settings) -> NDArray[np.int64]:
+        """The examples of one row are held out together, or their answers would leak."""
         return np.arange(len(self))
+
+    def _held_out_count(self, wanted: str, total: int) -> int:
+        return max(1, round(float(wanted) * total)) if "." in wanted else int(wanted)
+
+    def _held_out_last(self, settings: Settings, total: int) -> NDArray[np.int64]:
+        return np.arange(total)
 
 
 class TokenStore(Store):
     def __init__(self, folder: Path) -> None:
-        self.record = store_record(folder)
+        self._folder, self.record = folder, store_record(folder)
         self.counts = {key: self.record[key] for key in _COUNTS}
         self._tokens = np.memmap(folder / _TOKENS, "<u4", "r")
         self._targets = np.memmap(folder / _TARGETS, np.bool_, "r")
@@ -106,16 +119,21 @@ class TokenStore(Store):
     def lengths(self) -> NDArray[np.int64]:
         return np.asarray(np.diff(self._ends.astype(np.int64), prepend=0), np.int64)
 
-    def _held_out_count(self, wanted: str) -> int:
+    def _row_of_each(self, settings: Settings) -> NDArray[np.int64]:
+        if not self.record.get("rows_split") or settings.held_out_split:
+            return super()._row_of_each(settings)
+        return np.cumsum(np.fromfile(self._folder / _ROW_STARTS, np.bool_), dtype=np.int64) - 1
+
+    def _held_out_count(self, wanted: str, total: int) -> int:
         if wanted[0].isalpha():
             return int(self.record["held_out_split_examples"])
-        return super()._held_out_count(wanted)
+        return super()._held_out_count(wanted, total)
 
-    def _held_out_last(self, settings: Settings) -> NDArray[np.int64]:
+    def _held_out_last(self, settings: Settings, total: int) -> NDArray[np.int64]:
         """Rows are often sorted, so they are drawn. The seed has no say, so that runs compare."""
         if not settings.held_out or settings.held_out_split:
-            return np.arange(len(self))
-        return np.random.RandomState(0).permutation(len(self))
+            return np.arange(total)
+        return np.random.RandomState(0).permutation(total)
 
 
 @dataclass(frozen=True)

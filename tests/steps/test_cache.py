@@ -8,12 +8,14 @@ import pytest
 from shunter.api.cache import locked
 from shunter.api.holdings import holdings, remove
 from shunter.api.settings import parse_settings
+from shunter_steps.prepare import preparation
 from shunter_steps.prepare.__main__ import prepare
 from shunter_steps.token_store import TokenStore
 from shunter_steps.workspace import Workspace
+from tests.steps.test_initialize import OneObject
 from tests.support.commands import free_ports, run
 from tests.support.tiny import CHATML, ROWS, save_rows, save_tokenizer
-from tests.support.web import Hub, serving
+from tests.support.web import COMMIT, Hub, serving
 
 
 @pytest.fixture
@@ -30,6 +32,7 @@ def fetch(tmp_path):
             "HF_HOME": tmp_path / "hf",
             "HF_HUB_DISABLE_XET": 1,
         }
+        base["AWS_EC2_METADATA_DISABLED"] = "true"
         done = run(sys.executable, "-m", "shunter_steps.initialize", "dataset", env=base | env)
         done.path = tmp_path / job / "dataset/a.json"
         return done
@@ -54,17 +57,33 @@ def test_jobs_side_by_side_fetch_once_and_share_the_bytes(fetch, hub):
     assert (hub.fetched, len({job.path.stat().st_ino for job in jobs})) == (["a.json"], 1)
 
 
-def test_new_content_is_fetched_and_an_outage_gets_the_last(fetch, hub):
+def test_new_content_is_fetched_and_only_offline_mode_gets_the_last(fetch, hub):
     first = fetch("a")
     hub.revisions["main"] = {"a.json": b"two"}
     hub.outages = 1  # which must not pass for being offline
     second = fetch("b", DOWNLOAD_RETRIES=1)
     assert (second.path.read_bytes(), first.path.read_bytes()) == (b"two", b"one")
     nowhere = {"HF_ENDPOINT": f"http://127.0.0.1:{free_ports(1)[0]}"}
-    for job, env in (("c", nowhere), ("d", {"HF_HUB_OFFLINE": 1})):
-        done = fetch(job, **env)
-        assert (done.path.read_bytes(), "may be out of date" in done.stdout) == (b"two", True)
-    assert "cannot reach" in fetch("e", "hf://org/name@same", **nowhere).stdout
+    refused = fetch("c", **nowhere)
+    assert refused.returncode == 1
+    assert not refused.path.exists()
+    assert fetch("d", HF_HUB_OFFLINE=1).path.read_bytes() == b"two"
+
+
+def test_a_pinned_commit_needs_no_network_once_it_is_cached(fetch, hub):
+    hub.revisions[COMMIT] = hub.revisions["main"]
+    fetch("a", uri := f"hf://org/name@{COMMIT}")
+    hub.outages = 99
+    assert fetch("b", uri).path.read_bytes() == b"one"
+
+
+def test_s3_that_cannot_be_reached_is_not_replaced_by_the_cache(fetch):
+    keys = {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b"}
+    with serving(OneObject) as endpoint:
+        assert fetch("a", "s3://b/a.json", ENDPOINT=endpoint, **keys).path.exists()
+    refused = fetch("b", "s3://b/a.json", ENDPOINT=endpoint, **keys)
+    assert refused.returncode == 1
+    assert not refused.path.exists()
 
 
 def test_a_file_that_a_job_has_changed_is_not_handed_on(fetch, hub):
@@ -109,6 +128,7 @@ def test_tokens_are_cached_by_all_that_decides_them(workspace, tmp_path, monkeyp
         "tokenizer.max_seq_len=64",
         "dataset.train_on_input=true",
         "dataset.split=train[:2]",
+        "dataset.ignore_fields=input",
     ):
         assert not is_cached(entry)
     assert is_cached()
@@ -116,4 +136,6 @@ def test_tokens_are_cached_by_all_that_decides_them(workspace, tmp_path, monkeyp
     save_rows(workspace.dataset / "a.jsonl", ROWS[::-1])
     assert not is_cached()
     save_tokenizer(workspace.model, CHATML + " ")
+    assert not is_cached()
+    monkeypatch.setattr(preparation, "RULES_VERSION", preparation.RULES_VERSION + 1)
     assert not is_cached()

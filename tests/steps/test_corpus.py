@@ -15,9 +15,10 @@ from shunter_steps.prepare import documents
 from shunter_steps.prepare.__main__ import prepare
 from shunter_steps.progress.cache_use import cache_use
 from shunter_steps.step import StepError
+from tests.steps.test_row_meaning import with_bos
 from tests.support.s3 import BUCKET
 from tests.support.tiny import save_model, save_rows, without_weights
-from tests.support.web import Handler, Hub, private_ca, serving
+from tests.support.web import COMMIT, Handler, Hub, private_ca, serving
 
 TEXTS = ["One document.\n\nWith two paragraphs.", "007", "And ½ more"]
 ROWS = [{"id": n, "Text": text} for n, text in enumerate([TEXTS[0], "", *TEXTS[1:]])]
@@ -141,11 +142,32 @@ def test_a_corpus_behind_a_private_ca(stream, tmp_path):
         assert stream("s3://bucket/a.json", **settings) == WHOLE
 
 
-def test_a_filled_cache_needs_no_network(stream, tmp_path, monkeypatch):
+def test_a_filled_cache_needs_no_network_if_the_commit_is_pinned(stream, tmp_path, monkeypatch):
     monkeypatch.setenv("SHUNTER_CACHE", str(tmp_path / "cache"))
-    with serving(Hub({"main": {"a.json": json.dumps(ROWS).encode()}}).handler()) as endpoint:
-        assert stream("hf://org/name", HF_ENDPOINT=endpoint, DOWNLOAD_RETRIES="0") == WHOLE
-    assert stream("hf://org/name") == WHOLE
+    files = {"a.json": json.dumps(ROWS).encode(), "README.md": b"# Texts"}
+    with serving(Hub({"main": files, COMMIT: files}).handler()) as endpoint:
+        for uri in ("hf://org/name", f"hf://org/name@{COMMIT}"):
+            assert stream(uri, HF_ENDPOINT=endpoint, DOWNLOAD_RETRIES="0") == WHOLE
+    assert stream(f"hf://org/name@{COMMIT}") == WHOLE
+    with pytest.raises(StepError, match="cannot reach"):
+        stream("hf://org/name")
+
+
+def test_a_document_that_has_bos_or_eos_gets_no_second(stream, workspace, tmp_path):
+    with_bos(workspace.model)
+    texts = ["a", "<|im_start|>a", "a<|im_end|>", "<|im_start|>a<|im_end|>"]
+    path = save_rows(tmp_path / "a.jsonl", [{"text": text} for text in texts])
+    assert stream(f"file://{path}") == texts[-1] * 4
+
+
+def test_a_corpus_of_several_configurations_needs_a_choice(stream, tmp_path):
+    for name in ("en", "de"):
+        save_rows(tmp_path / f"texts/{name}/a.jsonl", [{"text": name}])
+    configs = "[{config_name: en, data_dir: en}, {config_name: de, data_dir: de}]"
+    (tmp_path / "texts/README.md").write_text(f"---\nconfigs: {configs}\n---\n")
+    with pytest.raises(StepError, match="configurations, en, de"):
+        stream(f"file://{tmp_path}/texts")
+    assert stream(f"file://{tmp_path}/texts", "dataset.data_dir=de") == "de<|im_end|>"
 
 
 @pytest.mark.parametrize(

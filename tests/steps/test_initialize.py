@@ -21,6 +21,7 @@ def fetch(tmp_path):
     def fetch(kind, address, **env):
         base = {"STORAGE_URI": address, "SHUNTER_WORKSPACE": tmp_path, "HF_HOME": tmp_path / "hf"}
         base |= {"DOWNLOAD_RETRIES": 1, "HF_TOKEN": "", "HF_HUB_DISABLE_XET": 1, "NO_PROXY": ""}
+        base["AWS_EC2_METADATA_DISABLED"] = "true"
         done = run(sys.executable, "-m", "shunter_steps.initialize", kind, env=base | env)
         assert "Traceback" not in done.output, done.output
         folder = tmp_path / kind

@@ -295,8 +295,7 @@ BAD = {
     "damaged.arrow": ("no arrow", "is not a readable Arrow file"),
     "book.xlsx": ("PK", "has no JSON, JSON Lines, CSV"),
     "role": ('{"messages": [{"role": "bot"}]}', 'message 1: "role" must be one of'),
-    "history": ('{"instruction": "a", "output": "b", "history": [["c", "d"]]}', "not supported"),
-    "no-content": ('{"messages": [{"role": "user", "text": "a"}]}', "has no question"),
+    "no-content": ('{"messages": [{"role": "user", "text": "a"}]}', 'has "text"'),
     "nested": ('{"instruction": "a", "output": {"b": 1}}', '"output" must be text'),
     "syntax": (LINES + '{"instruction": "a",}', "a.jsonl line 3 is not valid JSON"),
     "not-a-row": ("[1]", "must be an object"),
@@ -350,7 +349,13 @@ def test_a_template_that_drops_reasoning(workspace):
         workspace.model, "{% for m in messages %}{{ m.content.split('</think>')[-1] }}{% endfor %}"
     )
     save_rows(workspace.dataset / "a.jsonl", [chat("a", "<think>b</think>c")])
-    with pytest.raises(StepError, match="drops part of the answer"):
+    assert prepared(workspace) == ["a«<think>\nb\n</think>\n\nc»"]
+
+
+def test_a_template_that_drops_part_of_an_answer(workspace):
+    save_tokenizer(workspace.model, "{% for m in messages %}{{ m.content[:20] }}{% endfor %}")
+    save_rows(workspace.dataset / "a.jsonl", [chat("a", "b" * 30)])
+    with pytest.raises(StepError, match="no place for the text of an answer"):
         prepared(workspace)
 
 

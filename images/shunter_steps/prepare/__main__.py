@@ -1,6 +1,7 @@
 """python -m shunter_steps.prepare [key=value ...]"""
 
 import sys
+from dataclasses import replace
 
 from shunter.api.layout import Engine, Layout
 from shunter.api.log_lines import Progress
@@ -16,6 +17,7 @@ from shunter_steps.fit import check_before_training, workload_of
 from shunter_steps.prepare.corpus import prepare_corpus
 from shunter_steps.prepare.model_check import checked_config
 from shunter_steps.prepare.preparation import Preparation, report
+from shunter_steps.prepare.template_date import date_of_resumed_run
 from shunter_steps.prepare.token_cache import cached_tokens
 from shunter_steps.progress.cache_use import cache_use
 from shunter_steps.recovery.restore import prepare_recovery
@@ -40,7 +42,11 @@ def prepare(workspace: Workspace, settings: Settings, layout: Layout | None = No
 
         check_model(config, settings, layout)
 
-    _tokenize(Preparation(workspace.dataset, workspace.model, shape, settings), workspace, cache)
+    preparation = Preparation(workspace.dataset, workspace.model, shape, settings)
+    _tokenize(preparation, workspace, cache)
+    if day := date_of_resumed_run(workspace):
+        log.info("The checkpoint's prompts have the date %s, so this run keeps it", day)
+        _tokenize(replace(preparation, today=day), workspace, cache)
     store = TokenStore(workspace.prepared)
     log.info("%s", report(store.record))
     if isinstance(settings, TuneSettings):

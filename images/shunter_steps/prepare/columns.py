@@ -1,5 +1,6 @@
 """Which of a row's columns hold the question, the answer, the conversation or the text."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,7 +38,17 @@ def fields_of(value: Any, place: str) -> dict[str, Any]:
 
 def is_blank(value: Any) -> bool:
     """pandas writes NaN for a missing value, and only NaN differs from itself."""
-    return not value.strip() if isinstance(value, str) else value in (None, []) or value != value
+    if isinstance(value, str):
+        return not value.strip()
+    return value in (None, [], {}) or value != value
+
+
+def as_flag(value: Any) -> bool | None:
+    """Read true or false, 1 or 0, as JSON or a spreadsheet spells it. None for anything else."""
+    text = str(value).strip().lower()
+    if re.fullmatch(r"true|yes|1([.,]0+)?", text):
+        return True
+    return False if re.fullmatch(r"false|no|0([.,]0+)?", text) else None
 
 
 def chosen_columns(

@@ -26,10 +26,11 @@ from shunter_steps.initialize.shards import holds_shards, take_shards
 from shunter_steps.initialize.source import RemoteFile, Source
 from shunter_steps.prepare.batching import text_batches
 from shunter_steps.prepare.bucket_cache import restore_from_bucket, save_to_bucket
-from shunter_steps.prepare.documents import Piece, corpus_files, pieces_of
+from shunter_steps.prepare.dataset_card import DatasetCard
+from shunter_steps.prepare.documents import Piece, card_of, corpus_files, pieces_of
 from shunter_steps.prepare.preparation import digests, tokenizer_files
 from shunter_steps.prepare.token_cache import cached_tokens
-from shunter_steps.prepare.tokenizing import load_plain_tokenizer, text_frame
+from shunter_steps.prepare.tokenizing import RULES_VERSION, TextFrame, load_plain_tokenizer
 from shunter_steps.progress.cache_use import cache_use
 from shunter_steps.shared_cache import Cache
 from shunter_steps.step import ProgressLog, StepError, log
@@ -52,11 +53,12 @@ def prepare_corpus(workspace: Workspace, settings: Settings, shape: Shape) -> No
         source = open_source(address, "dataset", workspace.dataset)
         listed, origin = corpus_listing(source, address, cache)
         listed = without_ignored(listed, os.environ.get("IGNORE_PATTERNS", ""))
+        card = DatasetCard() if settings.data_files else card_of(source, listed, cache)
     with staging(workspace.dataset, [], {"address": address, **origin}):
         if holds_shards(listed):
             take_shards(source, listed, folder, tokenizer, settings, shape.vocabulary)
             return
-        files = corpus_files(listed, workspace.dataset, settings)
+        files = corpus_files(listed, workspace.dataset, settings, card, "repository" in origin)
     corpus = _Corpus(source, files, tokenizer, settings, shape)
 
     with cached_tokens(folder, cache, lambda: corpus.key) as tokens:
@@ -87,6 +89,7 @@ class _Corpus:
         self._documents, self._budget = 0, token_budget(self.settings, self.shape)
         self.key = key_of(
             VERSION,
+            RULES_VERSION,
             [(file.path, file.size, file.content) for file in self.files],
             digests(tokenizer_files(self.tokenizer_folder)),
             self.settings.model_dump(include={"source", "column_map"}),
@@ -106,15 +109,11 @@ class _Corpus:
             counts = write_shards(folder, self._runs(tokenizer))
         if not counts["tokens"]:
             raise StepError("the corpus has no text; check its address")
-        stops = _end_of_text(tokenizer)
+        stops = _document_frame(tokenizer).end
         finish_store(folder, {**counts, "documents": self._documents, "stop_tokens": stops})
 
     def _runs(self, tokenizer: Any) -> Iterator[NDArray[np.uint32]]:
-        core, start, end = (
-            tokenizer.backend_tokenizer,
-            text_frame(tokenizer)[0],
-            _end_of_text(tokenizer),
-        )
+        core, frame = tokenizer.backend_tokenizer, _document_frame(tokenizer)
         progress, total = ProgressLog(self._budget, "tokens"), 0
         for batch in text_batches(self._pieces(), _BATCH_CHARACTERS):
             encodings = core.encode_batch_fast(
@@ -122,7 +121,8 @@ class _Corpus:
             )
             parts: list[list[int]] = []
             for piece, encoding in zip(batch, encodings, strict=True):
-                ids = [*(start if piece.first else []), *encoding.ids, *(end if piece.last else [])]
+                start = frame.before(piece.text) if piece.first else []
+                ids = [*start, *encoding.ids, *(frame.after(piece.text) if piece.last else [])]
                 parts.append(ids[: self._budget - total] if self._budget else ids)
                 self._documents += piece.first
                 if (total := total + len(parts[-1])) == self._budget:
@@ -138,8 +138,8 @@ class _Corpus:
             yield from pieces_of(self.source, file, self.settings)
 
 
-def _end_of_text(tokenizer: Any) -> list[int]:
-    """A chat model's `eos_token` ends a turn, and its vocabulary has another for this."""
+def _document_frame(tokenizer: Any) -> TextFrame:
+    """A chat model's `eos_token` ends a turn, and its vocabulary has another that ends a text."""
     special = tokenizer.get_added_vocab()
     own = [special[token] for token in ("<|endoftext|>", "<|end_of_text|>") if token in special]
-    return own[:1] or text_frame(tokenizer)[1]
+    return TextFrame(tokenizer, next(iter(own), None))

@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
-from itertools import dropwhile
 from pathlib import Path
 from typing import BinaryIO
 
+from shunter.api.cache import key_of
 from shunter.api.names import DATASET_PATH
 from shunter.api.settings import Settings
 from shunter_steps.initialize.source import RemoteFile, Source
 from shunter_steps.prepare.columns import fields_of, is_blank, normal
 from shunter_steps.prepare.conversations import is_blank_row
-from shunter_steps.prepare.data_files import data_files_among
+from shunter_steps.prepare.data_files import FileChoice
+from shunter_steps.prepare.dataset_card import CARD, MAX_CARD_BYTES, DatasetCard, matches_glob
 from shunter_steps.prepare.rows import FORMATS, format_of, rows_of
 from shunter_steps.prepare.text_files import as_text, lines_of
+from shunter_steps.shared_cache import Cache
 from shunter_steps.step import StepError
 
 _PIECE_CHARACTERS = 100_000
@@ -29,7 +30,9 @@ class Piece:
     last: bool = True
 
 
-def corpus_files(listed: list[RemoteFile], dataset: Path, settings: Settings) -> list[RemoteFile]:
+def corpus_files(
+    listed: list[RemoteFile], dataset: Path, settings: Settings, card: DatasetCard, is_hub: bool
+) -> list[RemoteFile]:
     def inner(text: str) -> str:
         """The SDKs name files by where an initializer would have put them."""
         return str(Path(text.removeprefix(str(dataset)).removeprefix(DATASET_PATH).lstrip("/")))
@@ -38,26 +41,31 @@ def corpus_files(listed: list[RemoteFile], dataset: Path, settings: Settings) ->
     files = {Path(file.path): _with_content(file) for file in listed}
     visible = sorted(p for p in files if p.is_relative_to(folder) and not p.name.startswith("."))
     if not settings.data_files:
-        return [files[p] for p in data_files_among(visible, folder, settings, settings.split)]
+        # Two files of one name are not compared, as that would read both to their ends.
+        choice = FileChoice(
+            Path(), folder, settings, settings.split, card, is_hub, lambda *_: False
+        )
+        return [files[path] for path in choice.among(visible)]
     chosen: list[Path] = []
     for pattern in settings.data_files:
-        wanted = (folder / inner(pattern)).parts
-        if not (found := [path for path in visible if _matches(path.parts, wanted)]):
+        wanted = folder / inner(pattern)
+        if not (found := [path for path in visible if matches_glob(path, wanted)]):
             raise StepError(f'dataset.data_files: no file of the corpus matches "{pattern}"')
         chosen += found
     return [files[path] for path in dict.fromkeys(chosen)]
 
 
-def _matches(path: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
-    """As a glob does, for files that are not here."""
-    if not path or not pattern:
-        return path == pattern
-    if pattern[0] == "**":
-        rest = tuple(dropwhile("**".__eq__, pattern))
-        return not rest or any(_matches(path[skipped:], rest) for skipped in range(len(path)))
-    return (path[0] == pattern[0] or fnmatchcase(path[0], pattern[0])) and _matches(
-        path[1:], pattern[1:]
-    )
+def card_of(source: Source, listed: list[RemoteFile], cache: Cache | None) -> DatasetCard:
+    """The cache keeps it beside the listing, so that cached tokens need no network."""
+    if not (file := next((file for file in listed if file.path == CARD), None)):
+        return DatasetCard()
+    cache, request = cache if file.content else None, key_of("card", file.content)
+    if not (known := cache.recall(request) if cache else {}):
+        with source.open(file) as stream:
+            known = {"text": stream.read(MAX_CARD_BYTES).decode(errors="replace")}
+        if cache:
+            cache.remember(request, known)
+    return DatasetCard.parse(known["text"].encode())
 
 
 def pieces_of(source: Source, file: RemoteFile, settings: Settings) -> Iterator[Piece]:

@@ -3,29 +3,44 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from itertools import filterfalse, islice
+from itertools import filterfalse, groupby, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from shunter.api.settings import SPLIT, Settings
 from shunter_steps.prepare.batching import text_batches
-from shunter_steps.prepare.columns import chosen_columns, fields_of
-from shunter_steps.prepare.conversations import Unanswered, content_of, is_blank_row
+from shunter_steps.prepare.chat_template import ChatTemplate, Rendered
+from shunter_steps.prepare.conversations import NotForTraining, is_blank_row, parse_row
+from shunter_steps.prepare.messages import Unanswered
 from shunter_steps.prepare.rows import read_rows
 from shunter_steps.prepare.text_files import Row
-from shunter_steps.prepare.tokenizing import Rendered, render, tokenize
+from shunter_steps.prepare.tokenizing import Tokenized, tokenize
 from shunter_steps.step import ProgressLog, StepError, log
 from shunter_steps.token_store import Example
 
 _WARNINGS_SHOWN = 10
+_COLUMNS_SHOWN = 40
 _BATCH_CHARACTERS = 500_000
+
+
+@dataclass(frozen=True)
+class _RowText:
+    """One of the texts that a row became."""
+
+    row: int
+    place: str
+    rendered: Rendered
+
+    @property
+    def text(self) -> str:
+        return self.rendered.text
 
 
 @dataclass
 class ExampleReader:
     tokenizer: Any
+    template: ChatTemplate
     settings: Settings
     max_length: int
     vocabulary: int
@@ -33,17 +48,20 @@ class ExampleReader:
     counts: Counter[str] = field(
         default_factory=lambda: Counter(rows=0, rows_dropped=0, rows_truncated=0)
     )
+    _is_used: dict[str, bool] = field(default_factory=dict)
 
-    columns: dict[str, list[str]] = field(default_factory=dict)
-    """Those of the first row, as `used` and `unused`."""
+    @property
+    def columns(self) -> dict[str, list[str]]:
+        """The names of all rows' columns, as `used` and `unused`."""
+        return {
+            which: [name for name, is_used in self._is_used.items() if is_used == wanted]
+            for which, wanted in (("used", True), ("unused", False))
+        }
 
     def read(self, files: Mapping[str, Path], split: str) -> Iterator[Example]:
-        progress = ProgressLog(None, "rows")
         rows = islice(self._rows(files), *self._bounds(files, split))
-        for batch in text_batches(self._rendered(rows), _BATCH_CHARACTERS):
-            for row, example in zip(batch, tokenize(self.tokenizer, batch), strict=True):
-                yield from self._fitted(example, row.place)
-            progress.report(self.counts["rows"])
+        for (_, place), group in groupby(self._tokenized(rows), itemgetter(0)):
+            yield from self._fitted(map(itemgetter(1), group), place)
 
     def _rows(self, files: Mapping[str, Path]) -> Iterator[Row]:
         for name, path in files.items():
@@ -63,34 +81,57 @@ class ExampleReader:
 
         return bound(found["start"]), bound(found["stop"])
 
-    def _rendered(self, rows: Iterable[Row]) -> Iterator[Rendered]:
+    def _tokenized(self, rows: Iterable[Row]) -> Iterator[tuple[tuple[int, str], Tokenized]]:
+        """Each example with its row's number and place."""
+        progress = ProgressLog(None, "rows")
+        for batch in text_batches(self._rendered(rows), _BATCH_CHARACTERS):
+            examples = tokenize(self.tokenizer, [text.rendered for text in batch])
+            yield from zip(((text.row, text.place) for text in batch), examples, strict=True)
+            progress.report(self.counts["rows"])
+
+    def _rendered(self, rows: Iterable[Row]) -> Iterator[_RowText]:
         for row in rows:
             self.counts["rows"] += 1
-            if not self.columns:
-                fields = fields_of(row.value, row.place)
-                used = list(chosen_columns(fields, self.settings.column_map, row.place).values())
-                self.columns = {"used": used, "unused": [n for n in fields if n not in used][:20]}
             try:
-                yield render(self.tokenizer, content_of(row, self.settings), row.place)
+                content, columns = parse_row(row, self.settings)
+            except NotForTraining:
+                self.counts["rows_masked"] += 1
+                self._drop(f"{row.place} is marked as not to be trained on")
+                continue
             except Unanswered as error:
                 if not self.skip_unanswered:
                     raise StepError(f"{error}, or set dataset.skip_unanswered=true") from None
                 self._drop(str(error).rpartition(";")[0])
+                continue
+            for name, is_used in columns.items():
+                if is_used or (name not in self._is_used and len(self._is_used) < _COLUMNS_SHOWN):
+                    self._is_used[name] = is_used
+            texts: Iterable[Rendered]
+            if isinstance(content, str):
+                texts = [Rendered(content, None)]
+            else:
+                self.counts["rows_with_unanswered_end"] += content.messages[-1].role != "assistant"
+                texts = self.template.render(content, row.place, self.settings.train_on_input)
+            yield from (_RowText(self.counts["rows"], row.place, text) for text in texts)
 
-    def _fitted(self, example: Example, place: str) -> Iterator[Example]:
-        tokens, is_target = example.tokens[: self.max_length], example.is_target[: self.max_length]
-        if not is_target.any():
-            self._drop(f"{place} has no answer within tokenizer.max_seq_len={self.max_length}")
-            return
-        if tokens.max() >= self.vocabulary:
-            raise StepError(
-                f"{place} gives token {tokens.max()}, but the model has {self.vocabulary}; "
-                "use the model's own tokenizer"
-            )
-        self.counts["rows_truncated"] += len(example.tokens) > self.max_length
-        if self.settings.train_on_input:
-            is_target = np.arange(len(tokens)) > 0
-        yield Example(tokens, is_target)
+    def _fitted(self, examples: Iterable[Tokenized], place: str) -> Iterator[Example]:
+        """Cut one row's examples to length, and leave out those that then have no answer."""
+        kept, was_cut, length = 0, False, self.max_length
+        for example in examples:
+            was_cut |= len(example.tokens) > length
+            if not example.is_answer[:length].any():
+                continue
+            if (highest := example.tokens[:length].max()) >= self.vocabulary:
+                raise StepError(
+                    f"{place} gives token {highest}, but the model has {self.vocabulary}; "
+                    "use the model's own tokenizer"
+                )
+            yield Example(example.tokens[:length], example.is_target[:length], starts_row=not kept)
+            kept += 1
+        if not kept:
+            self._drop(f"{place} has no answer within tokenizer.max_seq_len={length}")
+        self.counts["rows_truncated"] += was_cut and kept > 0
+        self.counts["rows_split"] += kept > 1
 
     def _drop(self, why: str) -> None:
         self.counts["rows_dropped"] += 1

@@ -12,8 +12,22 @@ from shunter_steps.step import StepError
 MAX_OBJECT_LENGTH = 128 * 2**20  # one object around all rows is read whole; the rest streams
 _CHUNK = 2**20
 _SPACE = re.compile(r"\s*")
-# A number stays as it was written.
-DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+
+
+class _Number(str):
+    """A JSON number as it was written, since an answer of 1.50 must not become 1.5."""
+
+
+DECODER = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=lambda _: None)
+
+
+def with_numbers(value: Any) -> Any:
+    """Turn the numbers in what `DECODER` gave into numbers, as a tool's arguments need."""
+    if isinstance(value, dict):
+        return {key: with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(with_numbers, value))
+    return json.loads(value) if isinstance(value, _Number) else value
 
 
 def json_rows(file: TextIO, name: str) -> Iterator[Row]:

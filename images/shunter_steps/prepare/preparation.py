@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,22 @@ from shunter.api.settings import Settings
 from shunter.api.shape import Shape
 from shunter.api.version import VERSION
 from shunter_steps.download_folder import download_record
+from shunter_steps.prepare.chat_template import TEMPLATE_DATE, ChatTemplate
 from shunter_steps.prepare.data_files import find_data_files
 from shunter_steps.prepare.examples import ExampleReader
-from shunter_steps.prepare.tokenizing import load_tokenizer, marked_text, stop_tokens
+from shunter_steps.prepare.tokenizing import RULES_VERSION, load_tokenizer, marked_text, stop_tokens
 from shunter_steps.step import StepError, log
 from shunter_steps.token_store import Example, clear_store, finish_store, write_examples
 
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json")
-_TOKEN_SETTINGS = {"source", "split", "column_map", "new_system_prompt", "train_on_input"}
+_TOKEN_SETTINGS = {
+    *("source", "split", "column_map", "ignore_fields", "new_system_prompt", "train_on_input")
+}
+_NOTES = {
+    "rows_masked": "Marked as not to be trained on, and so dropped: {:,} row(s)",
+    "rows_split": "Split, so that each answer has the prompt that it is served with: {:,} row(s)",
+    "rows_with_unanswered_end": "Cut after their last answer: {:,} row(s)",
+}
 _SHOWN_CHARACTERS = 2000
 
 
@@ -33,6 +42,8 @@ class Preparation:
     settings: Settings
     only: Path | None = None
     """The one file to read, in place of those that `dataset` holds."""
+    today: date = TEMPLATE_DATE
+    """For a chat template that prints the date."""
 
     @cached_property
     def files(self) -> dict[str, Path]:
@@ -51,6 +62,8 @@ class Preparation:
         groups = (self.files.values(), self.held_out_files.values(), tokenizer_files(self.model))
         return key_of(
             VERSION,
+            RULES_VERSION,
+            self.today.isoformat(),
             list(map(digests, groups)),
             self.settings.model_dump(include=_TOKEN_SETTINGS),
             max_length(self.settings, self.shape),
@@ -60,10 +73,12 @@ class Preparation:
     def write(self, folder: Path) -> None:
         tokenizer = load_tokenizer(self.model)
         length = max_length(self.settings, self.shape)
+        template, vocabulary = ChatTemplate(tokenizer, self.today), self.shape.vocabulary
         reader = ExampleReader(
-            tokenizer, self.settings, length, self.shape.vocabulary, self._skips_unanswered
+            tokenizer, template, self.settings, length, vocabulary, self._skips_unanswered
         )
         record: dict[str, Any] = {"max_length": length, "stop_tokens": stop_tokens(tokenizer)}
+        record["prints_date"] = template.prints_date
         clear_store(folder)
         tokenizer.save_pretrained(folder / "tokenizer")
         log.info("Reading %s", ", ".join([*self.files, *self.held_out_files]))
@@ -80,6 +95,8 @@ class Preparation:
         if not reader.counts["rows"]:
             part = f" within dataset.split={split}" if "[" in split else ""
             raise StepError(f"the dataset is empty: no rows in {names}{part}; add examples")
+        if reader.counts["rows_masked"] == reader.counts["rows"]:
+            raise StepError("every row is marked as not to be trained on; check the weights")
         if "example" not in record:
             raise StepError(
                 f"no row has an answer within tokenizer.max_seq_len={reader.max_length}; "
@@ -105,6 +122,7 @@ def report(record: dict[str, Any]) -> str:
     lines = [
         "Rows: {rows:,} read, {rows_dropped:,} dropped, "
         "{rows_truncated:,} truncated to {max_length:,} tokens",
+        *(note.format(record[count]) for count, note in _NOTES.items() if record.get(count)),
         "Examples: {examples:,}, with {tokens:,} tokens, of which {target_tokens:,} are trained on",
         "The first example, with the trained part between « and »:",
     ]

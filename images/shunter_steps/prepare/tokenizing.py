@@ -1,4 +1,4 @@
-"""Applies the model's chat template, and marks the tokens of the answers."""
+"""Loads the tokenizer, turns examples' texts into tokens, and marks the tokens of the answers."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
+from numpy.typing import NDArray
 
-from shunter_steps.prepare.conversations import Conversation
+from shunter_steps.prepare.chat_template import OPEN_THOUGHT, ChatTemplate, Rendered, Span
 from shunter_steps.step import StepError, log
 from shunter_steps.token_store import Example
 
+# Part of each cache key. Raise it whenever the same data would give other tokens or targets.
+RULES_VERSION = 2
 # For base models. It is saved with the result, so the model is asked the way it was taught.
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"
@@ -22,7 +24,6 @@ _PLAIN_TEMPLATE = (
     "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
 )
-_MARKER = "\ue000marker\ue000"
 
 
 def load_plain_tokenizer(model: Path) -> Any:
@@ -41,11 +42,23 @@ def load_plain_tokenizer(model: Path) -> Any:
     return tokenizer
 
 
-def text_frame(tokenizer: Any) -> tuple[list[int], list[int]]:
-    """The tokens before and after a plain text."""
-    first = tokenizer.backend_tokenizer.encode("a").ids[:1]
-    end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    return [token for token in first if token == tokenizer.bos_token_id], end
+class TextFrame:
+    """The BOS and EOS tokens around a plain text. A text that has one gets no second."""
+
+    def __init__(self, tokenizer: Any, end: int | None = None) -> None:
+        first = tokenizer.backend_tokenizer.encode("a").ids[:1]
+        end = tokenizer.eos_token_id if end is None else end
+        self._start = [token for token in first if token == tokenizer.bos_token_id]
+        self.end = [] if end is None else [end]
+        self._start_text, self._end_text = (
+            "".join(tokenizer.convert_ids_to_tokens(ids)) for ids in (self._start, self.end)
+        )
+
+    def before(self, text: str) -> list[int]:
+        return [] if text.lstrip().startswith(self._start_text) else self._start
+
+    def after(self, text: str) -> list[int]:
+        return [] if text.rstrip().endswith(self._end_text) else self.end
 
 
 def load_tokenizer(model: Path) -> Any:
@@ -56,49 +69,32 @@ def load_tokenizer(model: Path) -> Any:
 
 
 @dataclass(frozen=True)
-class Rendered:
-    place: str
-    text: str
-    answers: list[tuple[int, int]] | None
-    """Where they stand in the text. None for plain text, which is trained on whole."""
+class Tokenized:
+    tokens: NDArray[np.uint32]
+    is_answer: NDArray[np.bool_]
+    is_target: NDArray[np.bool_]
+    """The same, unless the prompts are trained on too."""
 
 
-def render(tokenizer: Any, content: Conversation | str, place: str) -> Rendered:
-    if isinstance(content, str):
-        return Rendered(place, content, None)
-    try:
-        conversation, text = _whole_text(tokenizer, content, place)
-        spans = [
-            _answer_span(tokenizer, conversation, index, text, place)
-            for index, message in enumerate(conversation)
-            if message["role"] == "assistant"
-        ]
-    except TemplateError as error:
-        raise StepError(f"{place} is refused by the model's chat template: {error}") from None
-    return Rendered(place, text, spans)
-
-
-def tokenize(tokenizer: Any, batch: Sequence[Rendered]) -> Iterator[Example]:
+def tokenize(tokenizer: Any, batch: Sequence[Rendered]) -> Iterator[Tokenized]:
     """The tokenizer's own core takes a batch on all cores, and makes no Python lists of offsets."""
-    core, (start, end) = tokenizer.backend_tokenizer, text_frame(tokenizer)
+    core, frame = tokenizer.backend_tokenizer, TextFrame(tokenizer)
     encodings = core.encode_batch([row.text for row in batch], add_special_tokens=False)
     for row, encoding in zip(batch, encodings, strict=True):
-        ids = [*start, *encoding.ids, *end] if row.answers is None else encoding.ids
-        is_target = np.full(len(ids), row.answers is None)
-        for span in row.answers or []:
-            is_target[_tokens_within(encoding, *span)] = True
-        is_target[:1] = False
-        yield Example(np.array(ids, np.uint32), is_target)
+        if row.answers is None:
+            ids = [*frame.before(row.text), *encoding.ids, *frame.after(row.text)]
+            is_answer = is_target = np.ones(len(ids), np.bool_)
+        else:
+            encoding = _parted_at_thoughts(core, row, encoding)
+            ids, is_answer = encoding.ids, _mask(encoding, row.answers)
+            is_target = is_answer if row.masked is None else ~_mask(encoding, row.masked)
+        is_answer[:1] = is_target[:1] = False
+        yield Tokenized(np.array(ids, np.uint32), is_answer, is_target)
 
 
 def stop_tokens(tokenizer: Any) -> list[int]:
     """The end of text, and the special token with which the template closes an answer."""
-    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARKER}]
-    try:
-        closing = _render(tokenizer, turns).partition(_MARKER)[2]
-    except TemplateError:
-        closing = ""
-    closers = tokenizer.encode(closing, add_special_tokens=False)
+    closers = tokenizer.encode(ChatTemplate(tokenizer).closing, add_special_tokens=False)
     special = [token for token in closers if token in tokenizer.added_tokens_decoder]
     return [token for token in (*special[:1], tokenizer.eos_token_id) if token is not None]
 
@@ -114,63 +110,27 @@ def marked_text(tokenizer: Any, example: Example) -> str:
     return "".join(parts)
 
 
-def _tokens_within(encoding: Any, start: int, end: int) -> slice:
-    tokens = range(len(encoding))
-    return slice(
-        bisect_right(tokens, start, key=lambda token: encoding.token_to_chars(token)[1]),
-        bisect_left(tokens, end, key=lambda token: encoding.token_to_chars(token)[0]),
-    )
+def _mask(encoding: Any, spans: list[Span]) -> NDArray[np.bool_]:
+    tokens, mask = range(len(encoding)), np.zeros(len(encoding), np.bool_)
+    for start, end in spans:
+        first = bisect_right(tokens, start, key=lambda token: encoding.token_to_chars(token)[1])
+        last = bisect_left(tokens, end, key=lambda token: encoding.token_to_chars(token)[0])
+        mask[first:last] = True
+    return mask
 
 
-def _render(tokenizer: Any, conversation: Conversation, *, prompt: bool = False) -> str:
-    text: str = tokenizer.apply_chat_template(
-        conversation, tokenize=False, add_generation_prompt=prompt
-    )
-    return text
+def _parted_at_thoughts(core: Any, row: Rendered, encoding: Any) -> Any:
+    """Keep the newline that ends a prompt from merging with the one that is an empty thought.
 
-
-def _whole_text(tokenizer: Any, conversation: Conversation, place: str) -> tuple[Conversation, str]:
-    """Renders the conversation, and sees to it that the template loses nothing of it."""
-    first, second, *rest = conversation
-    if (first["role"], second["role"]) == ("system", "user"):
-        # Gemma's template refuses a system message, and Mistral's drops it after an answer.
-        try:
-            kept = _MARKER in _render(tokenizer, _marked(conversation, 0))
-        except TemplateError:
-            kept = False
-        if not kept:
-            joined = f"{first['content']}\n\n{second['content']}"
-            conversation = [{"role": "user", "content": joined}, *rest]
-    text = _render(tokenizer, conversation)
-    if "".join(conversation[-1]["content"].split()) not in "".join(text.split()):
-        raise StepError(
-            f"{place}: the model's chat template drops part of the answer, such as its reasoning; "
-            "remove that part, or give the model a chat_template.jinja that keeps it"
-        )
-    return conversation, text
-
-
-def _marked(conversation: Conversation, index: int) -> Conversation:
-    return [m | {"content": _MARKER} if n == index else m for n, m in enumerate(conversation)]
-
-
-def _answer_span(
-    tokenizer: Any, conversation: Conversation, index: int, text: str, place: str
-) -> tuple[int, int]:
-    """Where an answer stands in `text`: all that the model writes after its prompt."""
-    prompt = _render(tokenizer, conversation[:index], prompt=True)
-    is_last = index == len(conversation) - 1
-    answered = text if is_last else _render(tokenizer, conversation[: index + 1])
-    if text.startswith(answered) and answered.startswith(prompt):
-        return len(prompt), len(answered)
-    # Some templates write a turn differently once another follows: Qwen3's drops its thinking and
-    # Phi-3's the end of text. So see where a marker lands in the answer's place.
-    marked = _marked(conversation, index)
-    before, _, after = _render(tokenizer, marked).partition(_MARKER)
-    closing = _render(tokenizer, marked[: index + 1]).partition(_MARKER)[2]
-    if not after.startswith(closing):
-        closing = closing.removesuffix(tokenizer.eos_token or "")
-    opening = prompt if text.startswith(prompt) else before
-    if not (text.startswith(opening) and text.endswith(after) and after.startswith(closing)):
-        raise StepError(f"{place}: the model's chat template rewrites an answer; use one per row")
-    return len(opening), len(text) - len(after) + len(closing)
+    The served prompt ends in a token of one newline, so the example must have that token too.
+    """
+    cuts = [
+        start
+        for start, _ in row.answers or []
+        if row.text.endswith(f"{OPEN_THOUGHT}\n\n", 0, start + 1)
+        and encoding.char_to_token(start - 1) == encoding.char_to_token(start)
+    ]
+    if not cuts:
+        return encoding
+    parts = [row.text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+    return encoding.merge(core.encode_batch(parts, add_special_tokens=False), growing_offsets=True)

@@ -29,7 +29,18 @@ def typed_rows(stream: BinaryIO, name: str, form: str, column: str | None) -> It
             for batch in batches
             for start in range(0, len(batch), _BATCH_ROWS)
         )
-        values = (value for part in parts for value in part.to_pylist())
+        values = (
+            {name: _without_padding(cell) for name, cell in row.items()}
+            for part in parts
+            for row in part.to_pylist()
+        )
         yield from (Row(f"{name} row {number}", value) for number, value in enumerate(values, 1))
     except (pyarrow.ArrowException, OSError) as error:
         raise StepError(f"{name} is not a readable {form.title()} file: {error}") from None
+
+
+def _without_padding(value: Any) -> Any:
+    """Drop null fields: Arrow gives each object those of all the others, such as other tools'."""
+    if isinstance(value, dict):
+        return {key: _without_padding(item) for key, item in value.items() if item is not None}
+    return list(map(_without_padding, value)) if isinstance(value, list) else value

@@ -15,13 +15,21 @@ from shunter.api.quantity import amount
 MAX_SETTING_LENGTH = 20_000
 SPLIT = re.compile(r"(?P<name>\w+)(?:\[(?P<start>-?\d{1,15}%?)?:(?P<stop>-?\d{1,15}%?)?\])?")
 PRETRAINING_KEYS = ("model.init", "tokenizer.path", "dataset.max_tokens", "dataset.cache")
-_CHAT_KEYS = ("dataset.new_system_prompt", "dataset.train_on_input", "dataset.skip_unanswered")
+_CHAT_KEYS = (
+    *("dataset.new_system_prompt", "dataset.train_on_input"),
+    *("dataset.skip_unanswered", "dataset.ignore_fields"),
+)
 _LORA_PREFIXES = ("model.lora_", "model.apply_lora_")
 
 
 def _items(text: str) -> list[str]:
     items = (item.strip().strip("'\"") for item in text.strip("[] ").split(","))
     return [item for item in items if item]
+
+
+def _field_names(text: str) -> list[str]:
+    """Normalized as a row's own names are."""
+    return [name.lower().replace(" ", "_") for name in _items(text)]
 
 
 def _mapping(text: str) -> object:
@@ -130,6 +138,9 @@ class Settings(BaseModel):
     )
     column_map: Annotated[dict[Column, str], BeforeValidator(_mapping)] = Field(
         {}, alias="dataset.column_map"
+    )
+    ignore_fields: Annotated[list[str], BeforeValidator(_field_names)] = Field(
+        [], alias="dataset.ignore_fields"
     )
     new_system_prompt: str | None = Field(None, alias="dataset.new_system_prompt")
     train_on_input: bool = Field(False, alias="dataset.train_on_input")

@@ -1,0 +1,72 @@
+"""Finds the date in the tokens of a checkpoint whose chat template was given the real date.
+
+Such a checkpoint records only a digest of its tokens. The job that resumes it must tokenize with
+that day, so each recent day is tried in the tokens at hand until the digest matches.
+"""
+
+import json
+import os
+from contextlib import suppress
+from datetime import date, timedelta
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shunter.api.annotations import RESUME_FROM
+from shunter.api.recovery import RESUME_VARIABLE
+from shunter_steps.prepare.chat_template import TEMPLATE_DATE, ChatTemplate
+from shunter_steps.prepare.tokenizing import load_tokenizer
+from shunter_steps.recovery.checkpoints import RECORD
+from shunter_steps.recovery.identity import data_digest
+from shunter_steps.recovery.remote import connected, held_checkpoints, patiently
+from shunter_steps.token_store import Example, TokenStore
+from shunter_steps.workspace import Workspace
+
+_DAYS_TRIED = 730
+
+
+def date_of_resumed_run(workspace: Workspace) -> date | None:
+    """None unless the job resumes a run whose tokens differ from its own just by the date."""
+    source, store = os.environ.get(RESUME_VARIABLE), TokenStore(workspace.prepared)
+    if not source or not store.record.get("prints_date"):
+        return None
+    if (digest := _saved_digest(source, workspace)) in (None, data_digest(store)):
+        return None
+    tokenizer = load_tokenizer(workspace.model)
+
+    def opening(day: date) -> NDArray[np.uint32]:
+        text = ChatTemplate(tokenizer, day).sample
+        return np.array(tokenizer.encode(text, add_special_tokens=False), np.uint32)
+
+    own, tomorrow = opening(TEMPLATE_DATE), date.today() + timedelta(1)  # in some time zone
+    for day in (tomorrow - timedelta(days) for days in range(_DAYS_TRIED)):
+        if len(other := opening(day)) == len(own) and (other != own).any():
+            end = np.flatnonzero(other != own)[-1] + 1
+            if data_digest(_Redated(workspace.prepared, own[:end], other[:end])) == digest:
+                return day
+    return None
+
+
+class _Redated(TokenStore):
+    """A store whose examples begin with `other` in place of `own`."""
+
+    def __init__(self, folder: Path, own: NDArray[np.uint32], other: NDArray[np.uint32]) -> None:
+        super().__init__(folder)
+        self._own, self._other = own, other
+
+    def __getitem__(self, index: int) -> Example:
+        example, length = super().__getitem__(index), len(self._own)
+        if not np.array_equal(example.tokens[:length], self._own):
+            return example
+        return Example(np.concatenate([self._other, example.tokens[length:]]), example.is_target)
+
+
+def _saved_digest(source: str, workspace: Workspace) -> str | None:
+    with connected(source, RESUME_FROM, workspace) as remote:
+        for prefix in held_checkpoints(patiently(remote.sizes)):
+            record = patiently(partial(remote.read, prefix + RECORD))
+            with suppress(ValueError, KeyError, TypeError):  # restoring it will say what is wrong
+                return str(json.loads(record or "")["identity"]["the data's digest"])
+    return None

@@ -1,0 +1,228 @@
+"""What changes the meaning of a row is honoured, or refused by name."""
+
+import csv
+import json
+import re
+
+import pyarrow.parquet
+import pytest
+from tokenizers import Tokenizer, processors
+
+from shunter.api.settings import parse_settings
+from shunter_steps.prepare.conversations import parse_row
+from shunter_steps.prepare.messages import Conversation, Message, ToolCall
+from shunter_steps.prepare.text_files import Row
+from shunter_steps.step import StepError
+from shunter_steps.token_store import TokenStore
+from tests.steps.test_chat_templates import TOOL, TOOLS, real_template
+from tests.steps.test_prepare import chat, prepared
+from tests.support.tiny import save_rows, save_tokenizer
+
+PAIR = {"question": "Tide?", "answer": "High."}
+ASKED, ANSWERED = chat("Tide?", "High.")["messages"]
+
+
+def parsed(row, *entries):
+    return parse_row(Row("row 1", row), parse_settings(entries))[0]
+
+
+def trained(row, *entries):
+    return [message.content for message in parsed(row, *entries).messages if message.is_target]
+
+
+def answering(**keys):
+    return {"messages": [ASKED, ANSWERED | keys]}
+
+
+def sharegpt(*turns):
+    keys = ("from", "value", "weight")
+    return {"conversations": [dict(zip(keys, turn, strict=False)) for turn in turns]}
+
+
+@pytest.mark.parametrize(
+    "mark",
+    [
+        *({key: False} for key in ("weight", "loss", "train", "training", "trainable")),
+        *({"weight": zero} for zero in (0, "0", "FALSE")),
+        {"loss_weight": 0.0},
+        {"masked": True},
+    ],
+    ids=str,
+)
+def test_a_marked_answer_is_context(mark):
+    row = chat("2 plus 2?", "5", "Again.", "4")
+    row["messages"][1] |= mark
+    assert trained(row) == ["4"]
+    assert len(parsed(row).messages) == 4
+
+
+def test_masks_reach_the_tokens_and_the_report(workspace):
+    row = chat("a", "wrong", "b", "right", "c", "late")
+    for index in (1, 5):
+        row["messages"][index]["weight"] = 0
+    rows = [row, answering(weight=0), PAIR | {"train": False}, PAIR | {"label": True, "id": 4}]
+    save_rows(workspace.dataset / "a.jsonl", rows)
+    assert re.findall("«(.*?)<", "".join(prepared(workspace))) == ["right", "High."]
+    record = TokenStore(workspace.prepared).record
+    assert record["rows_masked"] == record["rows_dropped"] == 2
+    assert record["columns"]["unused"] == ["label", "id"]
+    assert "assistant\n»wrong<|im_end|>\n«" in prepared(workspace, "dataset.train_on_input=true")[0]
+
+
+READ = {
+    "slim-orca": sharegpt(("system", "", None), ("human", "Tide?", 0.0), ("gpt", "High.", 1.0)),
+    "value-parts": chat([{"type": "text", "value": "Tide?"}], [{"text": "High.", "index": None}]),
+    "metadata": answering(id="a", timestamp=5, refusal=None, tool_calls=[]),
+    "empty-columns": PAIR | {"images": [], "tools": "[]", "history": "", "rejected": None},
+    "good-label": PAIR | {"label": True, "weight": 1},
+    "chosen-as-messages": answering() | {"chosen": [ASKED, ANSWERED], "rejected": [ASKED]},
+    "answer-within-prompt": {"prompt": chat("a", "b", "c")["messages"], "completion": [ANSWERED]},
+}
+
+
+@pytest.mark.parametrize("case", READ)
+def test_layouts_that_are_read(case):
+    assert trained(READ[case]) == ["High."]
+
+
+def test_history_and_reasoning_beside_a_pair():
+    row = PAIR | {"system": "Be brief.", "history": '[["Hello.", "Ahoy."]]', "reasoning": "Moon."}
+    assert parsed(row).messages == [
+        Message("system", "Be brief."),
+        Message("user", "Hello."),
+        Message("assistant", "Ahoy."),
+        Message("user", "Tide?"),
+        Message("assistant", "High.", "Moon."),
+    ]
+
+
+FUNCTION = {"name": "tide", "arguments": {"pier": 3}}
+AS_TEXT = {"name": "tide", "arguments": '{"pier": 3}'}
+LOOKING, RESULT = {"role": "assistant", "content": "Wait."}, {"role": "tool", "content": "2.1"}
+TOOL_USE = {
+    "openai": {
+        "tools": TOOLS,
+        "messages": [ASKED, LOOKING | {"tool_calls": [{"function": FUNCTION}]}, RESULT, ANSWERED],
+    },
+    "functions": {
+        "functions": [TOOL],
+        "messages": [
+            *(ASKED, LOOKING | {"function_call": AS_TEXT}),
+            *(RESULT | {"role": "function", "name": "tide"}, ANSWERED),
+        ],
+    },
+    "sharegpt": sharegpt(
+        *(("human", "Tide?"), ("gpt", "Wait."), ("function_call", json.dumps(AS_TEXT))),
+        *(("observation", "2.1"), ("gpt", "High.")),
+    )
+    | {"tools": json.dumps([TOOL])},
+}
+
+
+@pytest.mark.parametrize("spelling", TOOL_USE)
+def test_each_spelling_of_tool_use_is_one_conversation(spelling):
+    call = ToolCall("tide", {"pier": 3}, "call00001")
+    assert parsed(TOOL_USE[spelling]) == Conversation(
+        [
+            Message("user", "Tide?"),
+            Message("assistant", "Wait.", calls=(call,)),
+            Message("tool", "2.1", name="tide", call_id=call.id),
+            Message("assistant", "High."),
+        ],
+        TOOLS,
+    )
+
+
+def test_results_are_put_in_the_order_of_their_calls():
+    calls = [{"id": name, "function": FUNCTION} for name in "abc"]
+    results = [{"role": "tool", "tool_call_id": name, "content": {"of": name}} for name in "cab"]
+    row = {"messages": [ASKED, {"role": "assistant", "tool_calls": calls}, *results, ANSWERED]}
+    contents = [message.content for message in parsed(row).messages[2:5]]
+    assert contents == [f'{{"of": "{name}"}}' for name in "abc"]
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "csv", "parquet"])
+def test_arguments_keep_their_types_and_gain_no_nulls(workspace, ending):
+    save_tokenizer(workspace.model, real_template("qwen2_5"))
+    arguments = [{"pier": 3}, {"depth": 1.5, "code": "007"}]
+    rows = [answering(function_call=FUNCTION | {"arguments": each}) for each in arguments]
+    path = workspace.dataset / f"a.{ending}"
+    if ending == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    elif ending == "csv":
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([["messages"], *([json.dumps(r["messages"])] for r in rows)])
+    else:
+        save_rows(path, rows)
+    calls = re.findall("«High.\n<tool_call>\n(.*)", "".join(prepared(workspace)))
+    assert [json.loads(call)["arguments"] for call in calls] == arguments
+
+
+REFUSED = {
+    "label": (PAIR | {"label": False}, "objective=kto"),
+    "label-in-a-table": (answering() | {"Label": "FALSE"}, "objective=kto"),
+    "label-of-a-text": ({"text": "a", "label": False}, "objective=kto"),
+    "preference": ({"prompt": "a", "chosen": "b", "rejected": "c"}, "objective=dpo"),
+    "preference-in-sharegpt": (
+        sharegpt(("human", "a")) | {"chosen": ANSWERED, "rejected": ANSWERED},
+        "objective=dpo",
+    ),
+    "images": (answering() | {"images": ["boat.png"]}, "ignore_fields=images"),
+    "image-part": (chat([{"type": "image", "text": None}, {"text": "a"}], "b"), "fields=image"),
+    "untyped-part": (chat([{"image_url": "x", "text": "a"}], "b"), "ignore_fields=image_url"),
+    "part-weight": (chat("a", [{"text": "b", "train": False}]), "ignore_fields=train"),
+    "unknown-key": (answering(learn=False), "ignore_fields=learn"),
+    "fraction": (answering(weight=0.5), "ignore_fields=weight"),
+    "row-weight": (PAIR | {"weight": 3}, "ignore_fields=weight"),
+    "choices": (PAIR | {"choices": ["High.", "Low."]}, "ignore_fields=choices"),
+    "context": (answering() | {"context": "A table."}, "ignore_fields=context"),
+    "second-system": (
+        {"system": "One.", "messages": [{"role": "system", "content": "Two."}, ASKED, ANSWERED]},
+        "ignore_fields=system",
+    ),
+    "trained-prompt": ({"messages": [ASKED | {"weight": 1}, ANSWERED]}, "train_on_input=true"),
+    "arguments": (answering(function_call={"name": "a", "arguments": "{b"}), '"arguments"'),
+    "history": (PAIR | {"history": ["a"]}, '"history"'),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_what_cannot_be_honoured_is_refused_with_a_fix_that_works(case):
+    row, named = REFUSED[case]
+    with pytest.raises(StepError, match=named) as refusal:
+        parsed(row)
+    if fix := re.search(r"dataset\.(ignore_fields|train_on_input)=\w+", str(refusal.value)):
+        assert parsed(row, fix[0])
+
+
+def test_the_chosen_answer_is_trained_on_request():
+    row = {"prompt": "a", "chosen": "b", "rejected": "c"}
+    assert trained(row, "dataset.column_map={output: chosen}") == ["b"]
+
+
+def with_bos(model):
+    """Make the tokenizer open each text with <|im_start|>."""
+    tokenizer = save_tokenizer(model, "{{ bos_token }}" + real_template("phi3"))
+    tokenizer.bos_token = "<|im_start|>"
+    tokenizer.save_pretrained(model)
+    core = Tokenizer.from_file(str(model / "tokenizer.json"))
+    special = [("<|im_start|>", tokenizer.bos_token_id)]
+    core.post_processor = processors.TemplateProcessing("<|im_start|> $A", special_tokens=special)
+    core.save(str(model / "tokenizer.json"))
+
+
+def test_text_that_has_bos_or_eos_gets_no_second(workspace):
+    with_bos(workspace.model)
+    texts = ["a", "<|im_start|>a", "a<|im_end|>", "<|im_start|>a<|im_end|>"]
+    turns = [chat("a", "b"), chat("<|im_start|>a", "b<|im_end|>\n")]
+    save_rows(workspace.dataset / "a.jsonl", [*({"text": text} for text in texts), *turns])
+    *plain, bare, framed = prepared(workspace)
+    assert plain == ["<|im_start|>«a<|im_end|>»"] * 4
+    assert framed == bare
+
+
+def test_a_question_that_is_formatted_already_is_refused(workspace):
+    question = "<|im_start|>user\nTide?<|im_end|>\n<|im_start|>assistant\n"
+    save_rows(workspace.dataset / "a.jsonl", [PAIR | {"question": question}])
+    with pytest.raises(StepError, match="formatted with the chat template already"):
+        prepared(workspace)
