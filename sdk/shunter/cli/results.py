@@ -14,7 +14,7 @@ from shunter.backends.local.preflight import absolute_address
 from shunter.cli.output import say
 from shunter.client.custody import find_job, has_trained
 from shunter.lifecycle.retention import EXPORTED_TO
-from shunter.planning.plan import plan
+from shunter.planning.plan import helper_plan
 
 
 def export_again(backend: Backend, name: str, address: str | None, replace: bool) -> None:
@@ -29,7 +29,7 @@ def export_again(backend: Backend, name: str, address: str | None, replace: bool
         annotations[EXPORT_REPLACE] = "true"
     if not (runtime := backend.runtime_of(job)):
         raise Refused("", f'the runtime of "{job.name}" is gone; copy the results from its claim')
-    planned = plan(parse(TrainJob, job.body), runtime)
+    planned = helper_plan(parse(TrainJob, job.body), runtime)
     if not planned.export_to or not (exporter := planned.step(Role.EXPORTER)):
         raise Refused("--to", f'is needed, since "{job.name}" has no {EXPORT_TO}')
     # A deleted job's PVC alone knows whether it finished, so its exporter says.

@@ -1,12 +1,12 @@
 """The deletion guard: applies the retention rule when a client deletes or replaces a job."""
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import replace
 
 from shunter.api.annotations import EXPORT_REPLACE, EXPORT_TO
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest, parse
+from shunter.api.export import VERIFY_COMMAND
+from shunter.api.model import parse
 from shunter.api.names import Role
 from shunter.api.status import Phase
 from shunter.api.trainjob import TrainJob
@@ -15,9 +15,7 @@ from shunter.backends.delivery import holds_results
 from shunter.backends.local.backend import LocalBackend
 from shunter.lifecycle.observed import ClaimState
 from shunter.lifecycle.retention import exported_to, holds_work, is_pinned, keep_setting
-from shunter.planning.plan import Plan, Step, plan
-
-_VERIFY = ["python", "-m", "shunter_steps.export.verify"]
+from shunter.planning.plan import Plan, helper_plan
 
 
 def only_copy(backend: Backend, job: StoredJob) -> str | None:
@@ -81,9 +79,10 @@ def find_job(backend: Backend, name: str) -> StoredJob:
 
 
 def plan_of(backend: Backend, job: StoredJob) -> Plan | None:
+    """As for a pod that the client runs itself."""
     with contextlib.suppress(InvalidInput):
         if runtime := backend.runtime_of(job):
-            return plan(parse(TrainJob, job.body), runtime)
+            return helper_plan(parse(TrainJob, job.body), runtime)
     return None
 
 
@@ -118,14 +117,9 @@ def _holds_export(backend: Backend, job: StoredJob) -> bool:
     planned = plan_of(backend, job)
     if not planned or not (exporter := planned.step(Role.EXPORTER)):
         return False
+    exporter.main.update(command=list(VERIFY_COMMAND), args=[])
     try:
-        list(backend.run_again(job, _with_command(exporter, _VERIFY)))
+        list(backend.run_again(job, exporter))
     except BackendError:
         return False
     return True
-
-
-def _with_command(step: Step, command: Sequence[str]) -> Step:
-    main: Manifest = step.main
-    main["command"], main["args"] = list(command), []
-    return step

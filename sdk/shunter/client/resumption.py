@@ -17,6 +17,7 @@ from shunter.backends.base import Backend, Output, Refused, StoredJob
 from shunter.backends.local.backend import LocalBackend
 from shunter.client.custody import has_trained, plan_of
 from shunter.lifecycle.retention import EXPORTED_TO, holds_work
+from shunter.planning.kueue import without_admission
 
 # On a successor: what the user wrote in the annotations that point to the earlier job.
 _AS_WRITTEN = "client.shunter/as-written"
@@ -80,10 +81,11 @@ def copy_of(job: StoredJob, name: str) -> Manifest:
     added = ("kubectl.kubernetes.io/last-applied-configuration", _AS_WRITTEN, EXPORTED_TO)
     annotations = {k: v for k, v in annotations.items() if v is not None and k not in added}
     metadata = {key: given[key] for key in ("namespace", "labels") if key in given}
-    return {key: job.body[key] for key in ("apiVersion", "kind")} | {
+    copy = {key: job.body[key] for key in ("apiVersion", "kind")} | {
         "metadata": {"name": name, **metadata, "annotations": annotations},
         "spec": job.body["spec"] | {"suspend": False},
     }
+    return without_admission(copy)
 
 
 def _successor(

@@ -36,7 +36,7 @@ def decide(plan: Plan, observed: Observed, now: datetime) -> Decision:
         decision = _next(tally, now)
     except InvalidInput as error:
         decision = Decision(refused(observed.status, error, now))
-    jobs = [job for step in plan.steps for job in step.jobs]
+    jobs = [job for step in plan.steps for job in step.jobs[:1]]
     status = presentable(decision.status, jobs)
     if status.ending:
         return clean_up(uid, presentable(with_the_way_on(tally, status), None), observed, now)

@@ -35,9 +35,10 @@ def with_reports(tally: Tally, status: TrainJobStatus) -> TrainJobStatus:
 
 def _got_worse(report: Report) -> str | None:
     first, last = report.first_held_out_loss, report.last_held_out_loss
-    if first is None or last is None or last <= first * _ROUNDING:
+    if first is None or (last is not None and last <= first * _ROUNDING):
         return None
-    return f"the model got worse: its held-out loss rose from {first:.4g} to {last:.4g}"
+    end = "a value that is not finite" if last is None else f"{last:.4g}"
+    return f"the model got worse: its held-out loss rose from {first:.4g} to {end}"
 
 
 def _succeeds(pod: PodState, earlier: PodState) -> bool:

@@ -85,3 +85,9 @@ def test_a_run_that_got_worse_says_so_with_both_figures(last, is_worse):
     assert status.phase == "Complete"
     assert bool(status.warning) is is_worse
     assert ("from 4.3 to 86" in status.conditions[0].message) is is_worse
+
+
+def test_a_last_loss_that_is_not_finite_is_worse():
+    world = training(nodes=1)
+    world.end(world.pod(), 0, report(step=9, first_held_out_loss=4.3)).settle()
+    assert "not finite" in world.status.warning

@@ -176,3 +176,12 @@ def test_a_secret_that_a_job_prints_stays_out_of_the_status_and_the_screen(tmp_p
     done = run_local(tmp_path, step("node", "echo key $TRACKER_API_KEY; exit 1"))
     assert "after: key <hidden>" in status()["message"]
     assert "hunter2" not in done.output
+
+
+@pytest.mark.acceptance
+def test_a_second_container_is_stopped_once_the_trainer_has_ended(tmp_path):
+    node = step("node", "until [ -s pids ]; do sleep 0.1; done")
+    other = {"name": "other", "command": ["sh", "-c", STUBBORN]}
+    node["template"]["spec"]["template"]["spec"]["containers"].append(other)
+    assert run_local(tmp_path, node, step("later", after=["node"])).returncode == 0
+    assert alive(tmp_path) == []

@@ -17,7 +17,7 @@ from shunter.backends.base import Backend, NotFound, StoredJob
 from shunter.backends.kubernetes.backend import KubernetesBackend
 from shunter.backends.kubernetes.errand import errand, pod_on_claim
 from shunter.backends.kubernetes.pod_exec import python_in
-from shunter.planning.plan import plan
+from shunter.planning.plan import helper_plan
 
 _LIFE_SECONDS = 86_400
 _CONTAINER = "reader"
@@ -33,7 +33,7 @@ def claim_reader(
     assert claim
     if not api.find(backend.path("PersistentVolumeClaim", claim.name)):
         raise NotFound("", f'the claim "{claim.name}" of job "{job.name}" is gone')
-    like = _own_initializer(backend, job) or {"spec": backend.initializer_pod()}
+    like = _template(backend, job)
     command = ["python", "-c", f"import time; time.sleep({_LIFE_SECONDS})"]
     pod = pod_on_claim(like["spec"], claim.name, _CONTAINER, command, read_only=True)
     pod["spec"]["terminationGracePeriodSeconds"] = 1
@@ -47,15 +47,20 @@ def claim_reader(
         yield partial(python_in, api, path, _CONTAINER), str(folder)
 
 
-def _own_initializer(backend: Backend, job: StoredJob) -> Manifest | None:
-    """Its image is small, and has been pulled. It gets the rights of the trainer's files."""
+def _template(backend: KubernetesBackend, job: StoredJob) -> Manifest:
+    """An initializer's image is small, and has been pulled. It gets the trainer's rights."""
+    pods: dict[names.Role | None, Manifest] = {}
     with contextlib.suppress(InvalidInput):
         if runtime := backend.runtime_of(job):
-            planned = plan(parse(TrainJob, job.body), runtime)
-            pods = {s.role: s.jobs[0]["spec"]["template"] for s in planned.steps if s.jobs}
-            trainer = pods.get(names.Role.TRAINER, {}).get("spec", {})
-            rights = {key: trainer[key] for key in ("securityContext",) if key in trainer}
-            for pod in pods.values():
-                if names.INITIALIZER_MODULE in pod["spec"]["containers"][0].get("command", []):
-                    return {**pod, "spec": pod["spec"] | rights}
-    return None
+            steps = helper_plan(parse(TrainJob, job.body), runtime).steps
+            pods = {step.role: step.jobs[0]["spec"]["template"] for step in steps if step.jobs}
+    trainer = pods.get(names.Role.TRAINER, {}).get("spec", {})
+    rights = {key: trainer[key] for key in ("securityContext",) if key in trainer}
+    for pod in pods.values():
+        if names.INITIALIZER_MODULE in pod["spec"]["containers"][0].get("command", []):
+            return {**pod, "spec": pod["spec"] | rights}
+    # A bound volume may be reachable only from the trainer's tainted nodes.
+    spec = backend.initializer_pod() | {"tolerations": trainer.get("tolerations")}
+    if "runAsUser" in rights.get("securityContext", {}):
+        spec |= rights
+    return {"spec": spec}

@@ -14,10 +14,12 @@ from shunter.api.log_lines import ERROR_PREFIX
 from shunter.api.model import Manifest
 from shunter.api.recovery import read_report
 from shunter.api.secrecy import redact_text, secret_values
+from shunter.api.status import timestamp
 from shunter.backends.local.processes import GRACE_SECONDS, MARK, end_marked
 from shunter.backends.local.programs import Program, Translator
 from shunter.lifecycle.diagnosis import LOG_BYTES, LOG_LINES
-from shunter.lifecycle.observed import Exit, JobFailure, JobState, PodState
+from shunter.lifecycle.observed import Exit, JobFailure, JobState, Lingering, PodState
+from shunter.lifecycle.projections import shares_files
 
 _CANNOT_START = 127
 
@@ -54,7 +56,7 @@ class LocalPod:
         self._running: list[tuple[str, subprocess.Popen[bytes]]] = []
         self._sidecars: list[subprocess.Popen[bytes]] = []
         # Each init container is a stage of its own, and the containers together are the last.
-        pod = template["spec"]
+        pod = self._spec = template["spec"]
         self._stages = [*([c] for c in pod.get("initContainers", [])), pod["containers"]]
         self._translate = partial(translator.program, job, metadata)
         self.resources = pod["containers"][0].get("resources", {})
@@ -67,7 +69,25 @@ class LocalPod:
                 return self._end(container, code if code > 0 else 128 - code)
         if all(process.returncode == 0 for _, process in self._running):
             self._start_stage() if self._stages else self._end("", 0)
+        elif not self._stages and not self.state.lingering:
+            self._look_for_lingering()
         return None
+
+    def _look_for_lingering(self) -> None:
+        ended = {name for name, process in self._running if process.returncode == 0}
+        if main := min(ended & {names.TRAINER_CONTAINER, self.state.step}, default=None):
+            others = [name for name, _ in self._running if name not in ended]
+            lingering = Lingering(
+                code=0,
+                since=timestamp(datetime.now(UTC)),
+                other=others[0],
+                shares_files=shares_files(self._spec, main, others),
+            )
+            self.state = replace(self.state, lingering=lingering)
+
+    def expire(self) -> None:
+        """Ends the containers that have outlived the main one."""
+        self._end("", 0)
 
     def stop(self) -> None:
         # As in a container, what outlives the main process gets little time.
@@ -115,7 +135,7 @@ class LocalPod:
             log = redact_text(_tail(self._log), self._secrets)
             self.state = replace(self.state, phase="Failed", exit=exit, log=log)
         else:
-            self.state = replace(self.state, phase="Succeeded")
+            self.state = replace(self.state, phase="Succeeded", lingering=None)
         self.stop()
 
 

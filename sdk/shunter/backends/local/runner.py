@@ -23,9 +23,10 @@ from shunter.backends.local.run_folder import Damaged, RunFolder, read_stored, w
 from shunter.backends.local.stored import plan_of_run
 from shunter.lifecycle.announcements import announcements
 from shunter.lifecycle.decide import decide
-from shunter.lifecycle.decision import Action, Create, Delete, SuspendJob
+from shunter.lifecycle.decision import Action, Create, Delete, StopPod, SuspendJob
 from shunter.lifecycle.observed import Child, ClaimState, Observed
 from shunter.lifecycle.progress import with_reports
+from shunter.lifecycle.sidecars import stop_sidecars
 from shunter.lifecycle.tally import Tally
 from shunter.planning.plan import Plan
 from shunter.planning.progress import with_reporting
@@ -92,6 +93,8 @@ class Runner:
             decision = decide(*facts, now)
             decided_on, wake_at = facts, decision.wake_at
             self._set_status(decision.status)
+            for stop in stop_sidecars(self._uid, decision.status, facts[1]):
+                self._act(stop)
             if decision.status.ending:
                 return  # written once every process has gone, so that a finished job is quiet
             self._write_state()
@@ -132,6 +135,9 @@ class Runner:
             case Create({"kind": "Job", "metadata": {"name": name}} as manifest):
                 manifest = with_reporting(manifest, self._endpoint.address)
                 self._jobs[name] = LocalJob(manifest, self._uid, self._translator)
+            case StopPod(name):
+                pods = (pod for job in self._jobs.values() for pod in job.pods)
+                next(pod for pod in pods if pod.state.name == name).expire()
             case SuspendJob(name):
                 self._jobs[name].suspend()
             case Delete("Job", name):
@@ -160,7 +166,7 @@ class Runner:
             "pods": self._earlier_pods
             + [
                 {
-                    "state": asdict(replace(pod.state, log="", report=None)),
+                    "state": asdict(replace(pod.state, log="", report=None, lingering=None)),
                     "resources": pod.resources,
                 }
                 for pod in pods
