@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from playwright.sync_api import expect
 
 from shunter.api.model import parse
+from shunter.api.names import TRAINING_LOOP_MODULE
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import TrainJob
 from shunter.backends.base import Submission
@@ -44,6 +45,20 @@ def submit(job, *runtimes):
 
 def run_script(name, script, **trainer):
     return submit(train_job(name, trainer=trainer), runtime(step("node", script, claim=True)))
+
+
+def run_as_engine(name, script, **trainer):
+    """With the loop's module among its words, a script has its settings and its ranks' logs."""
+    command = ["sh", "-c", script, TRAINING_LOOP_MODULE]
+    node = step("node", claim=True, container={"command": command})
+    return submit(train_job(name, trainer=trainer), runtime(node))
+
+
+def table_rows(page, section):
+    """The texts of the cells, by each row's heading."""
+    rows = page.get_by_role("region", name=section).locator("tr:has(td)").all()
+    cells = (row.locator("th, td").all_text_contents() for row in rows)
+    return {name: values for name, *values in cells}
 
 
 def press(scope, name):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from shunter.api.annotations import EXPORT_REPLACE, EXPORT_TO
 from shunter.api.errors import InvalidInput
 from shunter.backends.base import StoredJob
 from shunter.backends.local.backend import LocalBackend
@@ -25,6 +26,12 @@ def test_each_credential_returns_to_its_own_field(text):
     spec = edited(JOB, "again", more)["spec"]
     assert spec["trainer"] == {"env": [{"name": "NEW", "value": "x"}, *ENV], "args": ARGS}
     assert spec["initializer"] == {"model": MODEL}
+
+
+def test_leave_to_replace_an_export_is_not_passed_on():
+    first = StoredJob(train_job(annotations={EXPORT_TO: "s3://a/b", EXPORT_REPLACE: "true"}))
+    second = edited(first, "again", editable(LocalBackend(), first)["text"])
+    assert second["metadata"]["annotations"] == {EXPORT_TO: "s3://a/b"}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tests.ui.browsing import run_script
 def test_only_the_page_with_its_key_may_read_or_act(serve):
     backend = run_script("kept", "sleep 600")
     site, delete = serve(), "/api/jobs/local/kept/delete"
-    body = {"uid": backend.job("kept").body["metadata"]["uid"]}
+    body = {"uid": backend.job("kept").uid, "discardResults": True}
     strangers = [
         (401, {"Authorization": ""}),
         (401, {"Authorization": f"Bearer {serve().key}"}),

@@ -3,6 +3,7 @@
 import os
 import re
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -77,8 +78,42 @@ def test_a_local_job(page, serve, tmp_path, tiny_model, shunter_home):
     press(page, "Resume")
     confirm(page, "Resume")
     reaches(page, "Training")
-    delete(page, "Delete")
+    delete(page, "Delete", "Delete the results")
     assert not backend.jobs()
+    assert not backend.deleted_jobs()
+
+
+@pytest.mark.acceptance
+def test_a_deleted_job_resumes_and_each_path_to_its_model_loads(page, serve, tmp_path, tiny_model):
+    from transformers import AutoModelForCausalLM
+
+    sources = {"model": tiny_model, "dataset": save_rows(tmp_path / "rows.jsonl")}
+    downloads = {kind: {"storageUri": f"file://{path}"} for kind, path in sources.items()}
+    export = {"shunter/export-to": f"file://{tmp_path}/export"}
+    backend = submit(
+        train_job("job", "finetune", export, initializer=downloads, trainer={"args": ARGS})
+    )
+    serve().open(page, "job/local/job")
+    eventually(lambda: backend.job("job").status.checkpoint, 300)
+    delete(page, "Delete", "Keep the results")
+    page.get_by_role("link", name="job", exact=True).press("Enter")
+    reaches(page, "Deleted")
+    saved = max(Path(backend.results(backend.deleted_jobs()[0])).parent.glob("checkpoints/step-*"))
+    press(page, "Resume")
+    page.get_by_label("Settings to change").fill(f"max_steps={int(saved.name[5:]) + 2}")
+    confirm(page, "Resume")
+    expect(page.get_by_role("heading", level=1)).to_have_text("job-r1")
+    eventually(lambda: backend.job("job-r1").status.ending, 300)
+    reaches(page, "Complete")
+    expect(page.locator(".results dt")).to_have_text(["Model", "Exported to"])
+    for path in page.locator(".results code").all_text_contents():
+        assert AutoModelForCausalLM.from_pretrained(path).config.vocab_size == 259
+
+    run_again(page, "again", "max_steps=90000", "max_steps=2")
+    expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("shunter/export-to: ")
+    assert [job.name for job in backend.jobs()] == ["job-r1"]
+    (tmp_path / "export/summary.json").write_text("{}")  # as if another job had replaced it
+    expect(page.locator(".results code")).to_have_count(1)
 
 
 @pytest.mark.acceptance
@@ -97,6 +132,7 @@ def test_a_job_on_the_cluster(page, serve, nodes, namespace, cluster, s3, tiny_m
 
     at = watch_a_kill_and_suspend(page, namespace.volume("initializer-job"), find_worker)
     eventually(lambda: not namespace.pods("node"))
+    assert any(name.startswith("shunter-") for name in namespace.names("Pod"))
     page.reload()
     assert read_curve(page, "End")[0] == at
     press(page, "Resume")
@@ -104,6 +140,8 @@ def test_a_job_on_the_cluster(page, serve, nodes, namespace, cluster, s3, tiny_m
     grows_past(page, at + 20)
     page.get_by_label("Log of").select_option(label="node-1, attempt 3")
     expect(page.get_by_role("log")).to_contain_text("Rank 1 of 2")
+    # The pod that followed rank 0's log goes once nobody looks at that.
+    eventually(lambda: not any(name.startswith("shunter-") for name in namespace.names("Pod")))
 
     find_worker().kill()
     reaches(page, "Failed")
@@ -123,6 +161,8 @@ def test_a_job_on_the_cluster(page, serve, nodes, namespace, cluster, s3, tiny_m
     expect(page.get_by_role("heading", level=1)).to_have_text("short")
     namespace.wait("short", phase="Complete", seconds=300)
     assert grows_past(page, 6) == 7
+    command = f"shunter results -n {namespace.name} short ./short"
+    expect(page.locator(".results code")).to_have_text(command)
 
 
 @pytest.mark.acceptance
@@ -134,8 +174,14 @@ def test_deleting_asks_again_unless_the_claim_is_kept(page, serve, nodes, namesp
     run_again(page, "only", "keep-claim: 'true'", "keep-claim: 'false'")
     expect(page.get_by_role("heading", level=1)).to_have_text("only")
     reaches(page, "Complete")
-    delete(page, "Delete", "Delete the results")
+    delete(page, "Delete", "Keep the results")
+    page.get_by_role("link", name="only").press("Enter")
+    reaches(page, "Deleted")
+    expect(page.locator(".results code")).to_contain_text(f"-n {namespace.name} only@")
+    delete(page, "Delete the results")
     page.get_by_role("link", name="kept").press("Enter")
     reaches(page, "Complete")
     delete(page, "Delete")
     assert not namespace.names("TrainJob")
+    expect(page.locator("tbody a")).to_have_text(["kept"])
+    expect(page.locator("tbody .phase")).to_have_text("Deleted")

@@ -2,11 +2,24 @@
 
 import hashlib
 import sys
+from pathlib import Path
 
 from playwright.sync_api import expect
 
+from shunter.backends.delivery import deliver
+from shunter.backends.local.run_folder import RunFolder, read_stored, write_stored
+from shunter.client.custody import delete_job
 from tests.support.commands import eventually
-from tests.ui.browsing import confirm, drawn, press, reaches, run_again, run_script
+from tests.ui.browsing import (
+    confirm,
+    drawn,
+    press,
+    reaches,
+    run_again,
+    run_as_engine,
+    run_script,
+    table_rows,
+)
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 SECRET = "only-the-job-knows"
@@ -15,7 +28,7 @@ REPORTER = f"""
 import sys, time
 from shunter import update_trainjob_status
 
-for step in (1, 2):
+for step in range(1, int(sys.argv[2]) + 1):
     metrics = {{"step": step, "{METRIC}": step * int(sys.argv[1])}}
     while not update_trainjob_status(50 * step, metrics=metrics):
         time.sleep(0.1)
@@ -53,7 +66,8 @@ def test_logs_and_messages_stay_text_and_credentials_stay_behind(page, serve):
 
 def test_a_failed_job_resumes_and_its_only_results_are_not_deleted_lightly(page, serve, tmp_path):
     flag = tmp_path / "mended"
-    script = f"[ -e {flag} ] || {{ echo broken; exit 1; }}; mkdir /workspace/output; seq 2500"
+    script = f"[ -e {flag} ] || {{ echo broken; exit 1; }}; seq 2500"
+    script += "; mkdir /workspace/output; echo 1 > /workspace/output/score"
     backend = run_script("flaky", script)
     serve().open(page, "job/local/flaky")
     reaches(page, "Failed")
@@ -71,14 +85,27 @@ def test_a_failed_job_resumes_and_its_only_results_are_not_deleted_lightly(page,
     page.get_by_label("Log of").select_option(label="node-0, attempt 1 (failed)")
     expect(log).to_have_text("broken")
 
-    for last_word, left in (("Cancel", 1), ("Delete the results", 0)):
+    results = page.locator(".results code")
+    expect(results).to_have_text(backend.results(backend.job("flaky")))
+    expect(page.locator(".results dt")).to_have_text("Results")  # and not "Model"
+
+    for last_word, left in (("Cancel", 1), ("Keep the results", 0)):
         press(page, "Delete")
         confirm(page, "Delete")
-        expect(page.get_by_role("dialog", name="Delete the only copy?")).to_contain_text("/output")
+        question = page.get_by_role("dialog", name="Keep the only copy?")
+        expect(question.get_by_role("button", name="Keep the results")).to_be_focused()
         confirm(page, last_word)
         expect(page.get_by_role("dialog")).to_have_count(0)
         assert len(backend.jobs()) == left
+    expect(page.locator("tbody .phase")).to_have_text("Deleted")
+    page.get_by_role("link", name="flaky").press("Enter")
+    expect(page.locator(".title button")).to_have_text(["Resume", "Delete"])
+    score = Path(results.first.text_content()) / "score"
+    assert score.read_text() == "1\n"
+    press(page, "Delete")
+    confirm(page, "Delete the results")
     expect(page.get_by_text("No jobs yet")).to_be_visible()
+    assert not score.exists()
 
 
 def test_the_list_filters_keeps_the_focus_and_fits_a_narrow_window(page, serve):
@@ -98,7 +125,13 @@ def test_the_list_filters_keeps_the_focus_and_fits_a_narrow_window(page, serve):
     page.get_by_label("Phase").select_option("")
     page.get_by_label("Search").fill("ALP")
     expect(names).to_have_text(["alpha"])
+    page.get_by_label("Phase").select_option("Failed")
+    page.reload()
+    expect(page.get_by_text("0 of 2 jobs")).to_be_visible()
+    page.get_by_label("Phase").select_option("")
+    expect(names).to_have_text(["alpha"])
 
+    page.get_by_label("Search").focus()
     for _ in ("the phase", "the box", "the link"):
         page.keyboard.press("Tab")
     backend.set_suspended("alpha", True)
@@ -112,18 +145,96 @@ def test_the_list_filters_keeps_the_focus_and_fits_a_narrow_window(page, serve):
 
 def test_runs_that_report_their_own_metric_are_compared_on_one_chart(page, serve, tmp_path):
     (code := tmp_path / "report.py").write_text(REPORTER)
-    for name, slope in (("gentle", 1), ("steep", 3)):
-        run_script(name, f"{sys.executable} {code} {slope}", args=[f"slope={slope}", "same=1"])
+    env = [{"name": "API_TOKEN", "value": SECRET}, {"name": "MODE", "value": "bold"}]
+    run_as_engine("gentle", f"{sys.executable} {code} 1 2")
+    run_as_engine("steep", f"{sys.executable} {code} 3 1", args=["optimizer.lr=1e-3"], env=env)
     serve().open(page)
     for name in ("gentle", "steep"):
         page.get_by_label(f"Compare {name}").press("Space")
     press(page, "Compare 2")
-    expect(page.locator(".legend")).to_have_text("gentle 2steep 6")
+    legend = page.locator(".legend")
+    expect(legend).to_have_text("gentle 2 at step 2steep 3 at step 1")
+    page.locator(".chart svg").press("End")
+    expect(legend).to_have_text("step 2gentle 2steep none")
+    page.locator(".chart svg").press("Home")
+    expect(legend).to_have_text("step 1gentle 1steep 3")
     expect(page.get_by_label("Metric")).to_have_text(METRIC)
-    expect(page.get_by_role("columnheader")).to_have_text(["Name", "Where", "Phase", "slope"])
+
+    assert table_rows(page, "What differs") == {
+        "optimizer.lr": ["2e-05", "0.001"],
+        "API_TOKEN": ["not set", "<hidden>"],
+        "MODE": ["not set", "bold"],
+    }
+    assert table_rows(page, "What is the same")["nodes"] == ["1"]
     assert drawn(page, "steep")[-1][1] < drawn(page, "gentle")[-1][1]
     linear = drawn(page, "gentle")
     page.get_by_label("Log scale").press("Space")
     assert drawn(page, "gentle") != linear
+    page.reload()
+    expect(page.get_by_label("Log scale")).to_be_checked()
     page.get_by_role("link", name="steep").press("Enter")
     expect(page.get_by_role("heading", name=METRIC)).to_be_visible()
+
+
+def test_a_finished_job_says_where_its_model_is_until_it_is_deleted(page, serve, tmp_path):
+    model = "/workspace/output/model"
+    backend = run_script("tuned", f"mkdir -p {model}; echo {{}} > {model}/config.json")
+    site = serve()
+    eventually(lambda: backend.job("tuned").status.ending)
+    backend.stop("tuned")
+    job, copy = backend.job("tuned"), tmp_path / "copy"
+    output = Path(backend.results(job))
+    deliver(output, copy, job.uid, replace=False)
+    backend.note_copy(job, copy)
+    state = read_stored(path := RunFolder(output.parents[2]).state)
+    state["status"] |= {"warning": "from 4.3 to 86", "lostSteps": 0, "goodput": 0.0}
+    write_stored(path, state)
+
+    site.open(page, "job/local/tuned")
+    paths = page.locator(".results code")
+    expect(paths).to_have_text([str(output / "model"), str(copy / "model")])
+    expect(page.locator(".diagnosis")).to_contain_text("from 4.3 to 86")
+    assert page.locator(".facts").text_content().endswith("Restarts0Goodput0%")
+    (copy / "model/config.json").unlink()
+    expect(paths).to_have_text([str(output / "model")])
+
+    RunFolder(output.parents[2]).request.write_text("{")
+    reaches(page, "Failed")
+    expect(page.locator(".title button")).to_have_text(["Delete"])
+    expect(paths).to_have_text([str(output / "model")])
+    delete_job(backend, backend.job("tuned"), discard=True)
+    expect(page.get_by_role("alert").first).to_contain_text("deleted")
+    expect(page.locator("main button:visible, .phase, .results:visible")).to_have_count(0)
+
+
+def test_a_ranks_log_follows_and_a_double_click_acts_once(page, serve):
+    backend = run_as_engine("live", "mkdir -p /workspace/output/logs; sleep 600")
+    posts = []
+    page.on("request", lambda request: request.method == "POST" and posts.append(request.url))
+    serve().open(page, "job/local/live")
+    logs = Path(eventually(lambda: backend.results(backend.job("live")))) / "logs"
+    eventually(logs.is_dir)
+    (logs / "rank-0.log").write_text("first\n")
+    page.get_by_label("Log of").select_option("rank-0")
+    expect(page.get_by_role("log")).to_have_text("first")
+    page.reload()
+    expect(page.get_by_role("log")).to_have_text("first")
+    with (logs / "rank-0.log").open("a") as log:
+        log.write("second\n")
+    expect(page.get_by_role("log")).to_have_text("first second")
+
+    dialogs = page.locator("dialog")
+    page.get_by_role("button", name="Run again").dblclick()
+    expect(dialogs).to_have_count(1)
+    dialogs.get_by_role("button", name="Cancel").click()
+    page.get_by_role("button", name="Suspend").dblclick()
+    reaches(page, "Suspended")
+    expect(dialogs).to_have_count(0)
+    page.get_by_role("button", name="Delete").click()
+    dialogs.get_by_role("button", name="Delete").dblclick()
+    # The next question may open under the pointer before the second click.
+    discard = dialogs.get_by_role("button", name="Delete the results")
+    discard.dispatch_event("click", {"detail": 2})
+    assert [url.rpartition("/")[2] for url in posts] == ["suspend", "delete"]
+    discard.click()
+    expect(page.get_by_text("No jobs yet")).to_be_visible()

@@ -7,9 +7,10 @@ from pydantic import Field
 from shunter.api.model import Manifest, Model
 from shunter.api.trainjob import MAX_NODES, Words
 from shunter.backends.base import Backend, StoredJob
-from shunter.client.custody import only_copy
+from shunter.client.custody import delete_job, only_copy
 from shunter.client.resumption import resumption
 from shunter.client.trainer_client import set_suspended
+from shunter.ui.destinations import check_destinations
 from shunter.ui.editing import edited
 
 
@@ -18,7 +19,8 @@ class Request(Model):
     """Of the job that the page shows. A name may have passed to another since."""
     settings: Words = Field([])
     nodes: int | None = Field(None, ge=1, le=MAX_NODES)
-    discard_results: bool = False
+    discard_results: bool | None = None
+    """None until the user has been asked."""
     name: str = ""
     text: str = ""
 
@@ -35,14 +37,15 @@ def _resume(backend: Backend, job: StoredJob, request: Request) -> Manifest:
 
 
 def _delete(backend: Backend, job: StoredJob, request: Request) -> Manifest:
-    if not request.discard_results and (place := only_copy(backend, job)):
+    if request.discard_results is None and (place := only_copy(backend, job)):
         return {"onlyCopy": place}
-    backend.delete(job.name)
+    delete_job(backend, job, request.discard_results)
     return {}
 
 
 def _run_again(backend: Backend, job: StoredJob, request: Request) -> Manifest:
     submission = backend.successor(job, edited(job, request.name, request.text))
+    check_destinations(backend, job, submission)
     backend.submit(submission)
     return {"name": submission.job.name}
 

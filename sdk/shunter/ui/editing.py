@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from shunter.api.annotations import CHECKPOINTS_TO, EXPORT_TO, RESUME_FROM
+from shunter.api.annotations import CHECKPOINTS_TO, EXPORT_REPLACE, EXPORT_TO, RESUME_FROM
 from shunter.api.documents import load_yaml
 from shunter.api.errors import InvalidInput
 from shunter.api.model import Manifest
@@ -28,7 +28,8 @@ def editable(backend: Backend, job: StoredJob) -> Manifest:
     return {
         "name": free_name(backend, job),
         "text": yaml.dump(body, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=999),
-        "shared": [key for key in (EXPORT_TO, CHECKPOINTS_TO, RESUME_FROM) if key in annotations],
+        "destinations": [key for key in (EXPORT_TO, CHECKPOINTS_TO) if key in annotations],
+        "resumes": RESUME_FROM in annotations,
     }
 
 
@@ -46,6 +47,8 @@ def edited(job: StoredJob, name: str, text: str) -> Manifest:
 def _wishes(job: StoredJob) -> Manifest:
     """The trainer comes first, because it is what people change."""
     body = copy_of(job, job.name)
+    # The user agreed to replace one export, and not each later one.
+    body["metadata"]["annotations"].pop(EXPORT_REPLACE, None)
     spec = {key: value for key, value in body["spec"].items() if key != "suspend"}
     metadata = {k: v for k, v in body["metadata"].items() if k in ("labels", "annotations") and v}
     return {"spec": {"trainer": {}} | spec} | ({"metadata": metadata} if metadata else {})

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -27,17 +28,22 @@ class Server(ThreadingHTTPServer):
     def __init__(self, backends: Sequence[Backend], port: int | None) -> None:
         if not 0 <= (port or 0) <= 65535:
             raise InvalidInput("--port", "must be from 1 to 65535")
+        self.routes = Routes(backends)
         try:
             super().__init__((LOOPBACK, port or 0), _Handler)
         except OSError as error:
             problem = f"cannot listen on {port} ({error.strerror})"
             raise InvalidInput("--port", f"{problem}; choose another, or drop it") from None
-        self.guard, self.routes = Guard(self.server_address[1]), Routes(backends)
+        self.guard = Guard(self.server_address[1])
         folder = files("shunter.ui") / "static"
         self.files = {f"/{file.name}": file for file in folder.iterdir()}
 
     def server_bind(self) -> None:
         TCPServer.server_bind(self)  # HTTPServer's own asks the DNS for this machine's name
+
+    def server_close(self) -> None:
+        super().server_close()
+        self.routes.logs.close()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         if not isinstance(sys.exception(), ConnectionError):  # as when a tab is closed
@@ -107,6 +113,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 def serve(backends: Sequence[Backend], port: int | None) -> None:
     """Until Ctrl-C. Without a port, takes a free one."""
+    for number in (signal.SIGTERM, signal.SIGHUP):  # or a log's reader pod would stay
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, signal.default_int_handler)
     with Server(backends, port) as server, contextlib.suppress(KeyboardInterrupt):
         # No browser is started: other users can read a command line, and so the key.
         places = " and ".join(backend.place for backend in backends)

@@ -5,7 +5,7 @@ from pathlib import Path
 from shunter.api.annotations import CHECKPOINTS_TO, RESUME_FROM
 from shunter.api.model import Manifest
 from shunter.api.names import Role
-from shunter.backends.base import Backend, StoredJob
+from shunter.backends.base import StoredJob
 from shunter.planning.draft import env_value
 from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.plan import Plan, Step
@@ -18,12 +18,12 @@ _PRODUCTS: dict[Role | None, str] = {
 }
 
 
-def steps(backend: Backend, job: StoredJob, planned: Plan | None) -> list[Manifest]:
+def steps(job: StoredJob, planned: Plan | None) -> list[Manifest]:
     """Without a plan, as when the runtime is gone, the status still names them."""
     done = {step.name: bool(step.succeeded) for step in job.status.jobs_status or []}
     if not planned:
         return [{"name": name, "done": done[name], "inputs": [], "outputs": []} for name in done]
-    results = backend.results(job)
+    results = "results" if job.status.claim else None
     return [
         {
             "name": step.name,

@@ -9,20 +9,23 @@ from shunter.api.status import Phase, TrainJobStatus
 from shunter.backends.base import Backend, BackendError, StoredJob
 from shunter.backends.following import with_attempts
 from shunter.client.custody import plan_of
+from shunter.ui.configuration import configuration
+from shunter.ui.results import locations
 from shunter.ui.shown import secrets_of, shown
 from shunter.ui.steps import steps
 
-_LISTED = ("phase", "restarts", "conditions", "trainerStatus")
+_LISTED = ("phase", "restarts", "conditions", "trainerStatus", "warning")
 
 
 def listing(backend: Backend) -> list[Manifest]:
     inherited = secret_values(os.environ)
-    return [shown(_row(job), [*secrets_in(job.body["spec"]), *inherited]) for job in backend.jobs()]
+    jobs = [*backend.jobs(), *backend.deleted_jobs()]
+    return [shown(_row(job), [*secrets_in(job.body["spec"]), *inherited]) for job in jobs]
 
 
 def detail(backend: Backend, job: StoredJob) -> object:
     status, trainer = job.status, job.body["spec"].get("trainer", {})
-    planned = plan_of(backend, job)
+    planned, runtime = plan_of(backend, job), backend.runtime_of(job)
     # Only Shunter's own engines keep a log for each rank.
     training = planned.training if planned and planned.has_checkpoints else None
     view = _row(job) | {
@@ -32,7 +35,9 @@ def detail(backend: Backend, job: StoredJob) -> object:
         "lostSteps": status.lost_steps,
         "suspend": bool(job.body["spec"].get("suspend")),
         "settings": trainer.get("args", []),
-        "steps": steps(backend, job, planned),
+        "configuration": configuration(backend, job, planned, runtime),
+        "results": locations(backend, job, planned),
+        "steps": steps(job, planned),
         "pods": [
             {
                 "name": pod.state.name,
@@ -46,7 +51,7 @@ def detail(backend: Backend, job: StoredJob) -> object:
         "ranks": training.layout.processes if training else 0,
         "history": _history(backend, job),
     }
-    return shown(view, secrets_of(job, backend.runtime_of(job)))
+    return shown(view, secrets_of(job, runtime))
 
 
 def _history(backend: Backend, job: StoredJob) -> Manifest:
@@ -70,12 +75,15 @@ def _row(job: StoredJob) -> Manifest:
     reported = status.trainer_status.manifest() if status.trainer_status else {}
     return {
         "name": job.name,
-        "uid": metadata["uid"],
+        "reference": job.reference,
+        "uid": job.uid,
+        "deleted": job.is_deleted,
         "labels": [f"{key}={value}" for key, value in metadata.get("labels", {}).items()],
         "runtime": job.body["spec"]["runtimeRef"]["name"],
         "created": metadata["creationTimestamp"],
         "ended": ending and ending.last_transition_time,
         "phase": ending.type if ending else status.phase or Phase.PENDING,
+        "warning": status.warning,
         "restarts": status.restarts or 0,
         "progress": reported.get("progressPercentage"),
         "secondsLeft": reported.get("estimatedRemainingSeconds"),

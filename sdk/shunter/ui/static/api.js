@@ -9,7 +9,7 @@ export function takeKey() {
 }
 
 export const jobPath = (job, ...rest) =>
-  [job.place, job.name, ...rest].map(encodeURIComponent).join("/");
+  [job.place, job.reference ?? job.name, ...rest].map(encodeURIComponent).join("/");
 
 export const jobLink = (job) => `#/job/${jobPath(job)}`;
 
@@ -19,7 +19,7 @@ async function ask(path, options) {
     throw new Error("shunter ui does not answer. Start it again, and open the address that it prints.");
   });
   const answer = await response.json();
-  if (!response.ok) throw new Error(answer.error);
+  if (!response.ok) throw Object.assign(new Error(answer.error), { status: response.status });
   return answer;
 }
 

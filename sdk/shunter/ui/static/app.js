@@ -36,5 +36,16 @@ function page(places, signal) {
   return listPage(places, signal);
 }
 
+/** A button acts once. The second half of a double click, or a held key, would answer what it opens. */
+function dropRepeats(event) {
+  const isRepeat = event.type === "click"
+    ? event.detail > 1 && event.target.closest(".buttons button")
+    : event.repeat && event.key === "Enter" && !event.target.matches("textarea");
+  if (!isRepeat) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+for (const type of ["click", "keydown"]) addEventListener(type, dropRepeats, { capture: true });
 addEventListener("hashchange", show);
 show();

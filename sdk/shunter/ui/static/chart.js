@@ -9,6 +9,9 @@ const MOVES = { ArrowLeft: -1, ArrowRight: 1, PageUp: -20, PageDown: 20, Home: -
 const nearest = (points, at) =>
   points.reduce((a, b) => (Math.abs(b[0] - at) < Math.abs(a[0] - at) ? b : a));
 
+/** A line's point nearest to `at`. It has none before its start or after its end. */
+const pointAt = (points, at) => points.length > 0 && at >= points[0][0] && at <= points.at(-1)[0] && nearest(points, at);
+
 export function chart(signal) {
   const [title, legend] = [h("h3"), h("span", { class: "legend" })];
   const [picture, cursor] = [svg("g"), svg("g")];
@@ -32,16 +35,22 @@ export function chart(signal) {
     point(stops[Math.max(0, Math.min(stops.length - 1, here + MOVES[event.key]))]);
   }
 
-  /** Without a place, the legend has each line's last value. */
+  /** Without a place, the legend has each line's last value. One from another step names its step. */
   function point(wanted) {
     if (!frame) return;
     at = wanted === null ? null : nearest(data.lines.flatMap((line) => line.points), wanted)[0];
-    const found = data.lines.map(({ points }) => (at === null ? points.at(-1) : points.length && nearest(points, at)));
-    const where = at !== null && (data.axis === "time" ? clock(at, frame.x.span) : `${data.axis} ${count(Math.round(at))}`);
+    const found = data.lines.map(({ points }) => (at === null ? points.at(-1) : pointAt(points, at)));
+    const place = (x) => (data.axis === "time" ? clock(x, frame.x.span) : `${data.axis} ${count(Math.round(x))}`);
+    const where = at !== null && place(at);
+    const isElsewhere = ([x]) => data.axis === "step" && (at === null ? found.some((spot) => spot && spot[0] !== x) : x !== at);
+    const value = (spot) => [
+      h("b", {}, spot ? number(spot[1]) : "none"),
+      spot && isElsewhere(spot) && h("span", { class: "quiet" }, ` at ${place(spot[0])}`),
+    ];
     legend.ariaLive = document.activeElement === canvas && where ? "polite" : "off";
     put(legend, where && h("span", { class: "quiet" }, where), data.lines.map((line, index) =>
       h("span", { class: `entry ${colour(index)}` },
-        data.lines.length > 1 && `${line.label} `, h("b", {}, found[index] ? number(found[index][1]) : "none"))));
+        data.lines.length > 1 && `${line.label} `, value(found[index]))));
     put(cursor, where && [
       svg("path", { class: "cursor", d: `M${frame.x(at)} ${frame.top}V${frame.floor}` }),
       found.map((spot, index) =>

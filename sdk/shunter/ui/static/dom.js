@@ -1,6 +1,7 @@
 // Builds elements. A string only ever becomes a text node, never markup.
 
-const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+// `count && element` gives 0 when there are none, so a zero that is meant must be given as text.
+const present = (children) => children.flat(Infinity).filter(Boolean);
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
@@ -30,6 +31,16 @@ export function redraw(parent, ...children) {
   if (!focused) return;
   const keyed = [...parent.querySelectorAll("[data-key]")];
   keyed.find((element) => element.dataset.key === focused)?.focus({ preventScroll: true });
+}
+
+/** Gives a control back the value that it had in this tab, so that a reload keeps it. */
+export function remembered(key, control) {
+  const property = control.type === "checkbox" ? "checked" : "value";
+  const stored = JSON.parse(sessionStorage.getItem(key));
+  if (stored !== null) control[property] = stored;
+  if (control.selectedIndex === -1) control.selectedIndex = 0;
+  control.addEventListener("input", () => sessionStorage.setItem(key, JSON.stringify(control[property])));
+  return control;
 }
 
 export const notice = () => h("p", { class: "notice", role: "alert" });

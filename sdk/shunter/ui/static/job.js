@@ -28,15 +28,26 @@ function facts(job) {
     ["Elapsed", duration((job.ended ? seconds(job.ended) : now()) - seconds(job.created))],
     ["Restarts", count(job.restarts)],
     ["Lost steps", job.lostSteps && count(job.lostSteps)],
-    ["Goodput", job.goodput && `${Math.round(job.goodput * 100)}%`],
+    ["Goodput", job.goodput != null && `${Math.round(job.goodput * 100)}%`],
   ];
   return entries.map(([name, value]) => value && h("div", {}, h("dt", {}, name), h("dd", {}, value)));
 }
 
 function diagnosis(job) {
-  if (ROUTINE.includes(job.reason) || !job.message) return null;
-  const title = job.phase === "Failed" ? "Why it failed" : job.phase;
-  return h("div", { class: `diagnosis ${tone(job)}` }, h("strong", {}, title), h("p", {}, job.message));
+  const banner = (kind, title, text) => h("div", { class: `diagnosis ${kind}` }, h("strong", {}, title), h("p", {}, text));
+  const isTelling = job.message && (job.deleted || !ROUTINE.includes(job.reason));
+  return [
+    job.warning && banner("wary", "The model got worse", job.warning),
+    isTelling && banner(tone(job), job.phase === "Failed" ? "Why it failed" : job.phase, job.message),
+  ];
+}
+
+function results(job) {
+  const entry = ({ label, value, note }) => [
+    h("dt", {}, label),
+    h("dd", {}, value && h("code", {}, value), note && h("p", { class: value ? "quiet" : null }, note)),
+  ];
+  return job.results.length > 0 && section("Results", h("dl", { class: "card results" }, job.results.map(entry)));
 }
 
 export function jobPage(address, signal) {
@@ -44,23 +55,45 @@ export function jobPage(address, signal) {
   const [badge, about, cause] = [h("span"), h("p", { class: "quiet" }), h("div", { role: "status" })];
   const [controls, figures] = [h("div", { class: "buttons" }), h("dl", { class: "card facts" })];
   const [steps, settings] = [h("div", { class: "card timeline" }), h("ul", { class: "settings" })];
-  const [charts, log] = [curves(signal), logViewer(address, signal)];
-  const body = h("div", { hidden: true }, cause, figures, settings,
-    section("Curves", charts.element), section("Steps", steps), section("Log", log.element));
+  const [charts, log, outcome] = [curves(signal), logViewer(address, signal), h("div")];
+  const offered = buttons(refusal, signal);
+  // Of a deleted job, only what is on its volume is left.
+  const run = [
+    figures,
+    h("div", {}, section("Curves", charts.element), section("Steps", steps), section("Log", log.element)),
+  ];
+  const body = h("div", { hidden: true }, cause, run[0], settings, outcome, run[1]);
+  let uid = "";
+
+  function showGone() {
+    body.hidden = true;
+    for (const part of [badge, about, controls]) redraw(part);
+    log.stop();
+  }
 
   poll(signal, 1, problem, async () => {
-    const job = { ...(await get(`jobs/${jobPath(address)}`, signal)), ...address };
+    const answer = await get(`jobs/${jobPath(address)}?uid=${uid}`, signal).catch((error) => {
+      if (error.status !== 404) throw error;
+      showGone();
+      throw uid ? new Error("This job has been deleted.") : error;
+    });
+    const job = { ...answer, place: address.place };
+    uid = job.uid;
     body.hidden = false;
+    for (const part of run) part.hidden = job.deleted;
     redraw(badge, phase(job));
     redraw(about, [job.runtime, job.place, `created ${age(job.created)}`, ...job.labels].join(" · "));
-    redraw(controls, buttons(job, refusal));
+    redraw(controls, offered(job));
     redraw(cause, diagnosis(job));
-    redraw(figures, facts(job));
     redraw(settings, job.settings.map((setting) => h("li", {}, setting)));
+    redraw(outcome, results(job));
+    if (job.deleted) return log.stop();
+    redraw(figures, facts(job));
     redraw(steps, timeline(job));
     charts.show(job.history);
     log.offer(job);
   });
-  const title = h("div", {}, h("div", { class: "named" }, heading(address.name), badge), about);
+  const name = heading(address.name.split("@")[0]);
+  const title = h("div", {}, h("div", { class: "named" }, name, badge), about);
   return [h("div", { class: "title" }, title, controls), problem, refusal, body];
 }

@@ -2,24 +2,22 @@
 
 import { get, jobLink, jobPath, poll } from "./api.js";
 import { MOST_COMPARED } from "./compare.js";
-import { field, h, heading, notice, option, redraw, table } from "./dom.js";
+import { field, h, heading, notice, option, redraw, remembered, table } from "./dom.js";
 import { age, count, duration, number, plural } from "./format.js";
 import { phase, progress, secondsLeft } from "./status.js";
 
 const PAGE = 100;
-const PHASES = ["Active", "Pending", "Suspended", "Complete", "Failed"];
+const PHASES = ["Active", "Pending", "Suspended", "Complete", "Failed", "Deleted"];
 const COLUMNS = ["Name", "Phase", "Progress", "Loss", "Left", "Restarts", "Runtime", "Where", "Created"];
-// These outlive the page, so that coming back from a job finds the list as it was left.
-const filters = { text: "", phase: "", place: "" };
-const chosen = new Set();
+const chosen = new Set(JSON.parse(sessionStorage.getItem("chosen")));
 
-function matches(job) {
+function matches(job, filters) {
   const words = [job.name, job.runtime, job.phase, ...job.labels].join(" ").toLowerCase();
-  const isActive = !job.ended && job.phase !== "Suspended";
+  const isActive = !job.ended && !job.deleted && job.phase !== "Suspended";
   return (
-    filters.text.toLowerCase().split(/\s+/).every((word) => words.includes(word)) &&
-    ["", job.phase, isActive && "Active"].includes(filters.phase) &&
-    ["", job.place].includes(filters.place)
+    filters.text.value.toLowerCase().split(/\s+/).every((word) => words.includes(word)) &&
+    ["", job.phase, isActive && "Active"].includes(filters.phase.value) &&
+    ["", job.place].includes(filters.place.value)
   );
 }
 
@@ -33,6 +31,7 @@ function row(job, changed) {
     disabled: !chosen.has(key) && chosen.size >= MOST_COMPARED,
     onchange() {
       if (!chosen.delete(key)) chosen.add(key);
+      sessionStorage.setItem("chosen", JSON.stringify([...chosen]));
       changed();
     },
   });
@@ -42,7 +41,7 @@ function row(job, changed) {
     progress(job),
     job.metrics.loss && number(job.metrics.loss),
     secondsLeft(job) && duration(job.secondsLeft),
-    job.restarts || "",
+    job.restarts,
     job.runtime,
     job.place,
     h("time", { datetime: job.created, title: job.created }, age(job.created)),
@@ -54,11 +53,20 @@ export function listPage(places, signal) {
   const byPlace = new Map();
   const [rows, foot] = [h("tbody"), h("p", { class: "foot quiet" })];
   const compare = h("button", { onclick: () => (location.hash = `#/compare/${[...chosen].join("/")}`) });
+  const choice = (values) => h("select", { oninput: draw }, option("", "Any"), values.map((value) => option(value)));
+  const filters = {
+    text: remembered("search", h("input", { type: "search", placeholder: "Name, runtime or label", oninput: draw })),
+    phase: remembered("phase", choice(PHASES)),
+    place: remembered("place", choice(places)),
+  };
   let most = PAGE;
+  // The port may have served other places before.
+  for (const key of chosen) if (!places.includes(key.split("/")[0])) chosen.delete(key);
 
   function draw() {
     const all = [...byPlace.values()].flat();
-    const found = all.filter(matches).sort((a, b) => b.created.localeCompare(a.created) || a.name.localeCompare(b.name));
+    const found = all.filter((job) => matches(job, filters));
+    found.sort((a, b) => b.created.localeCompare(a.created) || a.name.localeCompare(b.name));
     const more = () => {
       most += PAGE;
       draw();
@@ -73,15 +81,6 @@ export function listPage(places, signal) {
     compare.disabled = chosen.size < 2;
   }
 
-  function filter(name, label, control) {
-    control.value = filters[name];
-    control.addEventListener("input", () => {
-      filters[name] = control.value;
-      draw();
-    });
-    return field(label, control);
-  }
-
   // Each on its own, so that a cluster that does not answer hides no local run.
   const notices = places.map((place) => {
     const problem = notice();
@@ -94,15 +93,14 @@ export function listPage(places, signal) {
     });
     return problem;
   });
-  const choice = (values) => h("select", {}, option("", "Any"), values.map((value) => option(value)));
   draw();
   return [
     heading("Jobs"),
     notices,
     h("div", { class: "toolbar" },
-      filter("text", "Search", h("input", { type: "search", placeholder: "Name, runtime or label" })),
-      filter("phase", "Phase", choice(PHASES)),
-      places.length > 1 && filter("place", "Where", choice(places)),
+      field("Search", filters.text),
+      field("Phase", filters.phase),
+      places.length > 1 && field("Where", filters.place),
       compare),
     h("div", { class: "card jobs" }, table(COLUMNS, rows), foot),
   ];

@@ -1,7 +1,7 @@
-// One log at a time: a pod's, which grows as it writes, or all that a rank has written so far.
+// One log at a time, as it grows: a pod's, or a rank's with every attempt.
 
 import { get, jobPath, poll } from "./api.js";
-import { field, h, notice, option, redraw } from "./dom.js";
+import { field, h, notice, option, redraw, remembered } from "./dom.js";
 import { plural } from "./format.js";
 
 const MOST_RANKS = 1024;
@@ -21,13 +21,15 @@ function telling(job) {
 export function logViewer(address, signal) {
   const [problem, note] = [notice(), h("p", { class: "quiet" })];
   const choice = h("select", { onchange });
-  const search = h("input", { type: "search", placeholder: "Any text", oninput: draw });
+  const key = `log ${jobPath(address)}`;
+  const search = remembered(`${key} search`, h("input", { type: "search", placeholder: "Any text", oninput: draw }));
   const text = h("pre", { tabindex: 0, role: "log", "aria-live": "off", "aria-label": "Log lines" });
-  let [picked, shown, lines, dropped, leaving] = [null, null, [], 0, new AbortController()];
+  let [picked, shown, lines, dropped, leaving] = [sessionStorage.getItem(key), null, [], 0, new AbortController()];
 
   /** Arrow keys pass over the other ranks, and each would take a pod to read. */
   function onchange() {
     const own = (picked = shown = choice.value);
+    sessionStorage.setItem(key, own);
     setTimeout(() => shown === own && follow(own), SETTLE_MS);
   }
 
@@ -78,14 +80,19 @@ export function logViewer(address, signal) {
     const ranks = Array.from({ length: Math.min(job.ranks, MOST_RANKS) }, (_, rank) => rank);
     const group = (label, options) => options.length > 0 && h("optgroup", { label }, options);
     redraw(choice,
-      group("A pod, live", job.pods.map((pod) => option(pod.name, name(pod)))),
-      group("A rank, so far", ranks.map((rank) => option(`rank-${rank}`, `rank ${rank}, every attempt`))));
+      group("Pods", job.pods.map((pod) => option(pod.name, name(pod)))),
+      group("Ranks", ranks.map((rank) => option(`rank-${rank}`, `rank ${rank}, every attempt`))));
     const next = [...choice.options].some((o) => o.value === picked) ? picked : telling(job)?.name;
     if (next && next !== shown) follow(next);
     if (!shown) redraw(note, "This job has no pods now.");
     if (choice.value !== shown) choice.value = shown;
   }
 
+  function stop() {
+    leaving.abort();
+    shown = null;
+  }
+
   const toolbar = h("div", { class: "toolbar" }, field("Log of", choice), field("Only lines with", search));
-  return { offer, element: h("div", { class: "card log" }, toolbar, problem, text, note) };
+  return { offer, stop, element: h("div", { class: "card log" }, toolbar, problem, text, note) };
 }

@@ -4,12 +4,15 @@ import { h } from "./dom.js";
 
 const TONES = new Map([
   ["Complete", "good"], ["Failed", "bad"], ["Restarting", "wary"],
-  ["Suspended", "idle"], ["Pending", "idle"],
+  ["Suspended", "idle"], ["Pending", "idle"], ["Deleted", "idle"],
 ]);
 
 export const tone = (job) => TONES.get(job.phase) ?? "busy";
 
-export const phase = (job) => h("span", { class: `phase ${tone(job)}` }, job.phase);
+export const phase = (job) => [
+  h("span", { class: `phase ${tone(job)}` }, job.phase),
+  job.warning && [" ", h("span", { class: "flag wary", title: job.warning }, "Got worse")],
+];
 
 export const progress = (job) =>
   job.progress != null &&
