@@ -15,7 +15,7 @@ from shunter.api.version import VERSION
 from shunter.cli import watching
 from shunter.cli.chat import chat
 from shunter.cli.flags import Files, Form, Local, Name, Namespace, Output, Yes, chosen_backend
-from shunter.cli.output import complain, print_table, say
+from shunter.cli.output import complain, escape_unencodable_output, print_table, say
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -211,6 +211,7 @@ def runtimes(local: Local = False, namespace: Namespace = None) -> None:
 
 
 def main() -> None:
+    escape_unencodable_output()
     logging.getLogger("urllib3").setLevel(logging.ERROR)  # it would log each retry
     try:
         app(prog_name="shunter")
