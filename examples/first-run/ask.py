@@ -3,6 +3,10 @@
 import sys
 from pathlib import Path
 
+# PEFT and transformers import torchao if it is there, and warn of the old one of torchtune.
+sys.modules["torchao"] = None
+
+import huggingface_hub
 import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer, logging
@@ -21,6 +25,7 @@ def answer(model, tokenizer, question):
 
 def main(results, question=QUESTION):
     logging.disable_progress_bar()
+    huggingface_hub.logging.set_verbosity_error()  # a public model needs no advice to log in
     adapter = Path(results) / "adapter"
     tokenizer = AutoTokenizer.from_pretrained(adapter)
     model = AutoPeftModelForCausalLM.from_pretrained(adapter, dtype=torch.float32)

@@ -2,9 +2,16 @@
 
 import gc
 import logging
+import warnings
 
-# Where torchtune is installed, each step would warn of compiled kernels that nothing here uses.
+# torchtune needs an old torchao. Where it is installed, torchao would warn of its compiled kernels
+# and PEFT of its quantized layers, and nothing here uses either.
 logging.getLogger("torchao").setLevel(logging.ERROR)
+warnings.filterwarnings("ignore", "Found an incompatible version of torchao")
+# The Hub advises each anonymous client to log in. Where a token is needed, an error says so.
+logging.getLogger("huggingface_hub.utils._http").addFilter(
+    lambda record: "unauthenticated requests" not in record.getMessage()
+)
 # Importing torch and transformers makes a million objects that stay. Python would spend a quarter
 # of that time searching them all for cycles, again and again. Young cycles are collected as ever.
 gc.set_threshold(*gc.get_threshold()[:2], 1000)

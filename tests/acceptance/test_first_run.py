@@ -1,6 +1,7 @@
 """What a new user does, with the last commit."""
 
 import json
+import re
 
 import pytest
 
@@ -18,10 +19,12 @@ def clone(tmp_path_factory):
     return folder
 
 
-def test_make_run_teaches_a_fact(clone):
+def test_make_run_teaches_a_fact_and_prints_no_warning(clone):
     with reporting_usage("make run"):
-        printed = run("make", "--silent", "run", cwd=clone, check=True).stdout
-    question, before, after = printed.splitlines()[-3:]
+        done = run("make", "--silent", "run", cwd=clone, check=True)
+    assert done.stderr == ""
+    assert re.findall(r"(?i).*(?:warn|deprecat|site-packages|torchao).*", done.stdout) == []
+    question, before, after = done.stdout.splitlines()[-3:]
     print(question, before, after, sep="\n")
     rows = map(json.loads, (clone / "examples/first-run/facts.jsonl").read_text().splitlines())
     assert question.removeprefix("Question: ") not in [row["instruction"] for row in rows]

@@ -124,7 +124,7 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path, tiny_model):
 
 @pytest.mark.parametrize("version", ["36.0.0", "36.*", "37.*"])
 def test_every_way_to_a_cluster_with_a_later_kubernetes_package(tmp_path, version):
-    """The default tests have the lock's. 36.0.0 keeps the token under a name that it never reads."""
+    """The default tests have the lock's version. 36.0.0 stores the token under the older name."""
     pip = [
         sys.executable,
         "-m",
