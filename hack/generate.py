@@ -19,6 +19,12 @@ _SHAPE_KEYS = (
     *("num_key_value_heads", "head_dim", "intermediate_size", "vocab_size"),
     *("tie_word_embeddings", "max_position_embeddings"),
 )
+_NAMESPACE = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "kubeflow-system"}}
+# Argo CD and Flux would delete what is no longer in their source.
+_KEPT = {
+    "argocd.argoproj.io/sync-options": "Prune=false,Delete=false",
+    "kustomize.toolkit.fluxcd.io/prune": "disabled",
+}
 
 
 def generated_files() -> dict[Path, str]:
@@ -28,9 +34,11 @@ def generated_files() -> dict[Path, str]:
         for name, sizes in catalogue["models"].items()
     }
     crds = {name: _dump(crd) for name, crd in definitions().items()}
+    # It is here, and in no overlay, because deleting it would delete any jobs and PVCs in it.
+    crds["namespace"] = _dump(_NAMESPACE)
     runtimes = _runtimes(catalogue)
     return {
-        **_folder(ROOT / "manifests/crds", crds, "sdk/shunter/api/"),
+        **_folder(ROOT / "manifests/crds", crds, "sdk/shunter/api/", commonAnnotations=_KEPT),
         **_folder(ROOT / "runtimes/generated", runtimes, "runtimes/catalogue.yaml or a template"),
         **{
             ROOT / "manifests/components" / name / "kustomization.yaml": (
@@ -58,11 +66,12 @@ def _runtimes(catalogue: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _folder(folder: Path, texts: dict[str, str], source: str) -> dict[Path, str]:
+def _folder(folder: Path, texts: dict[str, str], source: str, **more: object) -> dict[Path, str]:
     index = {
         "apiVersion": "kustomize.config.k8s.io/v1beta1",
         "kind": "Kustomization",
         "resources": [f"{name}.yaml" for name in texts],
+        **more,
     }
     return {
         folder / f"{name}.yaml": _HEADER.format(source=source) + text.rstrip() + "\n"

@@ -1,4 +1,4 @@
-# The operator alone. Install an overlay, which adds the CRDs and the runtimes.
+# The operator alone. Install an overlay, which adds the runtimes.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 labels:

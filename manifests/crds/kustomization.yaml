@@ -5,3 +5,7 @@ resources:
 - trainjobs.yaml
 - trainingruntimes.yaml
 - clustertrainingruntimes.yaml
+- namespace.yaml
+commonAnnotations:
+  argocd.argoproj.io/sync-options: Prune=false,Delete=false
+  kustomize.toolkit.fluxcd.io/prune: disabled

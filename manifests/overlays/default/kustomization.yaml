@@ -1,9 +1,8 @@
 # Serves every namespace.
+# Apply ../../crds first. No overlay holds a CRD or a namespace, so deleting one deletes no job.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
-  - namespace.yaml
-  - ../../crds
   - ../../base
   - ../../../runtimes/generated
 # Add newName to each for your registry. This also reaches the images inside the runtimes.

@@ -1,9 +1,9 @@
 # Serves only the namespace below, which must exist, and has no rights in any other.
+# Apply ../../crds first. No overlay holds a CRD or a namespace, so deleting one deletes no job.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: training
 resources:
-  - ../../crds
   - ../../base
   - ../../../runtimes/generated
   - binding.yaml

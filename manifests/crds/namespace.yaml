@@ -1,3 +1,4 @@
+# Written by `make generate`. Edit sdk/shunter/api/ instead.
 apiVersion: v1
 kind: Namespace
 metadata:
