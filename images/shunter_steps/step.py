@@ -1,6 +1,7 @@
 """What every step shares: its log, its progress lines and how it fails."""
 
 import errno
+import io
 import json
 import logging
 import os
@@ -12,11 +13,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
 from shunter.api.errors import InvalidInput
 from shunter.api.log_lines import ERROR_PREFIX, FORMAT_VARIABLE, JSON_KEY, Progress, parse_progress
-from shunter.api.names import JOB_VARIABLE
+from shunter.api.names import JOB_VARIABLE, LOCAL_POD_VARIABLE
 from shunter.api.recovery import ATTEMPT_VARIABLE
 from shunter.api.secrecy import redact_text, secret_values
 
@@ -28,9 +29,36 @@ class StepError(Exception):
     """A failure whose message is all that the user needs: the cause and the fix."""
 
 
+def masked(text: str) -> str:
+    """Without the credentials that this step knows."""
+    prefix = ERROR_PREFIX if text.startswith(ERROR_PREFIX) else ""  # a Secret may say "shunter"
+    return prefix + redact_text(text.removeprefix(prefix), secret_values(os.environ.copy()))
+
+
 class _Redacting(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return redact_text(super().format(record), secret_values(os.environ))
+        return masked(super().format(record))
+
+
+class _MaskedRecord(logging.LogRecord):
+    """For the libraries that have handlers of their own."""
+
+    def getMessage(self) -> str:
+        return masked(super().getMessage())
+
+
+class _MaskedStream:
+    """For warnings, and for the tracebacks of other threads."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._stream.write(masked(text))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class _Json(_Redacting):
@@ -69,6 +97,10 @@ def start_step(log_file: Path | None) -> None:
     # As a container's first process, Python would otherwise ignore SIGTERM.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     form = os.environ.get(FORMAT_VARIABLE, "").lower() or "text"
+    if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale: logs are read as UTF-8
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    logging.setLogRecordFactory(_MaskedRecord)
+    sys.stderr = _MaskedStream(sys.stderr)
     _log_to(output := logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
     log.propagate = False
@@ -114,7 +146,7 @@ def is_full_volume(error: BaseException | None) -> bool:
 
 
 def explain(error: BaseException) -> str:
-    return " ".join(_explain(error).split())
+    return " ".join(masked(_explain(error)).split())
 
 
 def _explain(error: BaseException) -> str:
@@ -123,7 +155,14 @@ def _explain(error: BaseException) -> str:
     if is_full_volume(error):
         return "the volume is full; free some space or raise shunter/storage-size"
     if isinstance(error, PermissionError):
-        return f"user {os.getuid()} may not use {error.filename}; check the volume's permissions"
+        problem = f"user {os.getuid()} may not use {error.filename}"
+        if LOCAL_POD_VARIABLE in os.environ:
+            return f"{problem}; check its permissions"
+        return (
+            f"{problem}; if fsGroup does not apply to that volume, as on most ReadWriteMany ones, "
+            f"run chown {os.getuid()} on its top directory as root, or name another PVC in "
+            "shunter/claim"
+        )
     log.error("%s", "".join(traceback.format_exception(error)).rstrip())
     if type(error).__name__ == "OutOfMemoryError":
         asked = ". ".join(str(error).split(". ")[:2])

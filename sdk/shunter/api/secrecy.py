@@ -1,16 +1,31 @@
-"""Keeps credentials out of plans, statuses and events."""
+"""Keeps credentials out of plans, logs, statuses and events."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any
+from urllib.parse import quote, unquote
+
+from shunter.api.names import CREDENTIALS_PREFIX
 
 HIDDEN = "<hidden>"
+# Planning repeats, under this prefix, what a step gets from a Secret under an innocent name.
+SECRET_PREFIX = "SHUNTER_SECRET_"
 _SECRET_NAME = re.compile(
-    r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|KEY|KEY_ID|APIKEY)$", re.IGNORECASE
+    rf"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|KEY|KEY_ID|APIKEY)$"
+    rf"|^({SECRET_PREFIX}|{CREDENTIALS_PREFIX})",
+    re.IGNORECASE,
 )
-# Whatever stands before the @ of a URL, and Hub tokens. In hf:// an @ starts the revision.
-_SECRET_TEXT = re.compile(r"(?<=://)(?<!hf://)[^/\s\"]+(?=@)|\bhf_[A-Za-z0-9]{20,}")
+# Whatever stands before the @ of a URL, even a password with a slash, but not a port and a path.
+# In hf:// an @ starts the revision.
+_USER_INFO = r'(?<=://)(?<!hf://)(?:[^/\s"]+|[\w.%+-]{0,99}:(?!\d+/|/)[^\s"@]{1,200})(?=@)'
+_IN_A_QUERY = r"([?&](?:[\w-]{0,20}[-_])?(?i:signature|sig|token|password|secret|api_?key)=)"
+_SECRET_TEXT = re.compile(rf"{_USER_INFO}|\bhf_[A-Za-z0-9]{{20,}}|{_IN_A_QUERY}[^&#\s\"'$<]+")
 _SHORTEST_SECRET = 6  # hiding "1" or "true" wherever it occurs would garble a message
+# The least of a value's beginning or end that is hidden: anywhere, and beside an ellipsis.
+_SHORTEST_PIECE, _SHORTEST_CUT = 12, 4
+_ELLIPSES = ("...", "…")
 
 
 def is_secret_name(name: str) -> bool:
@@ -18,7 +33,16 @@ def is_secret_name(name: str) -> bool:
 
 
 def secret_values(variables: Mapping[str, str]) -> list[str]:
-    return [value for name, value in variables.items() if is_secret_name(name)]
+    """Those of the variables that are named like credentials, and the passwords in any URL."""
+    named = [value for name, value in variables.items() if is_secret_name(name)]
+    users = (
+        user
+        for value in variables.values()
+        if "@" in value
+        for user in re.findall(_USER_INFO, value)
+    )
+    passwords = [user.partition(":")[2] for user in users if ":" in user]
+    return [*named, *passwords, *map(unquote, passwords)]
 
 
 def secrets_in(manifest: Any) -> Iterator[str]:
@@ -33,15 +57,55 @@ def secrets_in(manifest: Any) -> Iterator[str]:
 
 
 def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
-    for secret in sorted((secret.strip() for secret in secrets), key=len, reverse=True):
+    """Also hides a value that was escaped, or cut so that only one of its ends is left."""
+    spans: list[tuple[int, int]] = []
+    for secret in _spellings(tuple(secrets)):
+        # A variable such as TOKEN may hold a path or an endpoint, and many others begin alike.
+        if secret.startswith(("/", "http://", "https://", "s3://")):
+            spans += (found.span() for found in re.finditer(re.escape(secret), text))
+            continue
+        spans += _beginnings(secret, text)
+        if secret[-_SHORTEST_CUT:] in text:
+            ends = _beginnings(secret[::-1], text[::-1])
+            spans += ((len(text) - end, len(text) - start) for start, end in ends)
+    parts, shown_from = [], 0
+    for start, end in sorted(spans):
+        if start >= shown_from:
+            parts += [text[shown_from:start], HIDDEN]
+        shown_from = max(shown_from, end)
+    text = "".join([*parts, text[shown_from:]])
+    return _SECRET_TEXT.sub(lambda found: (found[1] or "") + HIDDEN, text)
+
+
+@lru_cache(maxsize=4)
+def _spellings(secrets: tuple[str, ...]) -> set[str]:
+    spellings = set()
+    for secret in (secret.strip() for secret in secrets):
         if len(secret) >= _SHORTEST_SECRET:
-            text = text.replace(secret, HIDDEN)
-    return _SECRET_TEXT.sub(HIDDEN, text)
+            escaped = quote(secret, safe="", errors="replace")
+            spellings |= {secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], escaped}
+            lines = map(str.strip, secret.splitlines())
+            spellings |= {line for line in lines if len(line) >= _SHORTEST_PIECE}
+            spellings.add(" ".join(secret.split()))
+    return spellings
+
+
+def _beginnings(secret: str, text: str) -> Iterator[tuple[int, int]]:
+    """Where the text has all of the secret, or enough of its beginning."""
+    start = text.find(secret[:_SHORTEST_CUT])
+    while start >= 0:
+        end = start
+        while end - start < len(secret) and text.startswith(secret[end - start], end):
+            end += 1
+        is_cut = text.startswith(_ELLIPSES, end)
+        if is_hidden := is_cut or end - start >= min(len(secret), _SHORTEST_PIECE):
+            yield start, end
+        start = text.find(secret[:_SHORTEST_CUT], end if is_hidden else start + 1)
 
 
 def redact(manifest: Any) -> Any:
     """A copy of `manifest` that is safe to show."""
-    secrets = set(secrets_in(manifest))
+    secrets = tuple(set(secrets_in(manifest)))
 
     def clean(value: Any) -> Any:
         if isinstance(value, dict):

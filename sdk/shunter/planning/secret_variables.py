@@ -1,0 +1,41 @@
+"""Tells Shunter's own steps which of their variables come from a Secret, so that they mask them.
+
+Planning reads no Secret, so it cannot name the keys of an `envFrom`. Each reference is repeated
+under a prefix instead.
+"""
+
+from collections.abc import Sequence
+
+from shunter.api.model import Manifest
+from shunter.api.secrecy import SECRET_PREFIX, is_secret_name
+from shunter.planning.draft import StepDraft
+
+_STEPS_PACKAGE = "shunter_steps."
+
+
+def mark_secret_variables(steps: Sequence[StepDraft]) -> None:
+    for container in (container for step in steps for container in step.containers):
+        words = [*container.get("command", []), *container.get("args", [])]
+        if any(_STEPS_PACKAGE in word for word in words):
+            container.update(with_secret_copies(container))
+
+
+def with_secret_copies(container: Manifest) -> Manifest:
+    """Only for the references whose names would not show what they hold."""
+    variables = (
+        entry
+        for entry in container.get("env", [])
+        if "secretKeyRef" in entry.get("valueFrom", {}) and not is_secret_name(entry["name"])
+    )
+    sources = (
+        source
+        for source in container.get("envFrom", [])
+        if "secretRef" in source and not is_secret_name(source.get("prefix", "") + "*")
+    )
+    copies = {
+        "env": [entry | {"name": f"{SECRET_PREFIX}{n}"} for n, entry in enumerate(variables)],
+        "envFrom": [
+            source | {"prefix": f"{SECRET_PREFIX}{n}_"} for n, source in enumerate(sources)
+        ],
+    }
+    return container | {field: [*container[field], *new] for field, new in copies.items() if new}
