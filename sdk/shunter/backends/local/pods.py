@@ -2,7 +2,9 @@
 
 import os
 import subprocess
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -13,8 +15,9 @@ from shunter.api import names
 from shunter.api.log_lines import ERROR_PREFIX
 from shunter.api.model import Manifest
 from shunter.api.recovery import read_report
-from shunter.api.secrecy import redact_text, secret_values
+from shunter.api.secrecy import redact_text
 from shunter.api.status import timestamp
+from shunter.backends.local.mounts import plain_path
 from shunter.backends.local.processes import GRACE_SECONDS, MARK, end_marked
 from shunter.backends.local.programs import Program, Translator
 from shunter.lifecycle.diagnosis import LOG_BYTES, LOG_LINES
@@ -22,6 +25,7 @@ from shunter.lifecycle.observed import Exit, JobFailure, JobState, Lingering, Po
 from shunter.lifecycle.projections import shares_files
 
 _CANNOT_START = 127
+_LINK_SECONDS = 600
 
 
 class LocalPod:
@@ -53,6 +57,8 @@ class LocalPod:
         self._report = translator.run.report(name)
         self.grace: float = template["spec"].get("terminationGracePeriodSeconds", GRACE_SECONDS)
         self._secrets: list[str] = []
+        self._linked: list[Path] = []
+        self._links_due = 0.0
         self._running: list[tuple[str, subprocess.Popen[bytes]]] = []
         self._sidecars: list[subprocess.Popen[bytes]] = []
         # Each init container is a stage of its own, and the containers together are the last.
@@ -64,6 +70,7 @@ class LocalPod:
     def advance(self) -> None:
         if self.state.finished:
             return None
+        self._keep_links()
         for container, process in self._running:
             if code := process.poll():
                 return self._end(container, code if code > 0 else 128 - code)
@@ -101,6 +108,14 @@ class LocalPod:
             self.state = replace(self.state, report=read_report(self._report.read_text()))
             self._report.unlink()
 
+    def _keep_links(self) -> None:
+        """A run may outlast the time for which the system keeps temporary files."""
+        if time.time() >= self._links_due:
+            self._links_due = time.time() + _LINK_SECONDS
+            with suppress(OSError):
+                for folder in self._linked:
+                    plain_path(folder)
+
     def _start_stage(self) -> None:
         self._running = []
         for container in self._stages.pop(0):
@@ -117,7 +132,8 @@ class LocalPod:
         return None
 
     def _start(self, program: Program) -> subprocess.Popen[bytes]:
-        self._secrets += secret_values(program.environment)
+        self._secrets += program.secrets
+        self._linked += program.linked
         with self._log.open("ab") as log:
             return subprocess.Popen(
                 program.command,
@@ -132,7 +148,7 @@ class LocalPod:
     def _end(self, container: str, code: int) -> None:
         if code:
             exit = Exit(container=container, code=code, time=datetime.now(UTC).isoformat())
-            log = redact_text(_tail(self._log), self._secrets)
+            log = _masked_tail(self._log, self._secrets)
             self.state = replace(self.state, phase="Failed", exit=exit, log=log)
         else:
             self.state = replace(self.state, phase="Succeeded", lingering=None)
@@ -185,7 +201,9 @@ class LocalJob:
             pod.stop()
 
 
-def _tail(log: Path) -> str:
+def _masked_tail(log: Path, secrets: Sequence[str]) -> str:
+    """Masked before it is cut, or the end of a value would stay."""
     with log.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - LOG_BYTES))
-        return "\n".join(file.read().decode(errors="replace").splitlines()[-LOG_LINES:])
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 2 * LOG_BYTES))
+        text = redact_text(file.read().decode(errors="replace"), secrets)
+    return "\n".join(text[-LOG_BYTES:].splitlines()[-LOG_LINES:])

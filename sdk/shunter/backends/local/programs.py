@@ -14,15 +14,17 @@ from shunter.api.errors import InvalidInput
 from shunter.api.layout import LAYOUT_VARIABLE, Layout
 from shunter.api.model import Manifest
 from shunter.api.names import Role
+from shunter.api.secrecy import secret_values
 from shunter.backends.local.devices import device_variables
 from shunter.backends.local.lone_rank import without_torchrun
-from shunter.backends.local.mounts import mount_folders, rewrite_paths
+from shunter.backends.local.mounts import mount_folders, plain_path, rewrite_paths
 from shunter.backends.local.run_folder import RunFolder
 from shunter.backends.local.variables import container_variables, expand
 from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.neuron import without_launcher
 from shunter.planning.progress import NO_PROXY
 from shunter.planning.resources import gpu_count
+from shunter.planning.secret_variables import with_secret_copies
 from shunter.planning.trainer import TIDY_HEAP
 
 LOOPBACK = "127.0.0.1"
@@ -32,6 +34,7 @@ _ADDRESSES = (
     *(STORAGE_URI, names.CORPUS_PREFIX + STORAGE_URI, names.EXPORT_VARIABLE),
     *(recovery.MIRROR_VARIABLE, recovery.RESUME_VARIABLE),
 )
+_OWN_MODULE = re.compile(r"shunter_steps(\.\w+)+")
 _INITIALIZERS = {Role.DATASET.container: names.DATASET_PATH, Role.MODEL.container: names.MODEL_PATH}
 
 
@@ -41,6 +44,9 @@ class Program:
     command: list[str]
     environment: dict[str, str]
     folder: Path
+    secrets: list[str]
+    linked: list[Path]
+    """The mounts' directories that it reaches by `plain_path`."""
 
 
 def command_of(container: Manifest) -> list[str]:
@@ -64,9 +70,14 @@ class Translator:
     def program(self, job: Manifest, metadata: Manifest, container: Manifest) -> Program:
         pod = job["spec"]["template"]["spec"]
         folders = mount_folders(self.run, metadata["name"], pod, container)
+        # Anything but Shunter's own steps may hand a path to a shell.
+        is_own = any(map(_OWN_MODULE.fullmatch, command_of(container)))
+        linked = [] if is_own else list(folders.values())
+        paths = {path: str(f) if is_own else plain_path(f) for path, f in folders.items()}
+        escaped = {path: here.replace("$", "$$") for path, here in paths.items()}
 
-        def localize(text: str) -> str:
-            return rewrite_paths(self._to_loopback(text, metadata, pod), folders)
+        def localize(text: str, paths: dict[str, str] = paths) -> str:
+            return rewrite_paths(self._to_loopback(text, metadata, pod), paths)
 
         declared = container_variables(self.run, metadata, container)
         index = metadata["labels"][names.POD_INDEX_LABEL]
@@ -88,12 +99,14 @@ class Translator:
         if "PET_NPROC_PER_NODE" in variables:
             variables = _with_devices(variables, container, int(index))
 
-        command = [expand(localize(word), variables) for word in command_of(container)]
+        command = [expand(localize(word, escaped), variables) for word in command_of(container)]
         # The TrainJob's folder stands in for the image's files.
         working = container.get("workingDir", names.HOME)
         folder = Path(localize(working)) if working != names.HOME else self.job_folder
         command, environment = without_torchrun(command, _environment(variables))
-        return Program(container["name"], command, environment, folder)
+        marked = container_variables(self.run, metadata, with_secret_copies(container))
+        secrets = secret_values(marked | environment)
+        return Program(container["name"], command, environment, folder, secrets, linked)
 
     def _reporting_here(self, variables: dict[str, str]) -> dict[str, str]:
         if not variables.get(reporting.URL_VARIABLE, "").startswith(f"http://{LOOPBACK}:"):
