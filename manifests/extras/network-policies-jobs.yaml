@@ -17,7 +17,6 @@ spec:
     - to:
         - podSelector:
             matchExpressions: [{key: shunter/trainjob, operator: Exists}]
-    - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
     # Reports of progress.
     - to:
         - namespaceSelector: {}
@@ -30,16 +29,39 @@ kind: NetworkPolicy
 metadata:
   name: shunter-downloads
 spec:
+  # Every step: prepare, the trainer and the exporter reach stores and trackers too.
   podSelector:
-    matchExpressions:
-      - {key: shunter/trainjob, operator: Exists}
-      - key: jobset.sigs.k8s.io/replicatedjob-name
-        operator: In
-        values: [dataset-initializer, model-initializer]
+    matchExpressions: [{key: shunter/trainjob, operator: Exists}]
   policyTypes: [Egress]
   egress:
-    # The Hub, S3 and STS. Add the port of your proxy or S3 server if it is another.
-    - ports: [{port: 443, protocol: TCP}]
+    # DNS. OpenShift's pods listen on 5353.
+    - ports:
+        - {port: 53, protocol: UDP}
+        - {port: 53, protocol: TCP}
+        - {port: 5353, protocol: UDP}
+        - {port: 5353, protocol: TCP}
+    # The Hub, S3, STS, trackers and package indexes; then MinIO's and MLflow's usual ports.
+    # Add the port of your proxy or server if it is another, here and in shunter-exports.
+    - ports: [{port: 443, protocol: TCP}, {port: 9000, protocol: TCP}, {port: 5000, protocol: TCP}]
     # EKS Pod Identity's agent.
-    - to: [{ipBlock: {cidr: 169.254.170.23/32}}]
+    - to: [{ipBlock: {cidr: 169.254.170.23/32}}, {ipBlock: {cidr: "fd00:ec2::23/128"}}]
+      ports: [{port: 80, protocol: TCP}]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: shunter-exports
+spec:
+  # The same for the helper pods that send or verify an export, which belong to no job.
+  podSelector:
+    matchExpressions: [{key: shunter/exporter, operator: Exists}]
+  policyTypes: [Egress]
+  egress:
+    - ports:
+        - {port: 53, protocol: UDP}
+        - {port: 53, protocol: TCP}
+        - {port: 5353, protocol: UDP}
+        - {port: 5353, protocol: TCP}
+    - ports: [{port: 443, protocol: TCP}, {port: 9000, protocol: TCP}, {port: 5000, protocol: TCP}]
+    - to: [{ipBlock: {cidr: 169.254.170.23/32}}, {ipBlock: {cidr: "fd00:ec2::23/128"}}]
       ports: [{port: 80, protocol: TCP}]

@@ -17,3 +17,5 @@ spec:
   egress:
     # The API server, which no selector can name.
     - ports: [{port: 443, protocol: TCP}, {port: 6443, protocol: TCP}]
+    # DNS, for a cluster that gives its API server by name.
+    - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]

@@ -10,6 +10,7 @@ from typing import Protocol, TypeVar
 
 from shunter.api.addresses import HubAddress, S3Address, parse_address
 from shunter.api.annotations import EXPORT_TO
+from shunter.api.export import TEMPORARY_MOUNT_VARIABLE
 from shunter.api.names import CREDENTIALS_PREFIX
 from shunter_steps.step import StepError
 from shunter_steps.storage.retries import with_retries
@@ -131,6 +132,10 @@ def connected(uri: str, workspace: Workspace) -> Iterator[Destination]:
             else:
                 from shunter_steps.export.to_folder import FolderDestination
 
+                mount = os.environ.get(TEMPORARY_MOUNT_VARIABLE)
+                if mount and address.path.resolve().is_relative_to(Path(mount).resolve()):
+                    problem = f"{address.path} is on a volume that goes with the pod or the job"
+                    raise StepError(f"{problem}; choose a directory on a PVC that stays")
                 yield FolderDestination(address.path, workspace)
         except StepError as error:
             raise StepError(f"{EXPORT_TO}: {error}") from None
