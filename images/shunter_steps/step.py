@@ -22,6 +22,8 @@ from shunter.api.recovery import ATTEMPT_VARIABLE
 from shunter.api.secrecy import redact_text, secret_values
 
 log = logging.getLogger("shunter")
+# Read once, since `environment_with` empties the environment for a moment while other threads log.
+_secrets: list[str] = []
 LESS_MEMORY = "lower batch_size, set enable_activation_checkpointing=true"
 
 
@@ -32,7 +34,7 @@ class StepError(Exception):
 def masked(text: str) -> str:
     """Without the credentials that this step knows."""
     prefix = ERROR_PREFIX if text.startswith(ERROR_PREFIX) else ""  # a Secret may say "shunter"
-    return prefix + redact_text(text.removeprefix(prefix), secret_values(os.environ.copy()))
+    return prefix + redact_text(text.removeprefix(prefix), _secrets or secret_values(os.environ))
 
 
 class _Redacting(logging.Formatter):
@@ -99,6 +101,7 @@ def start_step(log_file: Path | None) -> None:
     form = os.environ.get(FORMAT_VARIABLE, "").lower() or "text"
     if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale: logs are read as UTF-8
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    _secrets[:] = [*secret_values(os.environ), ""]  # never empty, so never read again
     logging.setLogRecordFactory(_MaskedRecord)
     sys.stderr = _MaskedStream(sys.stderr)
     _log_to(output := logging.StreamHandler(sys.stdout))

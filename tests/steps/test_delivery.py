@@ -21,6 +21,7 @@ from shunter_steps.step import StepError, log
 from shunter_steps.storage.environment import environment_with
 from shunter_steps.workspace import Workspace
 from tests.support.commands import run
+from tests.support.releases import RELEASES, volume_of
 from tests.support.s3 import BUCKET, SECRET_KEY
 from tests.support.web import WritableHub, serving
 
@@ -382,6 +383,26 @@ def test_an_export_of_format_1_belongs_to_the_job_whose_files_it_has(place, firs
     assert "another job named team/a" in second.send()
     place.put(name := place.name("model/model-0.safetensors"), files[name][::-1])
     assert name in first.verify()
+    assert first.send() is None
+    assert place.holds_only(first)
+
+
+def test_verify_knows_the_export_that_release_0_1_0_made(tmp_path):
+    top = RELEASES["0.1.0"].unpack(tmp_path)
+    job = Job(tmp_path, f"file://{top}/export", "one")
+    job.env["SHUNTER_JOB"] = json.loads((top / "export" / MARKER).read_bytes())["job"]
+    job.workspace = Workspace(volume_of(top, "lora"))
+    assert job.verify() is None
+    job.workspace = Workspace(volume_of(top, "qlora"))
+    assert "differs" in job.verify()
+
+
+@pytest.mark.parametrize("place", ["file"], indirect=True)
+def test_a_linked_directory_is_exported_too(place, first):
+    output = first.workspace.output
+    (output / "model").rename(last := first.workspace.root / "last")
+    (output / "model").symlink_to(last)
+    (last / "loop").symlink_to(first.workspace.root)
     assert first.send() is None
     assert place.holds_only(first)
 

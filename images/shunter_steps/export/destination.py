@@ -144,11 +144,23 @@ def connected(uri: str, workspace: Workspace) -> Iterator[Destination]:
 def local_results(workspace: Workspace, destination: Destination) -> dict[str, LocalFile]:
     """By their names at the destination."""
     files = {}
-    for path in sorted(filter(Path.is_file, workspace.output.rglob("*"))):
+    for path in _files_under(workspace.output):
         result = PurePosixPath(path.relative_to(workspace.output))
         if result.parts[0][0] != "." and (name := destination.name_of(result)):
             files[name] = LocalFile(path, path.stat().st_size)
     return files
+
+
+def _files_under(directory: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Follows links, or a script's `output/model -> ../checkpoints/last` would be left out."""
+    real = directory.resolve()
+    if not real.is_dir() or any(parent.is_relative_to(real) for parent in above):
+        return
+    for path in sorted(directory.iterdir()):
+        if path.is_file():
+            yield path
+        elif path.is_dir():
+            yield from _files_under(path, (*above, real))
 
 
 def files_beside(destination: Destination, names: Iterable[str]) -> dict[str, StoredFile]:
