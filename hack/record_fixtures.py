@@ -109,7 +109,6 @@ def _installed_cluster() -> Iterator[Any]:
         cluster.kubectl("apply", "--server-side", "-k", ROOT / "manifests/crds")
         cluster.kubectl("wait", "--for=condition=Established", "crd", "--all")
         cluster.kubectl("apply", "--server-side", "-k", ROOT / "runtimes/generated")
-        cluster.kubectl("create", "namespace", "kubeflow-system")
         cluster.expose(port := free_port())
         flag = f"--progress-url=https://{GATEWAY}:{port}"
         operator = Operator(cluster.kubeconfig, cluster.work / "operator.log", flag).start()
