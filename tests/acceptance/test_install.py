@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.builders import train_job
+from tests.support.builders import runtime, step, train_job
 from tests.support.cluster import GATEWAY, Namespace, Operator, free_port
 from tests.support.cluster_finetune import ARGS, s3_job, s3_secret, upload
 from tests.support.commands import BIN, ROOT, read_metrics, run, write_yaml
@@ -26,10 +26,22 @@ class InstalledOperator(Operator):
         self._command[0] = programs / "shunter-operator"
 
 
+def train_here(programs, model, tmp_path, name, *args):
+    sources = {"model": model, "dataset": save_rows(tmp_path / "rows.jsonl")}
+    job = train_job(
+        runtime=name,
+        initializer={kind: {"storageUri": f"file://{path}"} for kind, path in sources.items()},
+        trainer={"args": ["model.lora_rank=4", "optimizer.lr=0.02", *args]},
+    )
+    command = [programs / "shunter", "run", "--local", write_yaml(tmp_path, job)]
+    run(*command, "--output", "out", cwd=tmp_path, env=NOTHING_OF_OURS, check=True)
+    assert_adapter_matches_model(model, tmp_path / "out")
+
+
 @pytest.fixture(scope="module", params=["newest", "oldest"])
 def installed(request, tmp_path_factory):
     pins = oldest_versions() if request.param == "oldest" else []
-    programs = install(tmp_path_factory.mktemp(request.param), "train,trackers,operator", pins)
+    programs = install(tmp_path_factory.mktemp(request.param), "torchtune,trackers,operator", pins)
     print(run(programs / "pip", "freeze", check=True).stdout.replace("\n", " "))
     return programs
 
@@ -96,6 +108,11 @@ def test_it_trains_here_from_s3_to_the_golden_losses(installed, s3, mlflow, tmp_
     assert list(tmp_path.glob("mirror/step-*"))
 
 
+def test_it_trains_here_with_torchtune(installed, tiny_model, tmp_path):
+    args = ["global_batch_size=4", "lr_scheduler.num_warmup_steps=0"]
+    train_here(installed, tiny_model, tmp_path, "torchtune-llama3.2-1b", *args)
+
+
 def test_it_reads_parquet_and_prints_its_help(installed, tiny_model, tmp_path):
     import pyarrow.parquet
 
@@ -111,15 +128,15 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path, tiny_model):
     build = [BIN / "python", "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path]
     run(*build, cwd=ROOT, check=True)
     programs = install(tmp_path / "env", "train", source=next(tmp_path.glob("*.whl")).as_uri())
-    sources = {"model": tiny_model, "dataset": save_rows(tmp_path / "rows.jsonl")}
-    job = train_job(
-        runtime="finetune",
-        initializer={kind: {"storageUri": f"file://{path}"} for kind, path in sources.items()},
-        trainer={"args": ["model.lora_rank=4", "optimizer.lr=0.02", "epochs=2"]},
-    )
-    command = [programs / "shunter", "run", "--local", write_yaml(tmp_path, job)]
-    run(*command, "--output", "out", cwd=tmp_path, env=NOTHING_OF_OURS, check=True)
-    assert_adapter_matches_model(tiny_model, tmp_path / "out")
+    train_here(programs, tiny_model, tmp_path, "finetune", "epochs=2")
+
+
+def test_with_no_extra_it_runs_a_job_on_the_cluster(namespace, nodes, tmp_path):
+    shunter = install(tmp_path / "env", extras="") / "shunter"
+    job = write_yaml(tmp_path, train_job(), runtime(step("node", "echo it ran")))
+    env = NOTHING_OF_OURS | {"KUBECONFIG": namespace.user_kubeconfig()}
+    run(shunter, "run", job, env=env, check=True)
+    assert run(shunter, "logs", "job", env=env).output == "it ran\n"
 
 
 @pytest.mark.parametrize("version", ["36.0.0", "36.*", "37.*"])
