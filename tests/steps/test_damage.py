@@ -148,6 +148,12 @@ def test_the_ranks_share_the_reading_and_agree(shelf, part):
     assert steps_in(shelf.root / "damaged") == [2]
 
 
+def test_a_run_whose_last_checkpoint_has_vanished_does_not_start_over(shelf):
+    assert shelf.newest_whole(Peers(0, 1, int), last_saved=None) is None
+    with pytest.raises(StepError, match="step-000000006: it is missing"):
+        shelf.newest_whole(Peers(0, 1, int), last_saved=6)
+
+
 def test_a_checksum_is_of_the_file_as_its_rank_wrote_it(tmp_path):
     with hashing(tmp_path, 1) as flush:
         (part := tmp_path / "part").write_bytes(b"1" * 300_000)

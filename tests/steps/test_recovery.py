@@ -274,6 +274,18 @@ def test_the_summary_says_which_steps_ran_under_which_settings(job, first_job):
     ]
 
 
+def test_a_mirror_of_the_same_job_under_other_settings_is_not_taken_over(
+    job, tmp_path, monkeypatch
+):
+    same, other = job().crash(at=7), job(*STEPS, "optimizer.lr=1e-3").crash(at=7)
+    mirrored(job, f"file://{tmp_path}/mirror", monkeypatch, 4)
+    monkeypatch.setenv("SHUNTER_RESUME_FROM", f"file://{other.workspace.checkpoints}")
+    with pytest.raises(StepError, match="holds checkpoints already"):
+        job()
+    monkeypatch.setenv("SHUNTER_RESUME_FROM", f"file://{same.workspace.checkpoints}")
+    assert job().checkpoints == [6]
+
+
 def test_a_run_that_is_ended_at_a_checkpoint_evaluates_those_weights(job, monkeypatch):
     entries = [*STEPS, "dataset.held_out=2", "run_val_every_n_steps=2"]
     first = job(*entries).crash(at=4)

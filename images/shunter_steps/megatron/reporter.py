@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,13 @@ from shunter_steps.megatron.config import override
 from shunter_steps.megatron.held_out import held_out_losses
 from shunter_steps.recovery.attempt import Attempt, Due, StepMetrics, Stopped
 from shunter_steps.recovery.checksums import hash_shards
+from shunter_steps.recovery.publisher import Publisher
 from shunter_steps.step import StepError
 from shunter_steps.token_store import Examples
 from shunter_steps.train.data_order import DataOrder
 from shunter_steps.train.figures import NOTES, check_finite, notes_before_training
 from shunter_steps.train.schedule import learning_rate
-from shunter_steps.train.world import World
+from shunter_steps.train.world import World, patience
 
 
 class Reporter:
@@ -36,6 +38,7 @@ class Reporter:
         self._world, self._at_the_end = world, at_the_end
         self._step, self._due = attempt.first_step - 1, Due.NOTHING
         self._began = self._rate = 0.0
+        self._publisher = Publisher(attempt, world.size, patience())
         self.finished = False
         self.notes: dict[str, Any] = {}
         """For summary.json. They travel with the checkpoints."""
@@ -73,8 +76,10 @@ class Reporter:
 
     def _end_step(self, context: Any) -> None:
         self._attempt.record(self._metrics(context))
+        self._publisher.raise_if_failed()
         self._due = self._attempt.due()
         if self._due:
+            self._publisher.wait()
             folder = self._attempt.stage(self._step)
             if self._world.rank == 0:
                 (folder / NOTES).write_text(json.dumps(self.notes))
@@ -82,16 +87,17 @@ class Reporter:
             override(context.state.cfg.checkpoint, save=str(folder), save_interval=1)
 
     def _saved(self, context: Any) -> None:
-        """Megatron calls this after a barrier."""
-        hash_shards(Path(context.state.cfg.checkpoint.save), self._world.rank)
+        """Megatron calls this after a barrier. Training goes on while the files are hashed."""
+        folder = Path(context.state.cfg.checkpoint.save)
         override(context.state.cfg.checkpoint, save=None, save_interval=None)
-        self._world.barrier()
-        self._attempt.publish(self._step)
+        self._publisher.start(self._step, partial(hash_shards, folder, self._world.rank))
         if self._due is Due.STOP:
+            self._publisher.wait()
             raise Stopped
         self._attempt.carry_on()
 
     def _end(self, context: Any) -> None:
+        self._publisher.wait()
         if context.state.train_state.step == self._order.steps:
             self._at_the_end(context.model)
             self.finished = True
@@ -101,6 +107,8 @@ class Reporter:
         loss = self._shared(context.loss_dict)
         seconds = time.perf_counter() - self._began
         grad_norm = math.nan if context.skipped_iter else float(context.grad_norm)
+        if not math.isfinite(loss + grad_norm):
+            self._publisher.wait()  # or the failure would take the last checkpoint along
         check_finite(step, loss, grad_norm)
         examples = len(order.batch(step))
         tokens = examples * context.state.cfg.model.seq_length

@@ -82,7 +82,7 @@ class Attempt:
         attempt = cls(workspace, workload, order.steps, peers)
         with ExitStack() as stack:
             ledger = attempt._own.take_over() if peers.rank == 0 else {}
-            attempt.start = attempt._shelf.newest_whole(peers)
+            attempt.start = attempt._shelf.newest_whole(peers, ledger.get("checkpoint"))
             if peers.rank == 0:
                 attempt._open(ledger, settings or loop_settings(workload))
                 mirror = stack.enter_context(mirroring(workspace, finishing=False))
@@ -235,6 +235,8 @@ class Attempt:
             check_same(start.record["identity"], self._identity, start.folder.name, fix)
             check_steps_left(start, self._workload, self._steps)
         self._history = SettingsHistory(start, settings, self._steps)
+        if changes := self._history.for_summary():
+            log.info("Not all steps have this job's settings: %s", json.dumps(changes))
         if workspace.trained.exists() and not is_trained(workspace.trained):
             self._shelf.set_aside(workspace.trained, "its record is missing")
         self._own.discard(workspace.trained)

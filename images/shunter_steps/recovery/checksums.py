@@ -18,8 +18,8 @@ from shunter_steps.workspace import read_record, write_record
 
 _OF_THE_WEIGHTS = "checksums.json"
 _OF_A_RANK = "checksums-of-rank-{}.json"
-# Large, because after each block the thread waits for the interpreter's lock, which training holds.
-_BLOCK_BYTES = 2**22
+# It stays in the CPU's cache. After each block the thread must wait for the interpreter's lock.
+_BLOCK_BYTES = 2**20
 _THREADS = 4
 Flush = Callable[[Path], None]
 

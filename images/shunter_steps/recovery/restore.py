@@ -37,7 +37,7 @@ from shunter_steps.recovery.remote import (
     occupied,
     patiently,
 )
-from shunter_steps.recovery.settings_history import check_steps_left
+from shunter_steps.recovery.settings_history import check_steps_left, continues
 from shunter_steps.step import ProgressLog, StepError, log
 from shunter_steps.token_store import TokenStore
 from shunter_steps.train.data_order import DataOrder
@@ -165,7 +165,7 @@ def _leads_to(start: Checkpoint, remote: Remote, sizes: Mapping[str, int]) -> bo
         with suppress(Damaged):
             newest = patiently(partial(described_at, remote, folder, sizes))
             is_another = differences(newest.record["identity"], start.record["identity"])
-            return not is_another and newest.step <= start.step
+            return not is_another and continues(start, newest)
     return False
 
 

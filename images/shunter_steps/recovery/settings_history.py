@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 from shunter.api.annotations import CHECKPOINTS_TO, RESUME_FROM
@@ -59,6 +60,15 @@ class SettingsHistory:
                 for span in spans
             ]
         }
+
+
+def continues(later: Checkpoint, earlier: Checkpoint) -> bool:
+    """Whether the steps of `earlier` are the first of `later`, as far as their settings tell."""
+    return earlier.step <= later.step and all(
+        one["settings"] == other["settings"] or None in (one["settings"], other["settings"])
+        for one, other in product(_spans_of(earlier), _spans_of(later))
+        if one["first_step"] <= other["last_step"] and other["first_step"] <= one["last_step"]
+    )
 
 
 def check_steps_left(start: Checkpoint, workload: Workload, steps: int) -> None:

@@ -44,8 +44,8 @@ class Shelf:
     root: Path
     own: AttemptFolder
 
-    def newest_whole(self, peers: Peers) -> Checkpoint | None:
-        """None only if there is no checkpoint at all. The ranks share the reading."""
+    def newest_whole(self, peers: Peers, last_saved: int | None = None) -> Checkpoint | None:
+        """None only if the run has never had a checkpoint. The ranks share the reading."""
         candidates = checkpoint_folders(self.root) if peers.rank == 0 else []
         damage: dict[Path, Damaged] = {}
         while step := peers.largest(self._next_step(candidates, damage)):
@@ -58,6 +58,8 @@ class Shelf:
             for folder, cause in damage.items() if peers.rank == 0 else ():
                 self.set_aside(folder, cause)
             return checkpoint
+        if last_saved:
+            damage.setdefault(self.root / folder_name(last_saved), Damaged("it is missing"))
         if peers.rank == 0:
             self._refuse_to_start_over(damage)
         return None
@@ -75,7 +77,9 @@ class Shelf:
     def _refuse_to_start_over(self, damage: Mapping[Path, Damaged]) -> None:
         """They stay where they are, so that the next attempt finds them once they are whole."""
         causes = [f"{folder.name}: {cause}" for folder, cause in damage.items()]
-        causes += [f"{DAMAGED}/{f.name} was set aside" for f in self._set_aside_checkpoints()]
+        causes += [
+            f"{DAMAGED}/{f.name} was set aside" for f in checkpoint_folders(self.root / DAMAGED)
+        ]
         if not causes:
             return
         command = os.environ.get(COMMAND_VARIABLE, "shunter resume")
@@ -85,9 +89,6 @@ class Shelf:
             f"the checkpoints are damaged ({'; '.join(causes[:_CAUSES_SHOWN])}). None was deleted. "
             f"Put the files back in {self.root} and run {command}, or start a new job {instead}"
         )
-
-    def _set_aside_checkpoints(self) -> list[Path]:
-        return checkpoint_folders(self.root / DAMAGED)
 
     def set_aside(self, folder: Path, cause: object) -> None:
         place = self.own.move_into(folder, DAMAGED)

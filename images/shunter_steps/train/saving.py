@@ -3,20 +3,19 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-import torch.distributed as dist
-from safetensors import SafetensorError
 
 from shunter.api.layout import Layout
 from shunter_steps.device_memory import peak_memory
 from shunter_steps.recovery.attempt import Attempt, Due, Stopped
 from shunter_steps.recovery.checksums import hashing
 from shunter_steps.recovery.heartbeat import heartbeat
+from shunter_steps.recovery.publisher import Publisher
 from shunter_steps.train.figures import NOTES
 from shunter_steps.train.saved_state import own_blocks, write_blocks
 from shunter_steps.train.world import World, patience
@@ -37,17 +36,11 @@ class Saver:
         """`notes` are for summary.json, and cannot be worked out again later."""
         self._attempt, self._model, self._optimizer = attempt, model, optimizer
         self._notes, self._world = notes, world
-        # The thread's collectives must not come between those of a step.
-        self._writers = (
-            dist.new_group(backend="gloo", timeout=patience()) if world.size > 1 else None
-        )
-        self._thread = ThreadPoolExecutor(1)
-        self._writing: Future[None] | None = None
+        self._publisher = Publisher(attempt, world.size, patience())
         self._has_room: bool | None = None
 
     def after(self, step: int) -> None:
-        if self._writing and self._writing.done():
-            self._writing.result()
+        self._publisher.raise_if_failed()
         if not (due := self._attempt.due()):
             return
         self.wait()
@@ -59,7 +52,7 @@ class Saver:
         in_background = due is Due.SAVE and self._has_room
         if in_background:
             files = list(files)
-        self._writing = self._thread.submit(self._write, step, folder, files, in_background)
+        self._publisher.start(step, partial(self._write, folder, files, in_background))
         if not in_background:
             self.wait()
         if due is Due.STOP:
@@ -67,27 +60,17 @@ class Saver:
         self._attempt.carry_on()
 
     def wait(self) -> None:
-        self._attempt.expect_a_save()
-        if self._writing:
-            self._writing.result()
+        self._publisher.wait()
 
-    def _write(self, step: int, folder: Path, files: Iterable[Blocks], in_background: bool) -> None:
-        rank, trouble = self._world.rank, None
-        try:
-            if rank == 0:
-                (folder / NOTES).write_text(json.dumps(self._notes))
-            with hashing(folder, rank) as flush:
-                for number, blocks in enumerate(files):
-                    flush(write_blocks(blocks, folder / f"rank-{rank:05}-{number:03}.safetensors"))
-                    blocks.clear()
-                    if not in_background:
-                        heartbeat.beat()
-        except (OSError, SafetensorError) as error:
-            trouble = error
-        failures = torch.tensor(int(bool(trouble)))
-        if self._writers:
-            dist.all_reduce(failures, group=self._writers)
-        self._attempt.abandon(step, trouble) if failures else self._attempt.publish(step)
+    def _write(self, folder: Path, files: Iterable[Blocks], in_background: bool) -> None:
+        if (rank := self._world.rank) == 0:
+            (folder / NOTES).write_text(json.dumps(self._notes))
+        with hashing(folder, rank) as flush:
+            for number, blocks in enumerate(files):
+                flush(write_blocks(blocks, folder / f"rank-{rank:05}-{number:03}.safetensors"))
+                blocks.clear()
+                if not in_background:
+                    heartbeat.beat()
 
 
 def _copied_by_file(blocks: Blocks) -> Iterator[Blocks]:
