@@ -34,6 +34,8 @@ def chosen(folder, names, *entries, split="train"):
         ("train.txt test.txt meta.json", "train.txt"),
         ("constraints.json a.json", "a.json constraints.json"),
         ("a.json stories.txt", "a.json stories.txt"),
+        ("a_train_clean.json a_test_clean.json test_hard.json", "a_train_clean.json"),
+        ("chat.json gsm_test_v2.json test-00000-of-00001.json", "chat.json"),
         ("a.csv a.xlsx", "a.csv"),
         ("a/train.json b/train.json", "a/train.json b/train.json"),
         ("a.txt b.txt LICENSE.txt", "a.txt b.txt"),
@@ -60,6 +62,12 @@ def test_a_file_that_is_named_for_no_split_is_not_left_out(tmp_path):
         chosen(tmp_path, "gsm_train.jsonl chat.jsonl test.jsonl")
     assert chosen(tmp_path, "", str(error.value).split()[-1]) == "gsm_train.jsonl chat.jsonl"
     assert chosen(tmp_path, "", split="test") == "test.jsonl"
+
+
+@pytest.mark.parametrize("names", ["chat.json dev_ops.json", "train.json unit_test_writing.json"])
+def test_a_file_whose_name_only_mentions_a_split_is_not_left_out(tmp_path, names):
+    with pytest.raises(StepError, match=f"data_files={names.replace(' ', ',')}"):
+        chosen(tmp_path, names)
 
 
 def test_files_of_one_name_are_read_once_only_if_their_rows_agree(tmp_path):

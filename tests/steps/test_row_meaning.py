@@ -43,7 +43,7 @@ def sharegpt(*turns):
     "mark",
     [
         *({key: False} for key in ("weight", "loss", "train", "training", "trainable")),
-        *({"weight": zero} for zero in (0, "0", "FALSE")),
+        *({"weight": zero} for zero in (0, "0,0", "0E-01", "FALSE")),
         {"loss_weight": 0.0},
         {"masked": True},
     ],
@@ -195,9 +195,20 @@ def test_what_cannot_be_honoured_is_refused_with_a_fix_that_works(case):
         assert parsed(row, fix[0])
 
 
-def test_the_chosen_answer_is_trained_on_request():
-    row = {"prompt": "a", "chosen": "b", "rejected": "c"}
-    assert trained(row, "dataset.column_map={output: chosen}") == ["b"]
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Tide?", "chosen": "High."},
+        {"prompt": "Tide?", "chosen": [ASKED, ANSWERED]},
+        {"prompt": [ASKED], "chosen": [ANSWERED]},
+        sharegpt(("human", "Tide?")) | {"chosen": {"from": "gpt", "value": "High."}},
+    ],
+)
+def test_the_refusal_of_a_preference_says_how_to_train_on_the_chosen_answer(row):
+    with pytest.raises(StepError, match="objective=dpo") as refusal:
+        parsed(row := row | {"rejected": "Low."})
+    fix = str(refusal.value).rpartition(" set ")[2]
+    assert parsed(row, fix) == parsed(PAIR)
 
 
 def with_bos(model):

@@ -1,7 +1,7 @@
 """Which of a row's columns hold the question, the answer, the conversation or the text."""
 
-import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from shunter.api.settings import Column
@@ -46,9 +46,9 @@ def is_blank(value: Any) -> bool:
 def as_flag(value: Any) -> bool | None:
     """Read true or false, 1 or 0, as JSON or a spreadsheet spells it. None for anything else."""
     text = str(value).strip().lower()
-    if re.fullmatch(r"true|yes|1([.,]0+)?", text):
-        return True
-    return False if re.fullmatch(r"false|no|0([.,]0+)?", text) else None
+    with suppress(ValueError):
+        return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
+    return {"true": True, "yes": True, "false": False, "no": False}.get(text)
 
 
 def chosen_columns(

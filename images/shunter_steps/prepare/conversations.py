@@ -94,9 +94,20 @@ def _refuse_preference(fields: Mapping[str, Any], settings: Settings, place: str
         if not is_blank(fields.get(name)) and as_flag(fields[name]) is not False:
             raise StepError(
                 f'{place} has "{name}": a preference pair needs objective=dpo, which Shunter does '
-                "not have yet; to train on the better answer alone, name its column, as in "
-                "dataset.column_map={output: chosen}"
+                "not have yet; to train on the better answer alone, set "
+                f"dataset.column_map={_map_to_chosen(fields, name.replace('rejected', 'chosen'))}"
             )
+
+
+def _map_to_chosen(fields: Mapping[str, Any], chosen: str) -> str:
+    """The better answer may be a text, the messages after a prompt's, or a whole conversation."""
+    if not _are_messages(answer := _as_list(fields.get(chosen))):
+        return f"{{output: {chosen}}}"
+    prompts = (
+        n for n in ("messages", "conversations", "prompt") if _are_messages(_as_list(fields.get(n)))
+    )
+    prompt = next(prompts, None) if len(answer) == 1 else None
+    return f"{{instruction: {prompt}, output: {chosen}}}" if prompt else f"{{messages: {chosen}}}"
 
 
 def _check_other_columns(others: Mapping[str, Any], is_text: bool, place: str) -> None:
@@ -148,14 +159,14 @@ def _turns(
     fields: Mapping[str, Any], columns: Mapping[Column, str], place: str, ignored: Collection[str]
 ) -> list[Message]:
     def messages_in(role: Column) -> list[Message]:
-        return parse_messages(unpacked(fields[columns[role]]), columns[role], place, ignored)
+        return parse_messages(_as_list(fields[columns[role]]), columns[role], place, ignored)
 
     if "messages" in columns:
         return messages_in("messages")
     roles: tuple[Column, ...] = ("instruction", "input", "output")
     cells = {role: fields[columns[role]] for role in roles if role in columns}
     filled = [role for role, cell in cells.items() if not is_blank(cell)]
-    if len(filled) > 1 and all(_are_messages(unpacked(cells[role])) for role in filled):
+    if len(filled) > 1 and all(_are_messages(_as_list(cells[role])) for role in filled):
         prompt = [message for role in filled if role != "output" for message in messages_in(role)]
         # An answer within the prompt is context, unless it is marked otherwise.
         prompt = [m if m.trained or not m.is_target else replace(m, trained=False) for m in prompt]
@@ -247,6 +258,11 @@ def _are_messages(value: Any) -> bool:
     return isinstance(value, list) and any(
         isinstance(item, dict) and ("role" in item or "from" in item) for item in value
     )
+
+
+def _as_list(cell: Any) -> Any:
+    """A cell's messages, of which a lone one may lack the list around it."""
+    return [value] if _are_messages([value := unpacked(cell)]) else value
 
 
 def _cell(value: Any, place: str, ignored: Collection[str]) -> str:

@@ -29,6 +29,7 @@ _UNREADABLE = {".xlsx", ".xls", ".ods", ".xml", ".avro", ".orc"}
 _UNREADABLE |= {".gz", ".zst", ".bz2", ".xz", ".zip"}
 # How the Hub names the files of one configuration and split.
 _SHARD = re.compile(r"(.*)-\d{5}-of-\d{5}")
+_FILLER = re.compile(r"(?<![a-z])(set|data|split|part|of|v)(?![a-z])|[^a-z]")
 # Of one file in several formats, the first of these is read.
 _PREFERENCE = ("parquet", "arrow", "json", "csv", "text", None)
 _SPLIT_OF_WORD = {
@@ -123,31 +124,48 @@ class FileChoice:
 
     def _named(self, files: list[Path]) -> list[Path]:
         """As on the Hub, a word in a file's name, or else its nearest directory's, is its split."""
+        if len(files) == 1 and self._wanted == "train":
+            return files
         words = {self._wanted: self._wanted} | _SPLIT_OF_WORD
         pattern = re.compile(rf"(?<![a-z])({'|'.join(words)})(?:set|data)?(?![a-z])")
 
-        def split_of(file: Path) -> str | None:
-            parts = reversed(file.relative_to(self.folder).parts)
-            spaced = (re.sub("(?<=[a-z])(?=[A-Z])", " ", part).lower() for part in parts)
-            found = next(filter(None, map(pattern.search, spaced)), None)
-            return words[found[1]] if found else None
+        def name_of(file: Path) -> tuple[str, str | None, str]:
+            """The split's word, with the other words before and after it."""
+            for part in reversed(_without_endings(file).relative_to(self.folder).parts):
+                text = re.sub("(?<=[a-z])(?=[A-Z])", " ", part).lower()
+                if found := pattern.search(text):
+                    before, after = text[: found.start()], text[found.end() :]
+                    return _FILLER.sub("", before), words[found[1]], _FILLER.sub("", after)
+            return "", None, ""
 
-        named = [file for file in files if split_of(file) == self._wanted]
-        unnamed = files if len(files) == 1 else [file for file in files if not split_of(file)]
-        if named:
+        names = {file: name_of(file) for file in files}
+        named = [file for file in files if names[file][1] == self._wanted]
+        wanted = {names[file] for file in named}
+
+        def has_no_split(file: Path) -> bool:
+            """In unit_test_writing.json, the word need not be a split's."""
+            before, split, after = names[file]
+            has_counterpart = (before, self._wanted, after) in wanted
+            return not split or (bool(after) and bool(before or not named) and not has_counterpart)
+
+        others = [file for file in files if names[file][1] != self._wanted]
+        unnamed = list(filter(has_no_split, others))
+        if not named and self._wanted == "train":
+            named = [file for file in unnamed if not names[file][1]]
+            unnamed = [file for file in unnamed if names[file][1]]
+        elif named:
             self._require_one_part(named)
-        if self._wanted == "train" and named and len(files) > 1 and unnamed:
+        if self._wanted == "train" and named and unnamed:
             both = ",".join(str(f.relative_to(self.folder)) for f in (named[0], unnamed[0]))
             raise StepError(
-                f"the dataset has {self._names(named)}, named for training, and also "
-                f"{self._names(unnamed)}; list all that are to be read, as in "
-                f"dataset.data_files={both}"
+                f"beside {self._names(named)}, the dataset has {self._names(unnamed)}, which may "
+                f"be for training too; list all that are, as in dataset.data_files={both}"
             )
-        if not named and (self._wanted != "train" or not unnamed):
+        if not named:
             held_out = self.split == self.settings.held_out_split
             problem = f'no file is named for "{self.split}"; there are {self._names(files)}'
             raise StepError(f"{'dataset.held_out' if held_out else 'dataset.split'}: {problem}")
-        return named or unnamed
+        return named
 
     def _require_one_part(self, files: list[Path]) -> None:
         names = [file.relative_to(self.folder) for file in files]

@@ -257,17 +257,19 @@ def _objects(value: Any, place: str) -> list[dict[str, Any]]:
 def _calls(value: Any, place: str) -> tuple[ToolCall, ...]:
     calls = []
     for call in _objects(value, place):
-        outer = _filled(call, place, ())
-        function = (
-            _filled(unpacked(outer.pop("function")), place, ()) if "function" in outer else outer
-        )
-        name = text_of(function.pop("name", None), place)
-        arguments = unpacked(function.pop("arguments", None) or function.pop("parameters", None))
+        fields = _filled(call, place, ["type"])
+        fields |= _filled(unpacked(fields.pop("function", {})), place, ())
+        name, call_id = (text_of(fields.pop(key, None), place) for key in ("name", "id"))
+        key = next((key for key in ("arguments", "parameters", "args") if key in fields), "")
+        arguments = unpacked(fields.pop(key, None))
         if not name.strip() or not (is_blank(arguments) or isinstance(arguments, dict)):
             raise StepError(f'{place} must have a "name", and "arguments" that are a JSON object')
-        _refuse_unknown(outer | function, place, "function")
+        if unknown := [
+            k for k, item in fields.items() if k not in _METADATA and not is_blank(item)
+        ]:
+            raise StepError(f'{place} has "{unknown[0][:40]}", which no call has; remove it')
         arguments = {} if is_blank(arguments) else json_value(arguments, place)
-        calls.append(ToolCall(name, arguments, text_of(outer.get("id"), place)))
+        calls.append(ToolCall(name, arguments, call_id))
     return tuple(calls)
 
 
