@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from shunter_steps.adjustments import Adjustments
+from shunter_steps.model_directory import output_names
 from shunter_steps.step import StepError
 
 
 class BaseWeights:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, adjustments: Adjustments | None = None) -> None:
+        """The new output rows of `adjustments` stand in for those of the files."""
+        self._adjustments = adjustments or Adjustments()
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for path in weight_files(folder):
@@ -37,6 +41,12 @@ class BaseWeights:
         return stored
 
     def read(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
+        tensor = self._stored(name, rows)
+        if name in output_names(self._adjustments.tied):
+            put_new_rows(tensor, self._adjustments, rows.start or 0)
+        return tensor
+
+    def _stored(self, name: str, rows: slice) -> torch.Tensor:
         path = self._files[name]
         if path.suffix != ".safetensors":
             return _mapped(path)[name][rows].clone()
@@ -47,6 +57,13 @@ class BaseWeights:
 
     def read_many(self, names: list[str]) -> dict[str, torch.Tensor]:
         return {name: self.read(name) for name in names}
+
+
+def put_new_rows(part: torch.Tensor, adjustments: Adjustments, first: int = 0) -> None:
+    """`part` holds the output layer's rows from `first` on."""
+    for token, row in zip(adjustments.new_tokens, adjustments.new_rows, strict=True):
+        if 0 <= token - first < len(part):
+            part[token - first] = torch.tensor(row)
 
 
 def parameter_names(model: torch.nn.Module) -> dict[torch.nn.Parameter, list[str]]:

@@ -26,8 +26,9 @@ def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
 
 
 def save_shards(folder: Path, tensors: dict[str, torch.Tensor]) -> None:
-    """Every rank calls this, and writes only what it holds."""
-    dcp.save(tensors, checkpoint_id=folder / _SHARDS)  # type: ignore[attr-defined]
+    """Every rank calls this, and writes only what it holds. The caller flushes them."""
+    writer = dcp.FileSystemWriter(folder / _SHARDS, sync_files=False)  # type: ignore[attr-defined]
+    dcp.save(tensors, storage_writer=writer)  # type: ignore[attr-defined]
 
 
 class Shards:

@@ -17,6 +17,7 @@ from shunter_steps.workspace import read_record, write_record
 _RECORD = "dataset.json"
 _TOKENS, _TARGETS, _ENDS = "tokens.u32", "targets.u8", "ends.u64"
 _ROW_STARTS = "row_starts.bool"  # read only if the record counts rows_split
+_SCANNED_AT_ONCE = 2**24
 _COUNTS = ("rows", "rows_dropped", "rows_truncated", "examples", "tokens", "target_tokens")
 
 
@@ -103,7 +104,7 @@ class Store(ABC):
 
 class TokenStore(Store):
     def __init__(self, folder: Path) -> None:
-        self._folder, self.record = folder, store_record(folder)
+        self.folder, self.record = folder, store_record(folder)
         self.counts = {key: self.record[key] for key in _COUNTS}
         self._tokens = np.memmap(folder / _TOKENS, "<u4", "r")
         self._targets = np.memmap(folder / _TARGETS, np.bool_, "r")
@@ -119,10 +120,19 @@ class TokenStore(Store):
     def lengths(self) -> NDArray[np.int64]:
         return np.asarray(np.diff(self._ends.astype(np.int64), prepend=0), np.int64)
 
+    def targets_among(self, tokens: list[int]) -> list[int]:
+        """Those of `tokens` that some example trains on."""
+        found: set[int] = set()
+        for start in range(0, len(self._tokens), _SCANNED_AT_ONCE):
+            span = slice(start, start + _SCANNED_AT_ONCE)
+            targets = self._tokens[span][self._targets[span]]
+            found.update(np.unique(targets[np.isin(targets, tokens)]).tolist())
+        return sorted(found)
+
     def _row_of_each(self, settings: Settings) -> NDArray[np.int64]:
         if not self.record.get("rows_split") or settings.held_out_split:
             return super()._row_of_each(settings)
-        return np.cumsum(np.fromfile(self._folder / _ROW_STARTS, np.bool_), dtype=np.int64) - 1
+        return np.cumsum(np.fromfile(self.folder / _ROW_STARTS, np.bool_), dtype=np.int64) - 1
 
     def _held_out_count(self, wanted: str, total: int) -> int:
         if wanted[0].isalpha():

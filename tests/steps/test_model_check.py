@@ -55,7 +55,7 @@ def cut_short(model):
 def test_a_yes_does_not_hold_for_a_model_that_has_changed(workspace, check, damage, expected):
     check()
     damage(workspace.model)
-    with pytest.raises(StepError, match=expected):
+    with pytest.raises((StepError, InvalidInput), match=expected):
         check()
 
 

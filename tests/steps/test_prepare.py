@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from shunter.api.errors import InvalidInput
 from shunter.api.settings import parse_settings
 from shunter_steps.prepare import json_rows
 from shunter_steps.prepare.__main__ import prepare
@@ -328,7 +329,7 @@ def test_a_model_that_cannot_train_is_refused_here(workspace, change, setting, e
     save_rows(workspace.dataset / "a.jsonl", ROWS)
     config = workspace.model / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
-    with pytest.raises(StepError, match=expected):
+    with pytest.raises((StepError, InvalidInput), match=expected):
         prepared(workspace, setting)
 
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from statistics import fmean
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from shunter.api.layout import Layout
+from shunter.api.model_rules import FAMILIES
 from shunter.api.settings import parse_settings
-from shunter_steps.architecture import FAMILIES
 from shunter_steps.export import weights
 from shunter_steps.export.results import write_results as export
 from shunter_steps.prepare.__main__ import prepare
@@ -107,6 +108,24 @@ def test_packed_steps_equal_plain_transformers_on_padded_batches(workspace, fami
         optimizer.step()
         optimizer.zero_grad()
         assert (step.loss, step.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
+
+
+def test_long_rope_goes_by_each_examples_own_length(workspace):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    save_model(workspace.model, "phi3", rope_parameters=rope, original_max_position_embeddings=60)
+    packed, alone = (
+        steps_alone(workspace, "max_steps=1", "global_batch_size=11", f"batch_size={size}")[0].loss
+        for size in (11, 1)
+    )
+    model = AutoModelForCausalLM.from_pretrained(workspace.model)
+    tokenizer, store = (
+        AutoTokenizer.from_pretrained(workspace.model),
+        TokenStore(workspace.prepared),
+    )
+    losses = [plain_loss(model, tokenizer, [row]).item() for row in ROWS]
+    targets = [int(store[index].is_target.sum()) for index in range(len(ROWS))]
+    assert store.lengths().min() < 60 < store.lengths().max()
+    assert [packed, alone] == pytest.approx([fmean(losses, targets)] * 2, rel=1e-5)
 
 
 @pytest.mark.parametrize("form", ["shards", "bin"])

@@ -18,18 +18,29 @@ from torchtune.models.convert_weights import hf_to_tune, tune_to_hf
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shunter.api.catalogue import shipped_names
+from shunter.api.errors import InvalidInput
 from shunter.api.layout import Engine
 from shunter.api.tune_settings import settings_of, tune_settings
 from shunter.planning.tune_configs import CONFIGS
+from shunter_steps.adjustments import follow_checkpoint
 from shunter_steps.export.results import write_results
 from shunter_steps.prepare.__main__ import prepare
 from shunter_steps.step import StepError
+from shunter_steps.tune import data as tune_data
 from shunter_steps.tune import model as tune_model
 from shunter_steps.tune import recorder
 from shunter_steps.workspace import Workspace
 from tests.support.builders import container_of, env_of, planned, train_job
 from tests.support.commands import BIN, free_ports, read_metrics, run
-from tests.support.tiny import ROWS, plain_loss, save_model, save_rows, with_random_biases
+from tests.support.tiny import (
+    ROWS,
+    plain_loss,
+    save_model,
+    save_rows,
+    with_own_head,
+    with_random_biases,
+    with_untrained_closing_token,
+)
 
 RECIPES = Path(torchtune.__file__).parent.parent / "recipes"
 LORA = ["model.lora_attn_modules=[q_proj,k_proj,v_proj,output_proj]", "model.lora_rank=4"]
@@ -189,14 +200,15 @@ def test_the_export_gives_the_trained_models_logits(tmp_path, models, train_here
         for logits in exported_logits(workspace, method, tokens):
             torch.testing.assert_close(logits, trained(tokens), atol=1e-4, rtol=0)
     assert read_metrics(workspace.output)[0] == first_loss(workspace, method)
-    assert read_metrics(workspace.output, "epoch") == [1, 1, 2, 2]
+    assert read_metrics(workspace.output, "epoch") == [1, 1, 1, 2, 2, 2]
     summary = json.loads(workspace.summary.read_text())
-    assert (summary["method"], summary["examples"], summary["steps"]) == (method, len(ROWS), 4)
+    assert (summary["method"], summary["examples"], summary["steps"]) == (method, len(ROWS), 6)
 
 
 @pytest.mark.parametrize("method", ["full", "dora", "qlora"])
 def test_a_restart_goes_on_from_the_last_epoch(tmp_path, models, train_here, monkeypatch, method):
     args = [*METHODS[method], *QUICK, "epochs=3", "shuffle=True", "optimizer.lr=3e-3"]
+    args.append("dataset.split=train[:7]")
     workspace, command, _ = furnished(tmp_path, models["tied"], args)
     unbroken, losses = train_here(workspace, command).state_dict(), read_metrics(workspace.output)
     shutil.rmtree(workspace.checkpoints / "step-000000004")
@@ -211,6 +223,48 @@ def test_a_restart_goes_on_from_the_last_epoch(tmp_path, models, train_here, mon
     train_here(workspace, [*command, "optimizer.lr=1.5e-3"])
     halved = [*rates[:4], *(rate / 2 for rate in rates[4:])]
     assert read_metrics(workspace.output, "lr") == pytest.approx(halved)
+    decayed = train_here(workspace, [*command, "optimizer.weight_decay=5"]).state_dict()
+    assert not all(torch.equal(decayed[name], unbroken[name]) for name in unbroken)
+    first, then = json.loads(workspace.summary.read_text())["settings_history"]
+    assert (first["last_step"], then["settings"]) == (4, {"optimizer.weight_decay": 5})
+    card = (workspace.output / "model/README.md").read_text()
+    assert "| Steps 5-6 | optimizer.weight_decay=5" in card
+
+
+@pytest.mark.parametrize("adjusted", [True, False], ids=["today", "from-0.1.0"])
+def test_an_epoch_trains_on_every_example(tmp_path, models, train_here, monkeypatch, adjusted):
+    args = ["batch_size=2", "gradient_accumulation_steps=2", "shuffle=False", *LORA]
+    workspace, command, _ = furnished(tmp_path, models["tied"], args)
+    if not adjusted:
+        follow_checkpoint(workspace.prepared, {})
+    seen, read = [], tune_data._Labelled.__getitem__
+    monkeypatch.setattr(
+        tune_data._Labelled, "__getitem__", lambda self, n: seen.append(n) or read(self, n)
+    )
+    train_here(workspace, command)
+    assert seen[: len(ROWS) + 1] == [*range(len(ROWS)), 0] if adjusted else len(seen) < len(ROWS)
+    assert read_metrics(workspace.output, "step") == ([1, 2, 3] if adjusted else [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("tied", with_own_head),
+        ("tied", with_untrained_closing_token),
+        ("untied", with_untrained_closing_token),
+    ],
+)
+def test_output_layers_that_need_care(tmp_path, models, train_here, name, change):
+    model = change(shutil.copytree(models[name], tmp_path / "base"))
+    args = [*LORA, *QUICK, "epochs=1", "optimizer.lr=3e-3"]
+    workspace, command, _ = furnished(tmp_path / "job", model, args)
+    trained, tokens = train_here(workspace, command), torch.tensor([[256, 40, 257, 41]])
+    with torch.no_grad():
+        for logits in exported_logits(workspace, "lora", tokens):
+            torch.testing.assert_close(logits, trained(tokens), atol=1e-4, rtol=0)
+            assert not logits[..., 257].allclose(logits[..., 258], atol=0.1)
+    if change is with_own_head:
+        assert read_metrics(workspace.output)[0] == first_loss(workspace, "lora")
 
 
 def test_packed_examples_have_the_same_loss(tmp_path, models, train_here):
@@ -277,5 +331,5 @@ def test_the_distributed_recipes_go_on_from_the_last_epoch(tmp_path, models, met
     ],
 )
 def test_what_torchtune_cannot_do_fails_in_prepare(tmp_path, family, args, expected):
-    with pytest.raises(StepError, match=expected):
+    with pytest.raises((StepError, InvalidInput), match=expected):
         furnished(tmp_path / "job", save_model(tmp_path / "model", family), args)

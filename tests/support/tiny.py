@@ -64,6 +64,36 @@ def with_random_biases(folder):
     return folder
 
 
+def with_tensors(folder, change):
+    """`change` edits the model's tensors, by name, in place."""
+    from safetensors.torch import load_file, save_file
+
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def with_own_head(folder):
+    """An output layer of its own, though config.json says that it is tied."""
+
+    def add(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].flip(0)
+
+    return with_tensors(folder, add)
+
+
+def with_untrained_closing_token(folder):
+    """As in a base model: the template's tokens and an unused one share a row. 0 ends a text."""
+
+    def share(tensors):
+        head = tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"])
+        head[256:258] = head[258]
+
+    (folder / "generation_config.json").write_text('{"eos_token_id": 0}')
+    return with_tensors(folder, share)
+
+
 def save_rows(path, rows=ROWS):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))

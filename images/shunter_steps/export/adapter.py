@@ -8,8 +8,10 @@ import torch
 from safetensors.torch import load_file
 
 from shunter.api.layout import Engine
+from shunter.api.model_files import HEAD
 from shunter.api.shape import Shape
 from shunter_steps import nf4
+from shunter_steps.adjustments import Adjustments
 from shunter_steps.base_weights import BaseWeights
 from shunter_steps.tensor_files import Shards
 from shunter_steps.trained_weights import TORCHTUNES_FOLDER
@@ -35,6 +37,20 @@ def read_adapter(workspace: Workspace, engine: str) -> Tensors:
     }
 
 
+def new_rows_in_peft(
+    workspace: Workspace, config: Mapping[str, Any]
+) -> tuple[Tensors, dict[str, Any]]:
+    """The tensors and the keys of adapter_config.json that give the base its new output rows."""
+    if not (adjustments := Adjustments.read(workspace.prepared)).new_tokens:
+        return {}, {}
+    if "lm_head" in config["target_modules"]:  # peft wraps a layer only once, and saves it whole
+        head = BaseWeights(workspace.model, adjustments).read(HEAD)
+        return {"lm_head.base_layer.weight": head}, {}
+    layer = "model.embed_tokens" if adjustments.tied else "lm_head"
+    rows = {f"{layer}.token_adapter.trainable_tokens_delta": torch.tensor(adjustments.new_rows)}
+    return rows, {"trainable_token_indices": {layer.rpartition(".")[2]: adjustments.new_tokens}}
+
+
 def _mended(name: str, tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
     """torchtune interleaves the rows of a Llama's queries and keys, for its RoPE. When it saves an
     adapter, it forgets to put DoRA's magnitudes back, and puts back Qwen2's, which it never moved.
@@ -56,7 +72,7 @@ class MergedWeights:
         self, workspace: Workspace, adapter: Tensors, config: Mapping[str, Any], quantized: bool
     ) -> None:
         self._adapter, self._scale = adapter, config["lora_alpha"] / config["r"]
-        self._base = BaseWeights(workspace.model)
+        self._base = BaseWeights(workspace.model, Adjustments.read(workspace.prepared))
         self.shapes = self._base.shapes
         self._modules: dict[str, str] = {}
         for module in {name.partition(".lora_")[0] for name in adapter}:

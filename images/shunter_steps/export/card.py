@@ -50,23 +50,44 @@ def model_card(summary: Mapping[str, Any], *, is_adapter: bool) -> str:
     rows = {
         "Architecture" if from_scratch else "Base model": _source(model),
         "Data": _source(dataset),
-    } | {
-        label: f"{value:.4f}" if isinstance(value := summary[key], float) else value
-        for key, label in _FIGURES.items()
-        if key in summary
-    }
+    } | {label: _figure(summary[key]) for key, label in _FIGURES.items() if key in summary}
+    history = summary.get("settings_history")
     paragraphs = [
         f"---\n{yaml.safe_dump({key: value for key, value in head.items() if value})}---",
         f"# A {kind} {'adapter' if is_adapter else 'model'}",
         f"Made with Shunter {summary['shunter_version']}. {_METHODS[summary['method']]}"
         + (f" Here it is merged into {into}." if merged else ""),
-        "\n".join(["| | |", "|---|---|", *(f"| {k} | {value} |" for k, value in rows.items())]),
-        "The settings:",
+        _table(rows),
+        "The settings of the last job:" if history else "The settings:",
         textwrap.indent(json.dumps(summary["settings"], indent=2), "    "),
+        *(
+            ["This run continued an earlier one. What differed:", _spans(history)]
+            if history
+            else []
+        ),
         ("" if pretrained else "Prompt it through its tokenizer's chat template. ")
         + "The licences of the model and the data that it came from apply.",
     ]
     return redact_text("\n\n".join(paragraphs)) + "\n"
+
+
+def _figure(value: object) -> object:
+    """The summary has null for a loss that is not finite."""
+    return f"{value:.4f}" if isinstance(value, float) else "not finite" if value is None else value
+
+
+def _table(rows: Mapping[str, object]) -> str:
+    return "\n".join(["| | |", "|---|---|", *(f"| {k} | {value} |" for k, value in rows.items())])
+
+
+def _spans(history: list[dict[str, Any]]) -> str:
+    def listed(settings: Mapping[str, object] | None) -> str:
+        pairs = (f"{key}={value}" for key, value in (settings or {}).items())
+        return "not recorded" if settings is None else ", ".join(pairs)
+
+    return _table(
+        {"Steps {first_step}-{last_step}".format_map(s): listed(s["settings"]) for s in history}
+    )
 
 
 def _source(origin: Mapping[str, Any]) -> str:

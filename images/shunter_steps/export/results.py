@@ -3,7 +3,7 @@
 import math
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,11 @@ from shunter_steps.base_weights import BaseWeights
 from shunter_steps.download_folder import download_record
 from shunter_steps.export.adapter import MergedWeights, Tensors, read_adapter
 from shunter_steps.export.card import model_card
+from shunter_steps.export.configs import write_config, write_generation_config
 from shunter_steps.export.tensorboard import write_tensorboard
-from shunter_steps.export.weights import (
-    Weights,
-    write_adapter,
-    write_generation_config,
-    write_model,
-)
+from shunter_steps.export.tokenizer import special_token_ids, write_tokenizer
+from shunter_steps.export.weights import DTYPES, Weights, write_adapter, write_weights
+from shunter_steps.recovery.checksums import check_weights
 from shunter_steps.step import log
 from shunter_steps.tensor_files import Shards
 from shunter_steps.token_store import store_record
@@ -44,6 +42,7 @@ def write_results(workspace: Workspace, settings: dict[str, Any] | None = None) 
     ):
         log.info("The results are in %s already", workspace.output)
         return
+    check_weights(workspace.trained)
     summary["settings"] = (settings or {}) | summary["settings"]
     if not summary.get("synthetic"):
         _write_weights(workspace, summary)
@@ -61,16 +60,25 @@ def _write_weights(workspace: Workspace, summary: dict[str, Any]) -> None:
     adapter_size = sum(tensor.numel() for tensor in adapter.values())
     summary["trained_parameters"] = adapter_size or summary["parameters"]
 
+    dtype, stop_tokens = DTYPES[summary["dtype"]], store_record(workspace.prepared)["stop_tokens"]
+    # With another model's tokenizer, the ids in the configs would be those of ordinary tokens.
+    is_foreign = "tokenizer.path" in summary["settings"]
+    source = workspace.root / "tokenizer" if is_foreign else workspace.model
+    token_ids = special_token_ids(workspace.tokenizer) if is_foreign else {}
     # Never in one folder: transformers would put the adapter on top of the merged weights.
-    if adapter:
-        with _whole_folder(workspace.output / "adapter") as folder:
-            write_adapter(workspace, adapter, summary["adapter"], folder)
-            _add_tokenizer_and_card(workspace, model_card(summary, is_adapter=True), folder)
-    with _whole_folder(workspace.output / "model") as folder:
-        write_model(workspace, weights, summary["dtype"], folder)
-        stop_tokens = store_record(workspace.prepared)["stop_tokens"]
-        write_generation_config(workspace, stop_tokens, folder)
-        _add_tokenizer_and_card(workspace, model_card(summary, is_adapter=False), folder)
+    with ExitStack() as stack:  # neither appears before both are whole
+        names = ["model", "adapter"] if adapter else ["model"]
+        drafts = {n: stack.enter_context(_whole_folder(workspace.output / n)) for n in names}
+        if adapter:
+            write_adapter(workspace, adapter, summary["adapter"], drafts["adapter"])
+        write_weights(weights, dtype, drafts["model"])
+        for name, draft in drafts.items():
+            write_tokenizer(workspace.tokenizer, source, draft)
+            write_generation_config(workspace.model, stop_tokens, token_ids, draft)
+            card = model_card(summary, is_adapter=name == "adapter")
+            (draft / "README.md").write_text(card, encoding="utf-8")
+        write_config(workspace.model, dtype, token_ids, drafts["model"])  # last: it makes a model
+        workspace.summary.unlink(missing_ok=True)  # an earlier run's would vouch for a mix
 
 
 def _sources(workspace: Workspace) -> dict[str, Any]:
@@ -98,12 +106,9 @@ def _whole_folder(folder: Path) -> Iterator[Path]:
     draft = folder.with_name(f".{folder.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
-    yield draft
-    shutil.rmtree(folder, ignore_errors=True)
-    draft.rename(folder)
-
-
-def _add_tokenizer_and_card(workspace: Workspace, card: str, folder: Path) -> None:
-    # Without their modes: in the cache they are read-only.
-    shutil.copytree(workspace.tokenizer, folder, copy_function=shutil.copyfile, dirs_exist_ok=True)
-    (folder / "README.md").write_text(card, encoding="utf-8")
+    try:
+        yield draft
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,4 +1,4 @@
-"""Writes `model/` and `adapter/`, holding one file of weights in memory at a time."""
+"""Writes the weights of `model/` and `adapter/`, holding one file in memory at a time."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -8,13 +8,13 @@ from typing import Any, Protocol
 import torch
 
 from shunter_steps.download_folder import download_record
-from shunter_steps.export.adapter import PEFT_PREFIX, WEIGHTS_FILE, Tensors
-from shunter_steps.step import ProgressLog
+from shunter_steps.export.adapter import PEFT_PREFIX, WEIGHTS_FILE, Tensors, new_rows_in_peft
+from shunter_steps.step import ProgressLog, StepError
 from shunter_steps.tensor_files import save_tensors
 from shunter_steps.workspace import Workspace
 
 ELEMENTS_PER_FILE = 500_000_000  # 2 GB in fp32, the precision in which they are read
-_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp8": "bfloat16"}
+DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp8": "bfloat16"}
 
 
 class Weights(Protocol):
@@ -26,21 +26,22 @@ class Weights(Protocol):
 def write_adapter(
     workspace: Workspace, adapter: Tensors, config: Mapping[str, Any], folder: Path
 ) -> None:
-    save_tensors(
-        {PEFT_PREFIX + name: tensor for name, tensor in adapter.items()}, folder / WEIGHTS_FILE
-    )
+    rows, row_keys = new_rows_in_peft(workspace, config)
+    tensors = {PEFT_PREFIX + name: tensor for name, tensor in (adapter | rows).items()}
+    _save_finite(tensors, folder / WEIGHTS_FILE)
     origin = download_record(workspace.model)
     address = origin.get("address", str(workspace.model)).removeprefix("file://")
     base = {
         "base_model_name_or_path": origin.get("repository", address),
         "revision": origin.get("revision"),
     }
-    whole = {"peft_type": "LORA", "inference_mode": True, **base, **config}
+    whole = {"peft_type": "LORA", "inference_mode": True, **base, **config, **row_keys}
+    if float(whole["lora_alpha"]).is_integer():  # Ollama, for one, refuses 16.0
+        whole["lora_alpha"] = int(whole["lora_alpha"])
     (folder / "adapter_config.json").write_text(json.dumps(whole, indent=2))
 
 
-def write_model(workspace: Workspace, weights: Weights, short_dtype: str, folder: Path) -> None:
-    dtype = _DTYPES[short_dtype]
+def write_weights(weights: Weights, dtype: str, folder: Path) -> None:
     groups = list(_file_groups(weights.shapes))
     progress = ProgressLog(len(groups), "files")
     weight_map: dict[str, str] = {}
@@ -50,7 +51,7 @@ def write_model(workspace: Workspace, weights: Weights, short_dtype: str, folder
         tensors = {
             name: t.to(getattr(torch, dtype)) for name, t in weights.read_many(names).items()
         }
-        save_tensors(tensors, folder / f"model{part}.safetensors")
+        _save_finite(tensors, folder / f"model{part}.safetensors")
         weight_map |= dict.fromkeys(names, f"model{part}.safetensors")
         total_size += sum(tensor.nbytes for tensor in tensors.values())
         progress.report(number)
@@ -59,23 +60,17 @@ def write_model(workspace: Workspace, weights: Weights, short_dtype: str, folder
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
-    # transformers loads in the dtype that this names, and would round fp32 weights to the base's.
-    config = json.loads((workspace.model / "config.json").read_bytes())
-    config |= {"dtype": dtype, "torch_dtype": dtype}
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
 
-
-def write_generation_config(workspace: Workspace, stop_tokens: list[int], folder: Path) -> None:
-    """A base model stops only at the end of a text, and it has now learnt to end a turn."""
-    model = json.loads((workspace.model / "config.json").read_bytes())
-    config = {key: value for key, value in model.items() if key.endswith("_token_id")}
-    if (own := workspace.model / "generation_config.json").exists():
-        config |= json.loads(own.read_bytes())
-    config.pop("_from_model_config", None)  # or transformers would go by config.json again
-    known = config.get("eos_token_id")
-    stops = [*stop_tokens, *(known if isinstance(known, list) else [known])]
-    config["eos_token_id"] = [token for token in dict.fromkeys(stops) if token is not None]
-    (folder / "generation_config.json").write_text(json.dumps(config, indent=2))
+def _save_finite(tensors: Tensors, path: Path) -> None:
+    for name, tensor in tensors.items():
+        # Both ends are NaN if any value is, and finding them makes no copy.
+        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+            count = int((~tensor.isfinite()).sum())
+            raise StepError(
+                f"{name} has {count:,} value(s) that are not finite, so no model was written; "
+                "check the base model's weights, or train again with a lower optimizer.lr"
+            )
+    save_tensors(tensors, path)
 
 
 def _file_groups(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:

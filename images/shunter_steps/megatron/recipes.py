@@ -13,7 +13,10 @@ from transformers import AutoConfig
 
 from shunter.api.errors import suggestion
 from shunter.api.megatron import RECIPE_VARIABLE
+from shunter.api.model_rules import FAMILIES, lost_in_megatron
+from shunter.api.shape import is_tied
 from shunter_steps.megatron.config import override
+from shunter_steps.model_directory import stored_config
 from shunter_steps.step import StepError
 
 RECIPES = {
@@ -25,25 +28,19 @@ RECIPES = {
     "qwen3_32b_pretrain_config": qwen3,
     "llama31_8b_pretrain_config": llama3,
 }
-_CLASSES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-# Of Llama's scaled RoPE, the bridge carries over only `factor`, and Megatron assumes these.
-_LLAMA_ROPE = {
-    "low_freq_factor": 1,
-    "high_freq_factor": 4,
-    "original_max_position_embeddings": 8192,
-}
 
 
 def model_bridge(folder: Path) -> Any:
     """Converts between the model of `folder`'s config.json and Megatron's."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if lost := _lost_features(config.to_dict()):
+    config.tie_word_embeddings = is_tied(stored_config(folder))
+    if lost := lost_in_megatron(config.to_dict()):
         raise StepError(
             f"Megatron-Bridge would not follow {', '.join(lost)} in the model's config.json; "
             "use the pretrain runtime"
         )
     # The bridge goes by this, which a config.json that came without weights may lack.
-    config.architectures = [_CLASSES[config.model_type]]
+    config.architectures = [FAMILIES[config.model_type]]
     return AutoBridge.from_hf_config(config)
 
 
@@ -58,12 +55,3 @@ def load_recipe(name: str, bridge: Any) -> Any:
         config = recipe()
     override(config.model, init_method_std=bridge.hf_pretrained.initializer_range)
     return config
-
-
-def _lost_features(config: dict[str, Any]) -> list[str]:
-    lost = [key for key in ("attention_bias", "mlp_bias", "use_sliding_window") if config.get(key)]
-    rope = config["rope_parameters"]
-    is_llamas = config["model_type"] == "llama" and _LLAMA_ROPE.items() <= rope.items()
-    if rope["rope_type"] != ("llama3" if is_llamas else "default"):
-        lost.append("the RoPE scaling")
-    return lost

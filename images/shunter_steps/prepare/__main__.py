@@ -6,7 +6,6 @@ from dataclasses import replace
 from shunter.api.layout import Engine, Layout
 from shunter.api.log_lines import Progress
 from shunter.api.memory import Workload
-from shunter.api.parallelism import check_engine
 from shunter.api.settings import Settings
 from shunter.api.shape import Shape
 from shunter.api.tune_settings import TuneSettings, settings_of
@@ -19,6 +18,7 @@ from shunter_steps.prepare.model_check import checked_config
 from shunter_steps.prepare.preparation import Preparation, report
 from shunter_steps.prepare.template_date import date_of_resumed_run
 from shunter_steps.prepare.token_cache import cached_tokens
+from shunter_steps.prepare.untrained_tokens import write_adjustments
 from shunter_steps.progress.cache_use import cache_use
 from shunter_steps.recovery.restore import prepare_recovery
 from shunter_steps.shared_cache import Cache
@@ -32,15 +32,10 @@ def prepare(workspace: Workspace, settings: Settings, layout: Layout | None = No
     layout = layout or Layout()
     require_whole(workspace.model)
     cache = Cache.from_environment(workspace)
-    shape = Shape.of(config := checked_config(workspace.model, settings, cache))
-    check_engine(settings, layout.engine, shape)
+    shape = Shape.of(checked_config(workspace.model, settings, cache, layout))
     if settings.pretrain:
         return _prepare_pretraining(workspace, settings, shape, layout)
     require_whole(workspace.dataset)
-    if isinstance(settings, TuneSettings):
-        from shunter_steps.tune.checks import check_model, check_steps  # loads torch
-
-        check_model(config, settings, layout)
 
     preparation = Preparation(workspace.dataset, workspace.model, shape, settings)
     _tokenize(preparation, workspace, cache)
@@ -49,7 +44,10 @@ def prepare(workspace: Workspace, settings: Settings, layout: Layout | None = No
         _tokenize(replace(preparation, today=day), workspace, cache)
     store = TokenStore(workspace.prepared)
     log.info("%s", report(store.record))
+    write_adjustments(workspace, settings, shape)
     if isinstance(settings, TuneSettings):
+        from shunter_steps.tune.checks import check_steps  # loads torch
+
         check_steps(store, settings, layout)
     check_before_training(workload := workload_of(shape, settings, layout, store), workspace)
     note = "{examples} examples, {tokens} tokens, {rows_truncated} cut, {rows_dropped} left out"

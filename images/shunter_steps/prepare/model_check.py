@@ -6,33 +6,40 @@ from pathlib import Path
 from typing import Any
 
 from shunter.api.cache import key_of
-from shunter.api.parallelism import check_shape
+from shunter.api.layout import Layout
+from shunter.api.model_files import LONGEST_HEADER
+from shunter.api.model_rules import check_config, check_family
 from shunter.api.settings import Settings
-from shunter.api.shape import Shape
+from shunter.api.shape import is_tied
 from shunter.api.version import VERSION
+from shunter_steps.model_directory import stored_config
 from shunter_steps.prepare.preparation import WEIGHT_ENDINGS
 from shunter_steps.shared_cache import Cache
 
-_MODEL_KEYS = ("model.", "parallel.", "pretrain")
-_LONGEST_HEADER = 100_000_000  # safetensors reads no more
 
-
-def checked_config(folder: Path, settings: Settings, cache: Cache | None) -> dict[str, Any]:
+def checked_config(
+    folder: Path, settings: Settings, cache: Cache | None, layout: Layout | None = None
+) -> dict[str, Any]:
     """The model's config.json, with transformers' defaults filled in."""
-    question = _question(folder, settings) if cache else None
-    if cache and question and (config := cache.recall(question)):
-        check_shape(settings, Shape.of(config))
-        return config
-    from shunter_steps.architecture import check_trainable, empty_model
-
-    check_trainable(model := empty_model(folder), folder, settings)
-    config = dict(model.config.to_dict())
-    if cache and question:
-        cache.remember(question, config)
+    check_family(stored := stored_config(folder))
+    question = _question(folder, settings, is_tied(stored)) if cache else None
+    config = cache.recall(question) if cache and question else None
+    if not config:
+        config = _config_of_built_model(folder, settings)
+        if cache and question:
+            cache.remember(question, config)
+    check_config(config, settings, layout or Layout())
     return config
 
 
-def _question(folder: Path, settings: Settings) -> str | None:
+def _config_of_built_model(folder: Path, settings: Settings) -> dict[str, Any]:
+    from shunter_steps.architecture import check_trainable, empty_model
+
+    check_trainable(model := empty_model(folder), folder, settings)
+    return dict(model.config.to_dict())
+
+
+def _question(folder: Path, settings: Settings, tied: bool) -> str | None:
     """All that decides the answer. None if a file cannot be read, which the check will explain."""
     paths = sorted(folder.rglob("*"))
     try:
@@ -43,9 +50,7 @@ def _question(folder: Path, settings: Settings) -> str | None:
         }
     except OSError:
         return None
-    given = {key: value for key, value in settings.given.items() if key.startswith(_MODEL_KEYS)}
-    engine = type(settings).__name__
-    return key_of("trainable", VERSION, version("transformers"), files, engine, given)
+    return key_of("trainable", VERSION, version("transformers"), files, tied, settings.from_scratch)
 
 
 def _fingerprint(path: Path) -> tuple[int, int | str]:
@@ -55,5 +60,5 @@ def _fingerprint(path: Path) -> tuple[int, int | str]:
         return status.st_size, status.st_mtime_ns
     with path.open("rb") as file:
         is_json = path.suffix == ".json"
-        length = -1 if is_json else min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
+        length = -1 if is_json else min(int.from_bytes(file.read(8), "little"), LONGEST_HEADER)
         return status.st_size, hashlib.sha256(file.read(length)).hexdigest()

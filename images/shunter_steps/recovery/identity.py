@@ -9,6 +9,7 @@ import numpy as np
 
 from shunter.api.memory import Workload
 from shunter.api.tune_settings import TuneSettings
+from shunter_steps.adjustments import adjustments_identity
 from shunter_steps.corpus_store import open_store
 from shunter_steps.recovery.checksums import checksum
 from shunter_steps.step import StepError
@@ -28,7 +29,7 @@ def identity_of(workspace: Workspace, workload: Workload) -> dict[str, Any]:
     # These load torch, which `prepare` does without unless the job resumes.
     from shunter_steps.base_weights import weight_files
     from shunter_steps.trained_weights import adapter_config
-    from shunter_steps.tune.batches import steps_per_epoch
+    from shunter_steps.tune.batches import whole_steps_per_epoch
 
     shape, settings = workload.shape, workload.settings
     store = open_store(workspace.prepared, settings, shape)
@@ -45,7 +46,8 @@ def identity_of(workspace: Workspace, workload: Workload) -> dict[str, Any]:
         identity["the data's checksum"] = "".join(checksum(path)[:6] for path in arrays)
     if isinstance(settings, TuneSettings):
         assert isinstance(store, TokenStore)
-        identity["an epoch's steps"] = steps_per_epoch(store, settings, workload.layout.processes)
+        processes = workload.layout.processes
+        identity["an epoch's steps"] = whole_steps_per_epoch(store, settings, processes)
         # `prepare` knows only some of the config's defaults, and the trainer compares the rest.
         identity |= {key: value for key, value in settings.given.items() if key in _TORCHTUNES_KEYS}
     else:
@@ -56,7 +58,7 @@ def identity_of(workspace: Workspace, workload: Workload) -> dict[str, Any]:
             identity |= {f"LoRA's {k}": adapter[k] for k in ("r", "lora_alpha", "target_modules")}
     if not settings.from_scratch:
         identity[_FIRST_WEIGHTS] = _weights_digest(weight_files(workspace.model))
-    return identity
+    return identity | adjustments_identity(workspace.prepared)
 
 
 def differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:

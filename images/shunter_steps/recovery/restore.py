@@ -15,6 +15,7 @@ from shunter.api.memory import Workload
 from shunter.api.names import COMPILE_CACHE_FOLDER, LINKABLE_WORKSPACE_VARIABLE
 from shunter.api.recovery import MIRROR_VARIABLE, RESUME_VARIABLE
 from shunter.api.tune_settings import TuneSettings
+from shunter_steps.adjustments import follow_checkpoint
 from shunter_steps.corpus_store import open_store
 from shunter_steps.recovery.checkpoints import (
     DAMAGED,
@@ -61,6 +62,7 @@ def prepare_recovery(workspace: Workspace, workload: Workload | None) -> None:
                 identity = identity_of(workspace, workload)
                 fetched, damage = _fetch_newest(remote, sizes, identity, root)
                 if fetched:
+                    follow_checkpoint(workspace.prepared, fetched.record["identity"])
                     _check_steps_left(fetched, workspace, workload)
                 else:
                     _check_may_start_over(source, damage, goes_on_in_place)

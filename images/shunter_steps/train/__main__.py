@@ -9,6 +9,7 @@ import torch
 from shunter.api.layout import Engine
 from shunter.api.settings import Settings, parse_settings
 from shunter.api.shape import Shape
+from shunter_steps.adjustments import Adjustments
 from shunter_steps.architecture import model_config
 from shunter_steps.recovery.attempt import Attempt, Peers
 from shunter_steps.recovery.checksums import hash_shards
@@ -37,7 +38,8 @@ def train(workspace: Workspace, settings: Settings, world: World) -> Any:
     peers = Peers(world.rank, world.size, world.largest)
     with Attempt.begin(workspace, workload, order, peers) as attempt:
         saved = SavedState(attempt.start) if attempt.start else None
-        model = load_model(workspace.model, settings, world, saved)
+        adjustments = Adjustments.read(workspace.prepared)
+        model = load_model(workspace.model, settings, world, saved, adjustments)
         optimizer = optimizer_for(model, settings)
         _introduce(model, summary, world)
         if saved:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shunter_steps.train.parts import EMBEDDINGS, HEAD, is_a_copy, local
+from shunter.api.model_files import EMBEDDINGS, HEAD
+from shunter_steps.train.parts import is_a_copy, local
 from shunter_steps.train.pipeline import exchange
 from shunter_steps.train.tensor_parallel import sees_only_own_heads
 from shunter_steps.train.world import World

@@ -9,6 +9,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from shunter.api.memory import dtype_of, has_chunked_loss
 from shunter.api.settings import Settings
 from shunter_steps import nf4
+from shunter_steps.adjustments import Adjustments
 from shunter_steps.architecture import check_trainable, empty_model
 from shunter_steps.base_weights import BaseWeights, parameter_names
 from shunter_steps.recovery.heartbeat import heartbeat
@@ -16,6 +17,7 @@ from shunter_steps.train.attention import ATTENTION
 from shunter_steps.train.fp8 import use_fp8
 from shunter_steps.train.gating import use_lean_gating
 from shunter_steps.train.initial_weights import InitialWeights
+from shunter_steps.train.long_rope import choose_factors_by_example
 from shunter_steps.train.lora import add_adapters
 from shunter_steps.train.loss import fuse_loss
 from shunter_steps.train.parts import Part, placed_like, whole_names
@@ -33,11 +35,15 @@ def compute_dtype(settings: Settings, world: World) -> torch.dtype:
 
 
 def load_model(
-    folder: Path, settings: Settings, world: World, saved: SavedState | None = None
+    folder: Path,
+    settings: Settings,
+    world: World,
+    saved: SavedState | None = None,
+    adjustments: Adjustments | None = None,
 ) -> Any:
     """Trained parameters are kept in fp32."""
     model = arranged_model(folder, settings, world)
-    base = None if settings.from_scratch else BaseWeights(folder)
+    base = None if settings.from_scratch else BaseWeights(folder, adjustments)
     _fill(model, InitialWeights(model, base, settings, world.device), saved, world)
     return model.train()
 
@@ -57,6 +63,7 @@ def arranged_model(folder: Path, settings: Settings, world: World) -> Any:
         keep_own_stage(model, world)
     if world.tensor > 1:
         cut_layers(model, world)
+    choose_factors_by_example(model)
     _choose_kernels(model, settings, dtype, world)
     layers = [m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]
     if world.replicas > 1 or dtype != torch.float32:

@@ -33,7 +33,11 @@ class Packed:
     opening: SharedOpening | None
 
     @classmethod
-    def of(cls, examples: Sequence[Example], device: torch.device) -> "Packed":
+    def of(
+        cls, examples: Sequence[Example], device: torch.device, short: int | None = None
+    ) -> "Packed":
+        """An example longer than `short` has another RoPE, and shares nothing with shorter ones."""
+
         def placed(values: NDArray[Any]) -> torch.Tensor:
             return torch.from_numpy(values).to(device)
 
@@ -41,7 +45,8 @@ class Packed:
         packed = examples or [Example(np.zeros(2, np.uint32), np.array([False, True]))]
         lengths = [len(example.tokens) for example in packed]
         positions = np.concatenate([np.arange(length) for length in lengths])
-        is_kept = positions >= shared_length(packed)
+        is_mixed = short and min(lengths) <= short < max(lengths)
+        is_kept = positions >= (0 if is_mixed else shared_length(packed))
         is_kept[: lengths[0]] = True
         kept, sources = np.flatnonzero(is_kept), np.where(is_kept, is_kept.cumsum() - 1, positions)
         tokens = np.concatenate([example.tokens for example in packed]).astype(np.int64)[kept]

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from shunter.api.model_files import EMBEDDINGS, HEAD
 from shunter_steps.train.tensor_parallel import cut_dimension
 from shunter_steps.train.world import World
-
-EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from shunter_steps.token_store import Example
+from shunter_steps.train.long_rope import short_length
 from shunter_steps.train.packing import Packed
 from shunter_steps.train.world import World
 
@@ -53,7 +54,8 @@ class Pass:
         self, model: Any, batches: Sequence[Sequence[Example]], dtype: torch.dtype, world: World
     ) -> None:
         self._model, self._dtype, self._world = model, dtype, world
-        self._batches = [Packed.of(examples, world.device) for examples in batches]
+        short = short_length(model.config)
+        self._batches = [Packed.of(examples, world.device, short) for examples in batches]
         self._in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
         self.loss = torch.zeros((), dtype=torch.float64, device=world.device)
 

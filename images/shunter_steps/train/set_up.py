@@ -8,10 +8,11 @@ from shunter.api.memory import Workload
 from shunter.api.parallelism import check_devices
 from shunter.api.settings import Settings
 from shunter.api.shape import Shape
+from shunter_steps.adjustments import as_trained
 from shunter_steps.corpus_store import open_store
 from shunter_steps.device_memory import check_device, memory_figures
 from shunter_steps.fit import largest_batch
-from shunter_steps.token_store import Examples
+from shunter_steps.token_store import Examples, TokenStore
 from shunter_steps.train.data_order import DataOrder
 from shunter_steps.train.world import World, real_layout
 from shunter_steps.trained_weights import describe_run
@@ -33,7 +34,9 @@ class SetUp:
         layout = real_layout(engine, world.device)
         check_devices(settings, layout)
         world = replace(world, tensor=settings.tensor, pipeline=settings.pipeline)
-        examples, held_out = open_store(workspace.prepared, settings, shape).split(settings)
+        store = open_store(workspace.prepared, settings, shape)
+        store = as_trained(store) if isinstance(store, TokenStore) else store
+        examples, held_out = store.split(settings)
         workload = Workload(shape, settings, layout)
         if world.rank == 0:  # it alone judges and reports the memory
             workload = replace(workload, batch=largest_batch(examples, settings, world.replicas))

@@ -1,6 +1,5 @@
 """optimum-neuron's tensor-parallel Llama, and which parts of transformers' each rank holds."""
 
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,10 @@ from transformers import LlamaConfig
 from transformers.modeling_utils import no_init_weights
 
 from shunter.api.memory import dtype_of
+from shunter.api.model_rules import NOT_ON_TRAINIUM
 from shunter.api.settings import Settings
 from shunter_steps.base_weights import BaseWeights, parameter_names
+from shunter_steps.model_directory import stored_config
 from shunter_steps.recovery.heartbeat import heartbeat
 from shunter_steps.step import StepError
 from shunter_steps.train.initial_weights import InitialWeights
@@ -25,13 +26,11 @@ Source = Callable[[str, Part], torch.Tensor]
 
 _FLASH_BLOCK = 2048
 _FUSED, _UNFUSED = "gate_up_proj", ("gate_proj", "up_proj")
-# The vendor's layers have no biases, and a checkpoint holds no random state for dropout.
-_UNSUPPORTED = ("attention_bias", "mlp_bias", "attention_dropout", "quantization_config")
 
 
 def read_config(folder: Path) -> Any:
-    values = json.loads((folder / "config.json").read_bytes())
-    for key in filter(values.get, _UNSUPPORTED):
+    values = stored_config(folder)
+    for key in filter(values.get, NOT_ON_TRAINIUM):
         raise StepError(f"the Trainium engine cannot train a model with {key}; use another model")
     # transformers 5 writes these under one name, which version 4 would pass over in silence.
     if rope := values.pop("rope_parameters", None):

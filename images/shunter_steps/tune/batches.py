@@ -6,6 +6,7 @@ from torch.utils.data import DistributedSampler
 
 from shunter.api.memory import Batch
 from shunter.api.tune_settings import TuneSettings
+from shunter_steps.adjustments import Adjustments, as_trained
 from shunter_steps.token_store import TokenStore
 
 
@@ -21,10 +22,23 @@ def sequences(store: TokenStore, settings: TuneSettings) -> int:
 
 
 def steps_per_epoch(store: TokenStore, settings: TuneSettings, processes: int) -> int:
-    """What does not fill a last step is left out."""
+    if not Adjustments.read(store.folder).fills_last_step:
+        return whole_steps_per_epoch(store, settings, processes)
+    steps = math.ceil(sequences(as_trained(store), settings) / step_size(settings, processes))
+    return min(steps, settings.max_steps_per_epoch or steps)
+
+
+def whole_steps_per_epoch(store: TokenStore, settings: TuneSettings, processes: int) -> int:
+    """Without a short last step."""
     batches = math.ceil(sequences(store, settings) / processes) // settings.batch_size
     steps = batches // settings.gradient_accumulation_steps
     return min(steps, settings.max_steps_per_epoch or steps)
+
+
+def fill_last_step(sampler: DistributedSampler[int], per_process: int) -> None:
+    """The sampler then repeats the epoch's first examples, as it does to even out its ranks."""
+    sampler.num_samples += -sampler.num_samples % per_process
+    sampler.total_size = sampler.num_samples * sampler.num_replicas
 
 
 def step_size(settings: TuneSettings, processes: int) -> int:

@@ -8,6 +8,7 @@ import numpy as np
 from torchtune.data import CROSS_ENTROPY_IGNORE_IDX
 from torchtune.datasets import PackedDataset
 
+from shunter_steps.adjustments import as_trained
 from shunter_steps.token_store import TokenStore
 
 
@@ -35,7 +36,7 @@ class _Labelled:
 
 
 def prepared(tokenizer: Padding, source: str, packed: bool = False) -> Any:
-    examples = _Labelled(store := TokenStore(Path(source)))
+    examples = _Labelled(store := as_trained(TokenStore(Path(source))))
     if packed:
         length = store.record["max_length"]
         return PackedDataset(examples, max_seq_len=length, padding_idx=tokenizer.pad_id)

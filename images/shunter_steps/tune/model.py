@@ -1,6 +1,5 @@
 """torchtune's own models, sized by the download's config.json and not by the config's name."""
 
-import json
 from functools import partial
 from typing import Any
 
@@ -9,13 +8,14 @@ from torchtune.models import llama3_1, llama3_2, qwen2
 from torchtune.modules.common_utils import reparametrize_as_dtype_state_dict_post_hook
 from torchtune.modules.peft import DoRALinear
 
+from shunter.api.model_rules import rope_of
 from shunter.api.shape import Shape
-from shunter_steps.tune.checks import rope_of
+from shunter_steps.model_directory import stored_config
 from shunter_steps.workspace import Workspace
 
 
 def from_download(**given: Any) -> Any:
-    config = json.loads((Workspace.from_environment().model / "config.json").read_bytes())
+    config = stored_config(Workspace.from_environment().model)
     shape, rope = Shape.of(config), rope_of(config)
     sizes = {
         "vocab_size": shape.vocabulary,

@@ -1,6 +1,5 @@
 """A recipe's metric logger. The first process makes it before any weight is read."""
 
-import json
 import math
 import sys
 import time
@@ -18,6 +17,7 @@ from shunter.api.shape import Shape
 from shunter.api.tune_settings import tune_settings
 from shunter_steps.device_memory import check_device, memory_figures
 from shunter_steps.fit import workload_of
+from shunter_steps.model_directory import stored_config
 from shunter_steps.recovery.attempt import Attempt, Peers
 from shunter_steps.recovery.heartbeat import heartbeat
 from shunter_steps.recovery.trainer import reporting_failure, start_trainer, stop_at_once_on_sigterm
@@ -61,7 +61,7 @@ class Recorder:
             settle_on_the_cpu()
         layout = real_layout(Engine.TORCHTUNE, self._device)
         store = TokenStore(self._workspace.prepared)
-        shape = Shape.of(json.loads((self._workspace.model / "config.json").read_bytes()))
+        shape = Shape.of(stored_config(self._workspace.model))
         self._workload = workload_of(shape, settings, layout, store)
         check_device(self._workload, self._device)
 

@@ -8,7 +8,23 @@ from pydantic import BaseModel, ConfigDict, Field
 from shunter.api.model import parse
 from shunter.api.settings import Positive
 
-_TIED_BY_DEFAULT = ("gemma", "smollm3")
+# Where transformers gives a family another value than Llama for a key that config.json leaves out.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gemma": {"num_key_value_heads": 16, "head_dim": 256, "tie_word_embeddings": True},
+    "mistral": {"num_key_value_heads": 8},
+    "qwen2": {"num_key_value_heads": 32},
+    "qwen3": {"num_key_value_heads": 32, "head_dim": 128},
+    "smollm3": {"num_key_value_heads": 4, "tie_word_embeddings": True},
+}
+
+
+def is_tied(config: Mapping[str, Any]) -> bool:
+    """True if the config says that the output layer is the embeddings."""
+    return bool(_with_defaults(config).get("tie_word_embeddings"))
+
+
+def _with_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {**_DEFAULTS.get(str(config.get("model_type")), {}), **config}
 
 
 class Shape(BaseModel):
@@ -27,7 +43,7 @@ class Shape(BaseModel):
 
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> "Shape":
-        return parse(cls, config, "the model's config.json")
+        return parse(cls, _with_defaults(config), "the model's config.json")
 
     @property
     def kv_heads(self) -> int:
@@ -39,7 +55,7 @@ class Shape(BaseModel):
 
     @property
     def tied(self) -> bool:
-        return self.family in _TIED_BY_DEFAULT if self.given_tied is None else self.given_tied
+        return bool(self.given_tied)
 
     @property
     def projections(self) -> dict[str, tuple[int, int]]:

@@ -1,11 +1,11 @@
 """The part of `shunter plan` that says whether a job will fit."""
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from shunter.api.addresses import FileAddress, HubAddress, parse_address
-from shunter.api.catalogue import known_shape
+from shunter.api.catalogue import known_config
 from shunter.api.errors import InvalidInput
 from shunter.api.fit import (
     Device,
@@ -18,16 +18,15 @@ from shunter.api.fit import (
 from shunter.api.instances import CHIPS, DEVICES, WITHOUT_FP8
 from shunter.api.layout import Engine
 from shunter.api.memory import GIB, Workload
+from shunter.api.model_files import read_config
+from shunter.api.model_rules import check_config
 from shunter.api.names import Role
-from shunter.api.parallelism import check_engine
 from shunter.api.quantity import amount
-from shunter.api.shape import Shape
 from shunter.cli.output import print_table, say
 from shunter.planning.draft import env_value
 from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.plan import Plan
 
-_MAX_CONFIG_BYTES = 2**20
 _NO_SHAPE = "the model's sizes are not known offline; pass --model-config with its config.json"
 
 
@@ -48,13 +47,12 @@ def estimate(plan: Plan, device: str | None, config: Path | None) -> Estimate | 
         if device:
             raise InvalidInput("--device", "the job runs code whose needs Shunter cannot know")
         return None
-    if not (shape := _read_shape(config) if config else _shape_of(plan)):
+    if (model := _config_at(config) if config else _config_of(plan)) is None:
         if device:
             raise InvalidInput("--device", _NO_SHAPE)
         return None
-    layout = plan.training.layout
-    workload = Workload(shape, plan.training.parsed, layout)
-    check_engine(workload.settings, layout.engine, shape)
+    layout, settings = plan.training.layout, plan.training.parsed
+    workload = Workload(check_config(model, settings, layout), settings, layout)
     sizes = (claim["spec"]["resources"]["requests"]["storage"] for claim in plan.claims[:1])
     storage = float(amount(next(sizes))) if plan.claim and plan.claim.created else None
 
@@ -110,25 +108,16 @@ def print_estimate(plan: Plan, found: Estimate | None) -> None:
         say("Warning: the claim is too small; raise the annotation shunter/storage-size")
 
 
-def _shape_of(plan: Plan) -> Shape | None:
+def _config_of(plan: Plan) -> dict[str, Any] | None:
     step = plan.step(Role.MODEL)
     text = env_value(step.main, STORAGE_URI) if step else None
     match parse_address(text, "spec.initializer.model.storageUri") if text else None:
         case HubAddress(repository, _, ""):
-            return known_shape(repository)
+            return known_config(repository)
         case FileAddress(path) if path.name == "config.json" or (path / "config.json").is_file():
-            return _read_shape(path)
+            return _config_at(path)
     return None
 
 
-def _read_shape(path: Path) -> Shape:
-    path = path / "config.json" if path.is_dir() else path
-    try:
-        with path.open("rb") as file:
-            return Shape.of(json.loads(file.read(_MAX_CONFIG_BYTES)))
-    except InvalidInput:
-        raise
-    except (OSError, ValueError, RecursionError) as error:
-        raise InvalidInput(
-            str(path), f"cannot be read as a model's config.json ({error})"
-        ) from None
+def _config_at(path: Path) -> dict[str, Any]:
+    return read_config(path / "config.json" if path.is_dir() else path)

@@ -21,7 +21,7 @@ def show_plan(
     job = with_absolute_addresses(given.job, given.folder)
     runtime = runtime_for(Submission(job, given.runtimes), ShippedRuntimes())
     planned = preview(job, runtime)
-    needs = estimate(planned, device, model_config) if device or not form else None
+    needs = estimate(planned, device, model_config)
     if form:
         items = [snapshot(job, runtime), *planned.objects()]
         print_manifest({"apiVersion": "v1", "kind": "List", "items": items}, form)
