@@ -17,7 +17,7 @@ RUN PIP_CONSTRAINT= python -m pip install --no-cache-dir --no-deps --target /opt
 # The image's own torchrun may belong to another Python than the one that has Megatron-Bridge.
 RUN printf '#!/bin/sh\nexec python -m torch.distributed.run "$@"\n' >/opt/shunter/bin/torchrun \
  && chmod 755 /opt/shunter/bin/torchrun \
- && install --directory --owner 1000 --group 1000 /workspace /home/shunter
+ && install --directory --owner 1000 --group 0 --mode 775 /workspace /home/shunter
 ENV PATH=/opt/shunter/bin:${PATH} PYTHONPATH=/opt/shunter${PYTHONPATH:+:$PYTHONPATH}
 ENV HOME=/home/shunter USER=shunter PYTHONUNBUFFERED=1
 

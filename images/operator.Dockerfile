@@ -14,8 +14,11 @@ RUN python3 -m venv /opt/shunter \
 
 FROM ${BASE}
 COPY --from=build /opt/shunter /opt/shunter
-RUN useradd --uid 1000 --user-group --create-home shunter
+# OpenShift runs it as any user of group 0, who has no entry in /etc/passwd.
+RUN useradd --uid 1000 --user-group --create-home shunter \
+ && install --directory --owner shunter --group 0 --mode 775 /home/shunter
 ENV PATH=/opt/shunter/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1
+ENV HOME=/home/shunter USER=shunter
 USER 1000:1000
 WORKDIR /home/shunter
 ENTRYPOINT ["shunter-operator"]

@@ -24,9 +24,11 @@ ARG EFA_VERSION=
 ARG EFA_SHA256=
 COPY images/install-efa.sh /tmp/
 RUN case ${LOCK} in *-cpu) ;; *) bash /tmp/install-efa.sh ;; esac && rm /tmp/install-efa.sh
+# OpenShift runs it as any user of group 0, who has no entry in /etc/passwd.
 RUN useradd --uid 1000 --user-group --create-home shunter \
- && install --directory --owner shunter --group shunter /workspace
+ && install --directory --owner shunter --group 0 --mode 775 /workspace /home/shunter
 ENV PATH=/opt/shunter/bin:/usr/local/bin:/usr/bin:/bin PYTHONUNBUFFERED=1
+ENV HOME=/home/shunter USER=shunter
 USER 1000:1000
 WORKDIR /home/shunter
 # GKE mounts the driver there. Other platforms put it on the default path.

@@ -10,7 +10,9 @@ RUN python -m pip install --no-cache-dir --no-deps --find-links /tmp/shunter/whe
     --requirement /tmp/shunter/lock.txt /tmp/shunter/wheels/shunter-*.whl \
  && rm -r /tmp/shunter \
  && useradd --uid 1000 --user-group --create-home shunter \
- && install --directory --owner shunter --group shunter /workspace
+ && install --directory --owner shunter --group 0 --mode 775 /workspace /home/shunter
+# OpenShift runs it as any user of group 0, who has no entry in /etc/passwd.
+ENV HOME=/home/shunter USER=shunter
 USER 1000:1000
 WORKDIR /home/shunter
 # The base's are for SageMaker.

@@ -13,7 +13,7 @@
 set -euo pipefail
 [ $# -ge 2 ] || { sed -n '2,12s/^# \?//p' "$0" >&2; exit 2; }
 HERE=$(dirname "$(realpath "$0")") WORK=$(realpath -m "$2")
-ROOT=$(realpath "$HERE/../..") GATEWAY=10.200.0.1 VOLUMES=64
+ROOT=$(realpath "$HERE/../..") GATEWAY=10.200.0.1 VOLUMES=48
 BIN=$ROOT/.tools/bin NETWORK=shunter-$(echo "$WORK" | cksum | cut -d' ' -f1)
 export API_PORT=${API_PORT:-16443} PATH=$BIN:$PATH:/usr/sbin:/sbin
 # shellcheck source=hack/cluster/processes.sh
@@ -46,8 +46,28 @@ relay() { # name listen-netns listen-address port target-netns
   echo $! >"$WORK/relay-$1-in.pid"
 }
 
-# There is no provisioner, so a default class hands out folders. All nodes see the same ones.
+volume() { # name access-modes kind owner [more of the spec]
+  install -d -m 755 -o "${4%:*}" -g "${4#*:}" "$WORK/volumes/$1"
+  cat <<EOT
+---
+apiVersion: v1
+kind: PersistentVolume
+metadata: {name: $1}
+spec:
+  storageClassName: folders
+  capacity: {storage: 1Ti}
+  accessModes: [$2]
+  $3: {path: "$WORK/volumes/$1"}
+  ${5:-}
+EOT
+}
+
+# There is no provisioner, so a default class hands out directories. All nodes see the same ones.
+# A ReadWriteOnce one is like a new disk: root's, until the kubelet applies fsGroup. A ReadWriteMany
+# one is like FSx: fsGroup does not apply to a hostPath, and an admin has given its top to user 1000.
 storage() {
+  local root=0:0 user=1000:1000 any_node='{key: kubernetes.io/hostname, operator: NotIn, values: [none]}'
+  [ "$(id -u)" = 0 ] || { root=$(id -u):$(id -g); user=$root; } # there are no nodes then
   cat <<EOT
 apiVersion: storage.k8s.io/v1
 kind: StorageClass
@@ -55,18 +75,9 @@ metadata: {name: folders, annotations: {storageclass.kubernetes.io/is-default-cl
 provisioner: kubernetes.io/no-provisioner
 EOT
   for i in $(seq $VOLUMES); do
-    mkdir -p "$WORK/volumes/$i"; chmod 777 "$WORK/volumes/$i" # fsGroup does not apply to a hostPath
-    cat <<EOT
----
-apiVersion: v1
-kind: PersistentVolume
-metadata: {name: folder-$i}
-spec:
-  storageClassName: folders
-  capacity: {storage: 1Ti}
-  accessModes: [ReadWriteOnce, ReadWriteMany]
-  hostPath: {path: "$WORK/volumes/$i"}
-EOT
+    volume "disk-$i" ReadWriteOnce local "$root" \
+      "nodeAffinity: {required: {nodeSelectorTerms: [{matchExpressions: [$any_node]}]}}"
+    volume "shared-$i" "ReadWriteOnce, ReadWriteMany" hostPath "$user"
   done
 }
 

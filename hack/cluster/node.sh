@@ -150,7 +150,7 @@ cluster.local in-addr.arpa ip6.arpa {
 EOT
   setsid "${HUB[@]}" "$BIN/coredns" -conf "$WORK/Corefile" >"$WORK/coredns.log" 2>&1 </dev/null &
   echo $! >"$WORK/coredns.pid"
-  local i j dir pid node
+  local i j dir pid node map
   for i in $(seq "$NODES"); do
     dir=$WORK/node$i
     rm -rf "$dir"; configure "$i" "$dir"
@@ -158,7 +158,10 @@ EOT
       "$SELF" _enter "$WORK" "$BIN" "$i" "$dir" >"$dir/init.log" 2>&1 </dev/null &
     pid=$!; echo $pid >"$dir/pid"
     await grep -qa _wait "/proc/$pid/cmdline"
-    echo "0 0 65536" >"/proc/$pid/uid_map"; echo "0 0 65536" >"/proc/$pid/gid_map"
+    # OpenShift's IDs begin at a billion. With all IDs, the kubelet would not see a user namespace.
+    for map in uid_map gid_map; do
+      awk '{print $1, $1, ($3 < 2000000000 ? $3 : 2000000000)}' /proc/self/$map >"/proc/$pid/$map"
+    done
     node=(nsenter -t "$pid" -n ip)
     ip -n "$NETNS" link add "node$i" type veth peer name eth0 netns "$pid"
     ip -n "$NETNS" link set "node$i" master hub up

@@ -23,22 +23,31 @@ _PAUSE = ["sh", "-c", "trap 'exit 0' TERM INT; sleep 2147483647 & wait"]
 
 def write_images(path: Path, stand_ins: bool) -> None:
     layer = _busybox_layer()
-    tags = ["localhost/busybox:test"]
-    tags += [f"localhost/shunter-{name}:{VERSION}" for name in _IMAGES if stand_ins]
-    config = {
+    ours = [f"localhost/shunter-{name}:{VERSION}" for name in _IMAGES if stand_ins]
+    users = {"0": ["localhost/busybox:test"], "1000:1000": ours}
+    index = []
+    with tarfile.open(path, "w") as archive:
+        for number, (user, tags) in enumerate(users.items()):
+            name = f"config-{number}.json"
+            _add_file(archive, name, json.dumps(_config(layer, user)).encode())
+            index.append({"Config": name, "RepoTags": tags, "Layers": ["layer.tar"]})
+        _add_file(
+            archive, "manifest.json", json.dumps([i for i in index if i["RepoTags"]]).encode()
+        )
+        _add_file(archive, "layer.tar", layer)
+
+
+def _config(layer: bytes, user: str) -> dict[str, object]:
+    return {
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
         "os": "linux",
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
         "config": {
             "Env": [f"PATH={sys.prefix}/bin:/bin:/usr/bin", "PYTHONUNBUFFERED=1"],
             "Cmd": _PAUSE,
+            "User": user,
         },
     }
-    index = [{"Config": "config.json", "RepoTags": tags, "Layers": ["layer.tar"]}]
-    with tarfile.open(path, "w") as archive:
-        _add_file(archive, "manifest.json", json.dumps(index).encode())
-        _add_file(archive, "config.json", json.dumps(config).encode())
-        _add_file(archive, "layer.tar", layer)
 
 
 def write_container_base(path: Path, stand_ins: bool) -> None:

@@ -22,10 +22,9 @@ spec:
         app.kubernetes.io/name: shunter-operator
     spec:
       serviceAccountName: shunter-operator
+      # The user is the image's 1000, or the one that OpenShift assigns.
       securityContext:
         runAsNonRoot: true
-        runAsUser: 1000
-        runAsGroup: 1000
         seccompProfile: {type: RuntimeDefault}
       topologySpreadConstraints:
         - maxSkew: 1

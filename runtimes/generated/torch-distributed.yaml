@@ -20,6 +20,7 @@ spec:
             metadata:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: trainer
+                shunter/default-user: "true"
             spec:
               backoffLimit: 0
               template:
@@ -27,9 +28,6 @@ spec:
                   restartPolicy: Never
                   securityContext:
                     runAsNonRoot: true
-                    runAsUser: 1000
-                    runAsGroup: 1000
-                    fsGroup: 1000
                     fsGroupChangePolicy: OnRootMismatch
                     seccompProfile: {type: RuntimeDefault}
                   volumes:

@@ -26,6 +26,7 @@ spec:
             metadata:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: dataset-initializer
+                shunter/default-user: "true"
             spec:
               backoffLimit: 0
               template:
@@ -33,9 +34,6 @@ spec:
                   restartPolicy: Never
                   securityContext:
                     runAsNonRoot: true
-                    runAsUser: 1000
-                    runAsGroup: 1000
-                    fsGroup: 1000
                     fsGroupChangePolicy: OnRootMismatch
                     seccompProfile: {type: RuntimeDefault}
                   volumes:
@@ -66,6 +64,7 @@ spec:
             metadata:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: model-initializer
+                shunter/default-user: "true"
             spec:
               backoffLimit: 0
               template:
@@ -73,9 +72,6 @@ spec:
                   restartPolicy: Never
                   securityContext:
                     runAsNonRoot: true
-                    runAsUser: 1000
-                    runAsGroup: 1000
-                    fsGroup: 1000
                     fsGroupChangePolicy: OnRootMismatch
                     seccompProfile: {type: RuntimeDefault}
                   volumes:
@@ -109,6 +105,7 @@ spec:
             metadata:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: prepare
+                shunter/default-user: "true"
             spec:
               backoffLimit: 0
               template:
@@ -116,9 +113,6 @@ spec:
                   restartPolicy: Never
                   securityContext:
                     runAsNonRoot: true
-                    runAsUser: 1000
-                    runAsGroup: 1000
-                    fsGroup: 1000
                     fsGroupChangePolicy: OnRootMismatch
                     seccompProfile: {type: RuntimeDefault}
                   volumes:
@@ -147,6 +141,7 @@ spec:
             metadata:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: trainer
+                shunter/default-user: "true"
             spec:
               backoffLimit: 0
               template:
@@ -154,9 +149,6 @@ spec:
                   restartPolicy: Never
                   securityContext:
                     runAsNonRoot: true
-                    runAsUser: 1000
-                    runAsGroup: 1000
-                    fsGroup: 1000
                     fsGroupChangePolicy: OnRootMismatch
                     seccompProfile: {type: RuntimeDefault}
                   volumes:
@@ -206,6 +198,7 @@ spec:
             metadata:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: exporter
+                shunter/default-user: "true"
             spec:
               backoffLimit: 3
               template:
@@ -213,9 +206,6 @@ spec:
                   restartPolicy: Never
                   securityContext:
                     runAsNonRoot: true
-                    runAsUser: 1000
-                    runAsGroup: 1000
-                    fsGroup: 1000
                     fsGroupChangePolicy: OnRootMismatch
                     seccompProfile: {type: RuntimeDefault}
                   volumes:

@@ -28,6 +28,7 @@ spec:
             metadata:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: prepare
+                shunter/default-user: "true"
             spec:
               backoffLimit: 0
               template:
@@ -35,9 +36,6 @@ spec:
                   restartPolicy: Never
                   securityContext:
                     runAsNonRoot: true
-                    runAsUser: 1000
-                    runAsGroup: 1000
-                    fsGroup: 1000
                     fsGroupChangePolicy: OnRootMismatch
                     seccompProfile: {type: RuntimeDefault}
                   volumes:
@@ -66,6 +64,7 @@ spec:
             metadata:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: trainer
+                shunter/default-user: "true"
             spec:
               backoffLimit: 0
               template:
@@ -74,9 +73,6 @@ spec:
                   nodeSelector: {node.kubernetes.io/instance-type: trn1.32xlarge}
                   securityContext:
                     runAsNonRoot: true
-                    runAsUser: 1000
-                    runAsGroup: 1000
-                    fsGroup: 1000
                     fsGroupChangePolicy: OnRootMismatch
                     seccompProfile: {type: RuntimeDefault}
                   volumes:
@@ -107,6 +103,7 @@ spec:
             metadata:
               labels:
                 trainer.kubeflow.org/trainjob-ancestor-step: exporter
+                shunter/default-user: "true"
             spec:
               backoffLimit: 3
               template:
@@ -114,9 +111,6 @@ spec:
                   restartPolicy: Never
                   securityContext:
                     runAsNonRoot: true
-                    runAsUser: 1000
-                    runAsGroup: 1000
-                    fsGroup: 1000
                     fsGroupChangePolicy: OnRootMismatch
                     seccompProfile: {type: RuntimeDefault}
                   volumes:

@@ -193,7 +193,7 @@ class Namespace:
     def volume(self, claim):
         name = self.get("PersistentVolumeClaim", claim)["spec"]["volumeName"]
         volume = self.cluster.api.find(f"/api/v1/persistentvolumes/{name}")
-        return Path(volume["spec"]["hostPath"]["path"])
+        return Path((volume["spec"].get("hostPath") or volume["spec"]["local"])["path"])
 
 
 @pytest.fixture(scope="session")
