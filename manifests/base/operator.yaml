@@ -49,14 +49,14 @@ spec:
             - {name: health, containerPort: 8081}
             - {name: progress, containerPort: 10443}
           startupProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /livez, port: health}
             periodSeconds: 2
             failureThreshold: 60
           readinessProbe:
             httpGet: {path: /healthz, port: health}
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /healthz, port: health}
+            httpGet: {path: /livez, port: health}
             timeoutSeconds: 10
             failureThreshold: 6
           resources:

@@ -40,13 +40,16 @@ def step_patches(job: TrainJob, steps: Sequence[StepDraft]) -> list[StepPatch]:
 
 
 def apply_patches(step: StepDraft, patches: Sequence[StepPatch]) -> None:
+    # Kueue chooses a flavor by the pod's own tolerations, and its patch lists only the flavor's.
+    before_kueue = None
     for patch in patches:
         if patch.step == step.name:
             _check_containers(step, patch)
-            tolerations = step.pod.get("tolerations", [])
+            if patch.by_kueue and before_kueue is None:
+                before_kueue = step.pod.get("tolerations", [])
             merge_into(step.template, patch.template)
-            if patch.by_kueue:  # it chose the flavor by the pod's own, and lists only the flavor's
-                add_tolerations(step, tolerations)
+    if before_kueue:
+        add_tolerations(step, before_kueue)
 
 
 def jobset_metadata(job: TrainJob, runtime: Runtime) -> Manifest:
