@@ -14,6 +14,7 @@ import sys
 import tarfile
 from pathlib import Path
 
+from shunter.api.names import HOME
 from shunter.api.version import VERSION
 
 ROOT = Path(__file__).parent.parent.parent
@@ -38,12 +39,15 @@ def write_images(path: Path, stand_ins: bool) -> None:
 
 
 def _config(layer: bytes, user: str) -> dict[str, object]:
+    variables = [f"PATH={sys.prefix}/bin:/bin:/usr/bin", "PYTHONUNBUFFERED=1"]
+    if user != "0":
+        variables += [f"HOME={HOME}", "USER=shunter"]
     return {
         "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
         "os": "linux",
         "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
         "config": {
-            "Env": [f"PATH={sys.prefix}/bin:/bin:/usr/bin", "PYTHONUNBUFFERED=1"],
+            "Env": variables,
             "Cmd": _PAUSE,
             "User": user,
         },
@@ -73,6 +77,7 @@ def _busybox_layer() -> bytes:
     with tarfile.open(fileobj=content, mode="w") as layer:
         for name, mode in (("bin", 0o755), ("etc", 0o755), ("tmp", 0o1777)):
             layer.addfile(_entry(name, type=tarfile.DIRTYPE, mode=mode))
+        layer.addfile(_entry(HOME.lstrip("/"), type=tarfile.DIRTYPE, mode=0o775, uid=1000))
         _add_file(layer, "bin/busybox", Path(busybox).read_bytes())
         for name, target in {**links, "lib": "usr/lib", "lib64": "usr/lib64"}.items():
             layer.addfile(_entry(name, type=tarfile.SYMTYPE, linkname=target))
