@@ -130,7 +130,7 @@ def test_the_one_namespace_overlay_applies_and_binds_no_cluster_wide_write(clust
 def test_the_network_policies_are_valid(namespace):
     for path in (ROOT / "manifests/extras").glob("network-*.yaml"):
         namespace.kubectl("apply", "-f", path)
-    assert len(namespace.kubectl("get", "networkpolicies", "-o", "name").stdout.split()) == 3
+    assert len(namespace.kubectl("get", "networkpolicies", "-o", "name").stdout.split()) == 4
 
 
 @pytest.mark.parametrize(

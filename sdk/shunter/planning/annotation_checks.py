@@ -35,13 +35,17 @@ def check_annotations(
     if own.credentials and roles.isdisjoint(COMPANIONS):
         fix = "remove this, and give your code the Secret in spec.trainer.env"
         raise _refusal("credentials", f"{named} neither exports nor mirrors", fix)
-    if engine is not Engine.OTHER:
+    # `shunter resume` names the earlier job's PVC, and passes that job's annotations on.
+    if own.claim and own.keep_claim is False and not own.resume_from:
+        problem = "a PVC that shunter/claim names is not deleted with the job"
+        raise _refusal("keep_claim", problem, "remove this")
+    # Around a job's own command, Trainium's launcher awaits the nodes and mirrors what it compiles.
+    if engine is not Engine.OTHER or is_trainium(runtime):
         return
     if own.stall_timeout:
         fix = "remove this, or set spec.activeDeadlineSeconds"
         raise _refusal("stall_timeout", "only Shunter's engines are watched for stalls", fix)
-    # For a command of the job's own, Trainium's launcher mirrors the compile cache.
-    for name in () if is_trainium(runtime) else ("checkpoints_to", "resume_from"):
+    for name in ("checkpoints_to", "resume_from"):
         if getattr(own, name):
             problem = "Shunter keeps no checkpoints for a command that is not one of its engines"
             raise _refusal(name, problem, _OTHER_RUNTIME)

@@ -29,7 +29,7 @@ from shunter.planning.companions import COMPANIONS, follow_trainer
 from shunter.planning.directories import make_directories
 from shunter.planning.draft import StepDraft, draft_steps, env_value, set_env, step_with_role
 from shunter.planning.efa import configure_efa
-from shunter.planning.export import configure_export
+from shunter.planning.export import configure_export, mark_temporary_export
 from shunter.planning.in_place import read_in_place
 from shunter.planning.initializer_claim import (
     SHARED,
@@ -50,6 +50,7 @@ from shunter.planning.progress import DEFAULT_ADDRESS, with_reporting
 from shunter.planning.recovery import Recovery, configure_recovery
 from shunter.planning.resources import complete_devices, gpu_count, tolerate_accelerator_taints
 from shunter.planning.runtime_checks import check_runtime, refuse_exclusive_placement
+from shunter.planning.secret_variables import mark_secret_variables
 from shunter.planning.storage import BoundClaim, Storage
 from shunter.planning.torch_policy import add_shared_memory, process_count
 from shunter.planning.trainer import TIDY_HEAP, Training, configure_trainer
@@ -193,6 +194,8 @@ def _plan(
     _use_claims(job, steps, choice, new_claims, storage)
 
     recovery = configure_recovery(job, spec, annotations, training, steps)
+    mark_temporary_export(annotations, steps, new_claims)
+    mark_secret_variables(steps)
     jobset = jobset_metadata(job, runtime)
     for metadata in [jobset, *(step.template.get("metadata", {}) for step in steps)]:
         refuse_exclusive_placement(metadata.get("annotations"))

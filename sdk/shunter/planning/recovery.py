@@ -47,7 +47,9 @@ def configure_recovery(
         if budget is not None:
             _mind_the_nodes(trainer)
         if is_ours:
-            _let_it_save_and_report(job, annotations, trainer)
+            _let_it_save_and_report(job, trainer)
+        if annotations.stall_timeout:
+            _offer(trainer, {recovery.STALL_VARIABLE: annotations.stall_timeout})
     return None if spec.failure_policy or budget is None else Recovery(budget)
 
 
@@ -66,7 +68,7 @@ def _mind_the_nodes(trainer: StepDraft) -> None:
         _offer(trainer, {"PET_RDZV_CONF": _WAIT_FOR_NODES})
 
 
-def _let_it_save_and_report(job: TrainJob, annotations: Annotations, trainer: StepDraft) -> None:
+def _let_it_save_and_report(job: TrainJob, trainer: StepDraft) -> None:
     grace = trainer.pod.setdefault("terminationGracePeriodSeconds", _GRACE_SECONDS)
     # As a container's first process, a torchrun that waits for its peers would ignore SIGTERM.
     if not trainer.pod.get("hostPID"):
@@ -80,8 +82,6 @@ def _let_it_save_and_report(job: TrainJob, annotations: Annotations, trainer: St
         recovery.REPORT_VARIABLE: report,
         recovery.COMMAND_VARIABLE: recovery.resume_command(job.name, job.metadata.namespace),
     }
-    if annotations.stall_timeout:
-        variables[recovery.STALL_VARIABLE] = annotations.stall_timeout
     _offer(trainer, variables)
 
 

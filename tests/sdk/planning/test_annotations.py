@@ -2,9 +2,10 @@ import pytest
 
 from shunter.api.annotations import KEYS
 from shunter.api.errors import InvalidInput
+from shunter.api.recovery import STALL_VARIABLE
 from shunter.planning.initializer_claim import ExistingClaim
 from shunter.planning.storage import BoundClaim, Storage
-from tests.support.builders import STARTED, container_of, planned, runtime, step, train_job
+from tests.support.builders import STARTED, container_of, env_of, planned, runtime, step, train_job
 
 SHARED = {"data": ExistingClaim(["ReadWriteMany"], {})}
 VALUES = {
@@ -107,3 +108,15 @@ def test_an_annotation_in_kubeflows_other_place_is_refused():
     job["spec"]["annotations"] = {"shunter/claim": "data"}
     with pytest.raises(InvalidInput, match=r"shunter/claim.*metadata\.annotations"):
         planned(job)
+
+
+def test_the_stall_timeout_reaches_trainiums_launcher_around_a_jobs_own_command():
+    plan = planned(own_code({"shunter/stall-timeout": "7m"}, "trainium-distributed"))
+    assert env_of(plan, "node")[STALL_VARIABLE] == "7m"
+
+
+def test_a_named_pvc_cannot_be_made_to_go_with_the_job():
+    job = own_code({"shunter/claim": "data", "shunter/keep-claim": "false"})
+    with pytest.raises(InvalidInput) as refusal:
+        planned(job, claims=SHARED)
+    assert refusal.value.field == "metadata.annotations.shunter/keep-claim"

@@ -19,7 +19,8 @@ def test_prepare_streams_with_the_dataset_initializers_access():
     plan = pretrain(initializer={"dataset": dataset})
     assert env_of(plan, "prepare")["SHUNTER_CORPUS_STORAGE_URI"] == "s3://b/text"
     assert container_of(plan, "prepare")["envFrom"] == [
-        {"secretRef": {"name": "reader"}, "prefix": "SHUNTER_CORPUS_"}
+        {"secretRef": {"name": "reader"}, "prefix": "SHUNTER_CORPUS_"},
+        {"secretRef": {"name": "reader"}, "prefix": "SHUNTER_SECRET_0_"},
     ]
     assert env_of(plan, "dataset-initializer")["SHUNTER_FETCH"] == "nothing"
     assert env_of(plan, "model-initializer")["SHUNTER_FETCH"] == "tokenizer"
