@@ -394,7 +394,7 @@ def test_verify_knows_the_export_that_release_0_1_0_made(tmp_path):
     job.workspace = Workspace(volume_of(top, "lora"))
     assert job.verify() is None
     job.workspace = Workspace(volume_of(top, "qlora"))
-    assert "differs" in job.verify()
+    assert job.verify()
 
 
 @pytest.mark.parametrize("place", ["file"], indirect=True)

@@ -138,7 +138,7 @@ class HubUpload:
 
     def commit(self, marker: bytes) -> None:
         removed = sorted(self._removed - self._added.keys())
-        added = {**self._added, MARKER: marker}
+        added: dict[str, Path | bytes] = {**self._added, MARKER: marker}
         self._hub.commit(added, removed, "Add the trained model", self._parent)
 
     def discard(self) -> None:
