@@ -137,6 +137,7 @@ def test_a_job_on_the_cluster(page, serve, nodes, namespace, cluster, s3, tiny_m
     assert read_curve(page, "End")[0] == at
     press(page, "Resume")
     confirm(page, "Resume")
+    expect(page.locator("dialog")).to_have_count(0)  # until then the chart cannot take the focus
     grows_past(page, at + 20)
     page.get_by_label("Log of").select_option(label="node-1, attempt 3")
     expect(page.get_by_role("log")).to_contain_text("Rank 1 of 2")
