@@ -117,7 +117,8 @@ def _fetch_newest(
     remote: Remote, sizes: Mapping[str, int], identity: Mapping[str, Any], root: Path
 ) -> tuple[Checkpoint | None, dict[str, Damaged]]:
     """The newest whole one, and what is wrong with each that was passed over."""
-    stage, damage = root / "arriving", {}
+    stage = root / "arriving"
+    damage: dict[str, Damaged] = {}
     for folder in held_checkpoints(sizes):
         shutil.rmtree(stage, ignore_errors=True)
         try:

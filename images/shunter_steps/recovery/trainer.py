@@ -13,12 +13,11 @@ from typing import Any, NoReturn
 from shunter.api.errors import InvalidInput
 from shunter.api.log_lines import ECHO, ERROR_PREFIX, attempt_mark
 from shunter.api.recovery import ATTEMPT_VARIABLE, COMMAND_VARIABLE, Trouble
-from shunter.api.secrecy import redact_text, secret_values
 from shunter_steps.recovery.checkpoints import checkpoint_folders
 from shunter_steps.recovery.fence import Superseded
 from shunter_steps.recovery.heartbeat import heartbeat
 from shunter_steps.recovery.report_file import update_report
-from shunter_steps.step import StepError, exit_now, explain, is_full_volume, log, start_step
+from shunter_steps.step import StepError, exit_now, explain, is_full_volume, log, masked, start_step
 from shunter_steps.trackers.senders import Outcome, end_senders
 from shunter_steps.trained_weights import is_trained, training_summary
 from shunter_steps.workspace import Workspace
@@ -106,7 +105,7 @@ def reporting_failure() -> Iterator[None]:
 def _fail(error: BaseException) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     asked = isinstance(error, Stopped | Superseded)
-    message = redact_text(str(error) if asked else explain(error), secret_values(os.environ))
+    message = masked(str(error)) if asked else explain(error)
     trouble = Trouble.STOPPED if asked else _trouble(error, message)
     rank = int(os.environ.get("RANK", 0))
     log.error("%s%s", "Stopping: " if asked else ERROR_PREFIX, message)
