@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from shunter.api.model_files import EMBEDDINGS, HEAD
+from shunter.api.names import CORPUS_PREFIX
 from shunter.api.settings import parse_settings
 from shunter_steps.export.results import write_results
 from shunter_steps.export.tokenizer import write_tokenizer
@@ -74,6 +75,20 @@ def test_named_templates_and_the_sentencepiece_model_come_along(tmp_path):
     listed = read(out / "tokenizer_config.json")["chat_template"]
     assert {each["name"]: each["template"] for each in listed} == templates
     assert (out / "tokenizer.model").read_bytes() == b"pieces"
+
+
+def test_with_another_tokenizer_the_ids_are_that_ones(workspace, tiny_model, monkeypatch):
+    (workspace.model / "generation_config.json").write_text(
+        '{"eos_token_id": 7, "bos_token_id": 8}'
+    )
+    (workspace.model / "tokenizer.model").write_bytes(b"of the model's own tokenizer")
+    corpus = save_rows(workspace.root / "corpus.jsonl", [{"text": "a b c " * 50}])
+    monkeypatch.setenv(f"{CORPUS_PREFIX}STORAGE_URI", f"file://{corpus}")
+    entries = ["pretrain=true", "max_steps=1", "tokenizer.max_seq_len=16"]
+    trained_and_exported(workspace, *entries, f"tokenizer.path=file://{tiny_model}")
+    config = GenerationConfig.from_pretrained(workspace.output / "model")
+    assert (config.bos_token_id, config.eos_token_id) == (None, [257])
+    assert not (workspace.output / "model/tokenizer.model").exists()
 
 
 @pytest.mark.parametrize("entries", [["max_steps=1"], LORA], ids=["full", "lora"])
