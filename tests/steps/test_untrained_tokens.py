@@ -17,6 +17,7 @@ from shunter_steps.token_store import TokenStore
 from shunter_steps.workspace import Workspace
 from tests.support.commands import read_metrics
 from tests.support.exports import trained, trained_and_exported
+from tests.support.launching import train_all
 from tests.support.tiny import save_model, save_rows, with_tensors, with_untrained_closing_token
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
@@ -131,6 +132,16 @@ def test_each_rank_reads_its_part_with_the_new_row(workspace):
     changed = (torch.cat(parts) != BaseWeights(workspace.model).read(EMBEDDINGS)).any(dim=1)
     assert changed.nonzero().tolist() == [[CLOSING]]
     assert torch.cat(parts)[CLOSING].tolist() == found.new_rows[0]
+
+
+@pytest.mark.acceptance
+def test_two_processes_equal_one(workspace):
+    base(workspace)
+    trained(workspace, *(entries := [*LORA, "max_steps=3"]))
+    shutil.copytree(workspace.model, (two := Workspace(workspace.root / "two")).model)
+    adjustments(two)
+    train_all({two.root: entries}, processes=2)
+    assert read_metrics(two.output) == pytest.approx(read_metrics(workspace.output), abs=1e-5)
 
 
 def test_the_end_of_text_follows_whole_answers_only(workspace):

@@ -71,7 +71,8 @@ def has_own_head(directory: Path) -> bool:
 
 def stored_tensors(directory: Path) -> dict[str, StoredTensor]:
     """The tensors of the model in `directory` by name. Empty if it has no safetensors."""
-    path, tensors = directory / "model.safetensors", {}
+    path = directory / "model.safetensors"
+    tensors: dict[str, StoredTensor] = {}
     try:
         paths = [path] if path.exists() else []
         if not paths and (path := directory / "model.safetensors.index.json").exists():
