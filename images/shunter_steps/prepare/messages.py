@@ -100,7 +100,7 @@ def content_and_reasoning(value: Any, place: str, ignored: Collection[str]) -> t
     """Read a text, or a list of content parts."""
     if not isinstance(value, list) or not all(isinstance(part, dict) for part in value):
         return text_of(value, place), ""
-    content, reasoning = [], []
+    content, reasoning = list[str](), list[str]()
     for part in value:
         fields = _filled(part, place, ignored)
         if (kind := str(fields.pop("type", "")).lower()) in ignored:
