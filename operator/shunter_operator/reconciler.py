@@ -67,7 +67,8 @@ class Reconciler:
             delays.append(setbacks.next_poll - time.monotonic())
         if decision.status.ending:
             self._cache.forget_reads(key)
-            del self._setbacks[key]
+            if not setbacks.refusal:
+                del self._setbacks[key]
         return min((delay for delay in delays if delay is not None), default=None)
 
     async def _decide(
@@ -131,7 +132,10 @@ class Reconciler:
                 refusal, delay = _refusal(action.manifest, error), _POLL_SECONDS
             elif isinstance(action, PatchClaim) and error.code not in (404, 409, 429):
                 message = f'cannot make PVC "{action.name}" outlive the job: {error}'
-                refusal, delay = Refusal(message=message, permanent=False), _POLL_SECONDS
+                refusal = Refusal(message=message, permanent=False, leaves_claim_owned=True)
+                delay = _POLL_SECONDS
+                if not setbacks.refusal:  # an ended job's status no longer changes
+                    log.warning("%s/%s: %s", *key, message, extra=about(key))
             elif error.code in (404, 409):
                 await self._catch_up(key, action, setbacks)
                 delay = 1.0

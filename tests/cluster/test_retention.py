@@ -74,6 +74,19 @@ def test_the_guard_goes_by_the_pvcs_owner_while_the_operator_is_down(namespace, 
     assert "ownerReferences" not in namespace.get(PVC, "initializer-job")["metadata"]
 
 
+def test_a_user_with_no_right_to_pvcs_is_told_what_cannot_be_done(namespace):
+    complete(namespace, IDLE)
+    kubeconfig = namespace.user_kubeconfig("shunter-edit")
+    account = f"--serviceaccount={namespace.name}:shunter-edit"
+    namespace.kubectl("create", "rolebinding", "view", "--clusterrole=shunter-view", account)
+    limited = KubernetesBackend(Connection(str(kubeconfig)))
+    eventually(lambda: limited.api.find(limited.path("TrainJob", "job"), absent=(403,)))
+    with pytest.raises(Refused, match="shunter/keep-claim"):
+        delete_job(limited, limited.job("job"), discard=True)
+    assert delete_job(limited, limited.job("job"))
+    assert namespace.names(PVC) == ["initializer-job"]
+
+
 def test_a_deleted_job_is_resumed_and_its_pvc_is_then_shared(namespace, backend):
     names = ["dataset-initializer", "model-initializer", "prepare"]
     job = train_job(runtime="finetune", annotations={"shunter/max-restarts": "3"})

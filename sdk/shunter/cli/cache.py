@@ -9,9 +9,9 @@ from datetime import UTC, datetime
 from rich.filesize import decimal
 
 from shunter.api.holdings import Holding
-from shunter.backends.base import Backend, NotFound, Refused, StoredJob
+from shunter.backends.base import Backend, BackendError, NotFound, Refused, StoredJob
 from shunter.backends.outputs import open_outputs
-from shunter.cli.output import age, confirm, print_table, say
+from shunter.cli.output import age, complain, confirm, print_table, say
 from shunter.lifecycle.retention import keep_setting
 
 _DAY = 86_400
@@ -57,24 +57,28 @@ def prune_cache(backend: Backend, claim: str | None, days: float, agreed: bool) 
 
 def _removable(backend: Backend, claim: str | None) -> dict[Holding, StoredJob | None]:
     """Each with the deleted job whose volume it is."""
-    deleted = [] if claim else backend.deleted_jobs()
+    deleted = backend.deleted_jobs()
     try:
         found = backend.holdings(claim)
     except NotFound:
-        if not deleted:
+        if claim or not deleted:
             raise
         found = []
     # In this order, a job that starts in between is not taken for a deleted one.
     known = {job.uid for job in [*backend.jobs(), *deleted]}
-    volumes = {
-        _volume(backend, job): job for job in deleted if not keep_setting(job.body, job.status)
-    }
+    free = (job for job in deleted if not keep_setting(job.body, job.status))
+    wanted = (job for job in free if job.status.claim and claim in (None, job.status.claim.name))
+    volumes = {_volume(backend, job): job for job in wanted}
     return {holding: None for holding in found if holding.uid not in known} | volumes
 
 
 def _volume(backend: Backend, job: StoredJob) -> Holding:
-    with open_outputs(backend, job) as outputs:
-        answer = b"".join(outputs.python(["-Ic", _USAGE, posixpath.dirname(outputs.folder)]))
+    try:
+        with open_outputs(backend, job) as outputs:
+            answer = b"".join(outputs.python(["-Ic", _USAGE, posixpath.dirname(outputs.folder)]))
+    except (BackendError, Refused) as error:  # as under a full quota, which is when people prune
+        complain(f"The size and age of {job.reference} are unknown: {error}")
+        answer = f"0 {time.time()}".encode()
     size, used = answer.split()
     return Holding(job.reference, "job", job.reference, int(size), float(used), job.uid)
 

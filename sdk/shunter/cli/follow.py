@@ -17,7 +17,7 @@ from shunter.api.log_lines import (
 )
 from shunter.api.secrecy import redact_text, secret_values, secrets_in
 from shunter.api.status import Reason
-from shunter.backends.base import Backend, BackendError, Pod, StoredJob
+from shunter.backends.base import Backend, BackendError, NotFound, Pod, StoredJob
 from shunter.cli.board import Board
 from shunter.cli.figures import history_of, training_figures
 from shunter.cli.summary import step_state
@@ -29,8 +29,8 @@ _ROUTINE = (None, Reason.STEP_STARTING, Reason.STEP_RUNNING)
 
 
 class Follower:
-    def __init__(self, backend: Backend, board: Board) -> None:
-        self._backend, self._board = backend, board
+    def __init__(self, backend: Backend, board: Board, uid: str) -> None:
+        self._backend, self._board, self.uid = backend, board, uid
         self._lines: queue.Queue[tuple[str, str]] = queue.Queue(10_000)
         self._readers: dict[str, threading.Thread] = {}
         self._said: str | None = None
@@ -60,6 +60,8 @@ class Follower:
         while True:
             try:
                 job = self._backend.job(name)
+                if job.uid != self.uid:
+                    raise NotFound("", f'job "{name}" was replaced by another of that name')
                 self._read_new_pods(job)
             except BackendError:
                 if stopped() or time.monotonic() - last_answer > _OUTAGE_SECONDS:

@@ -13,7 +13,7 @@ from shunter.backends.local.backend import LocalBackend
 from shunter.backends.local.preflight import absolute_address
 from shunter.cli.output import say
 from shunter.client.custody import find_job, has_trained
-from shunter.lifecycle.retention import EXPORTED_TO
+from shunter.lifecycle.retention import EXPORTED_PREFIX
 from shunter.planning.plan import helper_plan
 
 
@@ -46,4 +46,4 @@ def export_again(backend: Backend, name: str, address: str | None, replace: bool
         raise BackendError(cause or str(error)) from None
     if not job.is_deleted:
         with contextlib.suppress(BackendError):  # its PVC then merely outlives it
-            backend.annotate(job, {EXPORTED_TO: planned.export_to})
+            backend.annotate(job, {EXPORTED_PREFIX + job.uid: planned.export_to})

@@ -55,16 +55,18 @@ def follow_job(backend: Backend, name: str, start: Callable[[], None]) -> int:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, lambda received, _: stops.append(received))
     start()
+    uid = backend.job(name).uid
     try:
         say(f"Running {name} {backend.place}")
         with Board() as board:
-            job = Follower(backend, board).follow(name, stopped=lambda: bool(stops))
+            job = Follower(backend, board, uid).follow(name, stopped=lambda: bool(stops))
     finally:
         if isinstance(backend, LocalBackend):
             if stops:
                 complain("Stopping. A trainer first finishes its step and saves")
             with contextlib.suppress(NotFound):
-                backend.stop(name)
+                if backend.job(name).uid == uid:
+                    backend.stop(name)
     flag = " --local" if is_local else f" -n {job.body['metadata']['namespace']}"
     if not job.status.ending:
         goes_on = f"{name} goes on {backend.place}; `shunter delete{flag} {name}` ends it"

@@ -107,7 +107,11 @@ def _is_undelivered(backend: Backend, job: StoredJob, claim: ClaimState) -> bool
         return False
     if isinstance(backend, LocalBackend):
         copy = backend.noted_copy(job) if job.phase == Phase.COMPLETE else None
-        if (copy and holds_results(copy, job.uid)) or backend.wrote_nothing(job):
+        if backend.wrote_nothing(job):
+            return False
+        if backend.wrote_outside_output(job):
+            return True
+        if copy and holds_results(copy, job.uid):
             return False
     uri = exported_to(job.body, status)
     return not (uri and _holds_export(backend, _exporting_to(job, uri)))

@@ -16,7 +16,7 @@ from shunter.api.status import Phase, Reason
 from shunter.backends.base import Backend, Output, Refused, StoredJob
 from shunter.backends.local.backend import LocalBackend
 from shunter.client.custody import has_trained, plan_of
-from shunter.lifecycle.retention import EXPORTED_TO, holds_work
+from shunter.lifecycle.retention import EXPORTED_PREFIX, holds_work
 from shunter.planning.kueue import without_admission
 
 # On a successor: what the user wrote in the annotations that point to the earlier job.
@@ -78,8 +78,10 @@ def copy_of(job: StoredJob, name: str) -> Manifest:
     annotations = dict(given.get("annotations", {}))
     with contextlib.suppress(KeyError, ValueError, TypeError):
         annotations |= json.loads(annotations[_AS_WRITTEN])
-    added = ("kubectl.kubernetes.io/last-applied-configuration", _AS_WRITTEN, EXPORTED_TO)
-    annotations = {k: v for k, v in annotations.items() if v is not None and k not in added}
+    added = ("kubectl.kubernetes.io/last-applied-configuration", _AS_WRITTEN, EXPORTED_PREFIX)
+    annotations = {
+        k: v for k, v in annotations.items() if v is not None and not k.startswith(added)
+    }
     metadata = {key: given[key] for key in ("namespace", "labels") if key in given}
     copy = {key: job.body[key] for key in ("apiVersion", "kind")} | {
         "metadata": {"name": name, **metadata, "annotations": annotations},

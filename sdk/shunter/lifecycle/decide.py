@@ -100,7 +100,7 @@ def _carry_on(tally: Tally, status: TrainJobStatus, now: datetime) -> Decision:
     moves = list(next_moves(tally, status.resumes or 0, pausing=bool(pause)))
     notes = [move for move in moves if isinstance(move, Note)]
     actions = [move for move in moves if not isinstance(move, Note)]
-    if refusal and actions:
+    if refusal and (actions or refusal.leaves_claim_owned):
         notes.insert(0, Note(refusal.reason, refusal.message))
     note, stop_at = sidecar_wait(tally.plan, tally.observed) or (None, None)
     notes += [note] if note else []

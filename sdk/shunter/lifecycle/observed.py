@@ -124,8 +124,8 @@ class ClaimState(Child):
     spec: Manifest = field(default_factory=dict)
     version: str = ""
     other_owners: Sequence[Manifest] = ()
-    records: Mapping[str, int] = field(default_factory=dict)
-    """The length of each annotation that describes a job whose work it holds."""
+    records: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    """The length and checksum of each annotation that describes a job whose work it holds."""
 
     def belongs_to(self, uid: str) -> bool:
         return uid in (self.owner_uid, self.labels.get(RETAINED_LABEL))
@@ -143,6 +143,7 @@ class Refusal:
     message: str
     permanent: bool
     reason: Reason = Reason.CREATION_REFUSED
+    leaves_claim_owned: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

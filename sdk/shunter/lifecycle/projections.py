@@ -1,6 +1,7 @@
 """Reads the states of `observed` out of Kubernetes objects."""
 
 import sys
+import zlib
 from collections.abc import Collection
 from typing import Any
 
@@ -157,8 +158,12 @@ def claim_state(body: Manifest) -> ClaimState:
         spec=body["spec"],
         version=metadata.get("resourceVersion", ""),
         other_owners=tuple(owner for owner in owners if owner["kind"] != "TrainJob"),
-        records={k: len(v) for k, v in annotations.items() if k.startswith(RECORD_PREFIX)},
+        records={k: digest(v) for k, v in annotations.items() if k.startswith(RECORD_PREFIX)},
     )
+
+
+def digest(text: str) -> tuple[int, int]:
+    return len(text), zlib.crc32(text.encode())
 
 
 def snapshot_state(body: Manifest) -> SnapshotState:

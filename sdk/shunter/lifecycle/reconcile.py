@@ -57,9 +57,9 @@ def reconcile(
             status = presentable(refused(status, error, now), body)
     if status.ending:
         decision = clean_up(uid, status, observed, now)
-    decision = with_retention(body, observed, decision)
-    stops = stop_sidecars(uid, decision.status, observed)
-    return replace(decision, actions=[*decision.actions, *stops, *upkeep(body, observed)])
+    actions = [*stop_sidecars(uid, decision.status, observed), *decision.actions]
+    decision = with_retention(body, observed, replace(decision, actions=actions))
+    return replace(decision, actions=[*decision.actions, *upkeep(body, observed)])
 
 
 def _reconcile(

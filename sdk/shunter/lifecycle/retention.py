@@ -7,24 +7,25 @@ The operator removes it before the trainer starts, and puts it back once nothing
 import json
 from dataclasses import replace
 
-from shunter.api.annotations import read_annotations, without_faulty
+from shunter.api.annotations import KEEP_CLAIM, read_annotations, without_faulty
 from shunter.api.model import Manifest
 from shunter.api.names import TRAINJOB_LABEL, Role
-from shunter.api.secrecy import redact
+from shunter.api.secrecy import HIDDEN, redact
 from shunter.api.status import ClaimChoice, Contents, Phase, TrainJobStatus
-from shunter.lifecycle.decision import Action, Create, Decision, PatchClaim
+from shunter.lifecycle.decision import Action, Apply, Create, Decision, PatchClaim
 from shunter.lifecycle.observed import ClaimState, Observed
-from shunter.lifecycle.projections import RECORD_PREFIX, claim_state
+from shunter.lifecycle.projections import RECORD_PREFIX, claim_state, digest
 from shunter.lifecycle.tally import Tally
 from shunter.planning.children import owner_reference
 from shunter.planning.initializer_claim import KEPT_LABEL, RETAINED_LABEL
+from shunter.planning.kueue import without_admission
 
-# On a job whose results `shunter export` has sent.
-EXPORTED_TO = "client.shunter/exported-to"
+# Before its UID, on a job whose results `shunter export` has sent. A copy of the job has another.
+EXPORTED_PREFIX = "client.shunter/exported-"
 # On a job's PVC that holds another job's directory too.
 SHARED_LABEL = "shunter/shared"
 RECORD_VERSION = 1
-_INPUT_ROLES = (Role.DATASET, Role.MODEL, Role.PREPARE)
+INPUT_STEPS = (Role.DATASET, Role.MODEL, Role.PREPARE)
 # An object's annotations may take 256 KiB in all.
 _LONGEST_RECORD, _ALL_RECORDS = 32 * 1024, 192 * 1024
 
@@ -40,9 +41,11 @@ def is_pinned(body: Manifest, status: TrainJobStatus, claim: ClaimState) -> bool
     """Whether the PVC stays whatever it holds, as it is not this job's alone or is to be kept."""
     if not status.claim or not status.claim.created or SHARED_LABEL in claim.labels:
         return True
-    if (keep := keep_setting(body, status)) is not None:
+    belongs = claim.belongs_to(body["metadata"]["uid"])
+    keep = keep_setting(body, status)
+    if keep is not None and (belongs or claim.uid == status.claim.uid):
         return keep
-    return KEPT_LABEL in claim.labels or not claim.belongs_to(body["metadata"]["uid"])
+    return KEPT_LABEL in claim.labels or not belongs
 
 
 def keep_setting(body: Manifest, status: TrainJobStatus) -> bool | None:
@@ -53,7 +56,8 @@ def keep_setting(body: Manifest, status: TrainJobStatus) -> bool | None:
 
 
 def exported_to(body: Manifest, status: TrainJobStatus) -> str | None:
-    by_hand: str | None = body["metadata"].get("annotations", {}).get(EXPORTED_TO)
+    metadata = body["metadata"]
+    by_hand: str | None = metadata.get("annotations", {}).get(EXPORTED_PREFIX + metadata["uid"])
     return by_hand or (status.export_to if status.condition(Phase.COMPLETE) else None)
 
 
@@ -67,7 +71,7 @@ def contents(status: TrainJobStatus) -> str:
         return (status.claim and status.claim.contents) or Contents.INPUTS
     steps = status.jobs_status or []
     begun = {step.name for step in steps if step.active or step.succeeded or step.failed}
-    if begun.union(span.step for span in status.spans or []).issubset(_INPUT_ROLES):
+    if begun.union(span.step for span in status.spans or []).issubset(INPUT_STEPS):
         return Contents.INPUTS
     return Contents.CHECKPOINTS if Role.PREPARE in begun else Contents.FILES
 
@@ -77,7 +81,7 @@ def tracked_claim(tally: Tally) -> ClaimChoice | None:
     plan, status = tally.plan, tally.observed.status
     if not plan.claim:
         return None
-    workers = (step for step in plan.steps if step.role not in _INPUT_ROLES)
+    workers = (step for step in plan.steps if step.role not in INPUT_STEPS)
     has_begun = holds_work(status) or any(
         tally.is_done(step) or (tally.is_due(step) and not plan.job.spec.suspend)
         for step in workers
@@ -92,14 +96,16 @@ def tracked_claim(tally: Tally) -> ClaimChoice | None:
 
 
 def with_retention(body: Manifest, observed: Observed, decision: Decision) -> Decision:
-    """Sees to the PVC's owner before any other action, so that no trainer starts without that."""
+    """Sees to the PVC's owner before anything is created. A refusal must not hold up a stop."""
     status = decision.status
     if not status.claim:
         return decision
     if claim := observed.claims.get(status.claim.name):
-        patch = _patch(body, status, claim)
-        first = [PatchClaim(claim.name, patch)] if patch else []
-        return replace(decision, actions=[*first, *decision.actions])
+        if not (patch := _patch(body, status, claim)):
+            return decision
+        starts = [a for a in decision.actions if isinstance(a, Create | Apply)]
+        others = [a for a in decision.actions if not isinstance(a, Create | Apply)]
+        return replace(decision, actions=[*others, PatchClaim(claim.name, patch), *starts])
     return replace(decision, actions=[_if_new(body, status, a) for a in decision.actions])
 
 
@@ -122,9 +128,9 @@ def released(body: Manifest, status: TrainJobStatus, claim: ClaimState, holder: 
     if claim.owner_kind == "TrainJob":
         patch["ownerReferences"] = list(claim.other_owners) or None
     key = RECORD_PREFIX + body["metadata"]["uid"]
-    if holds_work(status) and key not in claim.records:
-        record = _record(body, status)
-        if sum(claim.records.values()) + len(record) <= _ALL_RECORDS:
+    if holds_work(status) and claim.records.get(key) != digest(record := _record(body, status)):
+        taken = sum(length for other, (length, _) in claim.records.items() if other != key)
+        if taken + len(record) <= _ALL_RECORDS:
             patch["annotations"] = {key: record}
     return patch and patch | {"uid": claim.uid}
 
@@ -170,19 +176,30 @@ def _if_new(body: Manifest, status: TrainJobStatus, action: Action) -> Action:
 def _record(body: Manifest, status: TrainJobStatus) -> str:
     """What is needed to list, fetch and resume the job once it is deleted."""
     assert status.claim
-    given = body["metadata"]
+    job = without_admission({key: body[key] for key in ("metadata", "spec")})
+    given, spec = job["metadata"], job["spec"] | {"suspend": False}
+    if contents(status) == Contents.FILES and "trainer" in spec:
+        # A command line may hold any secret, and such a job is not resumed anyway.
+        shown = {k: v for k, v in spec["trainer"].items() if k not in ("args", "env")}
+        spec["trainer"] = shown | {"command": [HIDDEN]}
     metadata = {key: given[key] for key in ("name", "uid", "creationTimestamp")}
-    least = {"metadata": metadata, "spec": {"runtimeRef": body["spec"]["runtimeRef"]}}
     annotations = {k: v for k, v in given.get("annotations", {}).items() if "shunter/" in k}
+    keep = {KEEP_CLAIM: "true"} if keep_setting(body, status) else {}
+    least = {
+        "metadata": metadata | {"annotations": keep},
+        "spec": {"runtimeRef": spec["runtimeRef"]},
+    }
     whole = {
         "metadata": metadata | {"labels": given.get("labels", {}), "annotations": annotations},
-        "spec": body["spec"],
+        "spec": spec,
     }
-    claim = status.claim.manifest() | {"contents": contents(status)}
+    claim = status.claim.model_copy(update={"uid": None, "contents": contents(status)}).manifest()
 
     def text(job: Manifest) -> str:
         fields = {"formatVersion": RECORD_VERSION, "job": job, "claim": claim}
-        return json.dumps(fields | {"whole": job is not least}, separators=(",", ":"))
+        return json.dumps(
+            fields | {"whole": job is not least}, separators=(",", ":"), sort_keys=True
+        )
 
     if len(text(whole)) > _LONGEST_RECORD:
         return text(least)

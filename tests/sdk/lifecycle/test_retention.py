@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from shunter.api.status import TrainJobStatus
-from shunter.lifecycle.decision import Create, PatchClaim
-from shunter.lifecycle.retention import EXPORTED_TO
+from shunter.lifecycle.decision import Create, PatchClaim, SuspendJob
+from shunter.lifecycle.retention import EXPORTED_PREFIX
 from tests.sdk.lifecycle.world import World, shipped, starting, training
 from tests.support.builders import runtime, step, train_job
 
@@ -62,7 +62,9 @@ def test_a_trainer_that_starts_at_once_never_owns_its_pvc():
     assert world.settle().status.phase == "Training"
 
 
-@pytest.mark.parametrize("annotation", [{"shunter/keep-claim": "false"}, {EXPORTED_TO: "s3://b/m"}])
+@pytest.mark.parametrize(
+    "annotation", [{"shunter/keep-claim": "false"}, {f"{EXPORTED_PREFIX}uid": "s3://b/m"}]
+)
 def test_a_finished_jobs_pvc_follows_a_later_annotation_and_back(annotation):
     world = finished()
     world.job["metadata"]["annotations"] = annotation
@@ -93,19 +95,41 @@ def test_a_job_that_ended_before_statuses_named_the_contents_is_protected():
     assert not is_owned(world.settle())
 
 
-def test_the_record_on_the_pvc_has_the_job_and_no_credential():
-    trainer = {"env": [{"name": "API_KEY", "value": "hunter2!"}], "command": ["train"]}
-    world = World(train_job(trainer=trainer), runtime(step("node", claim=True))).settle()
+def record_of(world):
     (text,) = world.claims[NAME]["metadata"]["annotations"].values()
-    assert json.loads(text)["job"]["spec"]["trainer"]["command"] == ["train"]
+    return text
+
+
+def test_a_copy_of_an_exported_job_does_not_count_as_exported():
+    world = finished()
+    world.job["metadata"]["annotations"] = {f"{EXPORTED_PREFIX}another": "s3://b/m"}
+    assert not is_owned(world.settle())
+
+
+def test_the_record_on_the_pvc_follows_the_job_and_has_no_credential():
+    world = training(args=["epochs=2"])
+    world.job["spec"]["trainer"]["env"] = [{"name": "API_KEY", "value": "hunter2!"}]
+    world.job["metadata"]["annotations"] = {"shunter/keep-claim": "true"}
+    job = json.loads(text := record_of(world.settle()))["job"]
+    assert job["spec"]["trainer"]["args"] == ["epochs=2"]
+    assert job["metadata"]["annotations"] == {"shunter/keep-claim": "true"}
     assert "hunter2" not in text
 
 
+def test_a_users_own_command_is_not_recorded():
+    job = train_job(trainer={"command": ["train"], "args": ["--password", "hunter2!"]})
+    assert "hunter2" not in record_of(World(job, runtime(step("node", claim=True))).settle())
+
+
 def test_a_long_spec_is_not_recorded():
-    job = train_job(trainer={"command": ["x" * 100_000]})
-    world = World(job, runtime(step("node", claim=True))).settle()
-    (text,) = world.claims[NAME]["metadata"]["annotations"].values()
-    assert len(text) < 1000
+    job = train_job(annotations={"client.shunter/note": "x" * 100_000})
+    assert len(record_of(World(job, runtime(step("node", claim=True))).settle())) < 1000
+
+
+def test_a_stop_does_not_wait_for_the_pvc():
+    world = training(keep_claim="false").edit(suspend=True)
+    world.job["metadata"]["annotations"] = {}
+    assert [type(action) for action in world.decide().actions] == [SuspendJob, PatchClaim]
 
 
 @pytest.mark.parametrize("fate", ["terminating", "gone", "replaced"])

@@ -88,6 +88,34 @@ def test_a_copy_counts_only_while_it_is_there(backend, tmp_path):
     assert delete_job(backend, job)
 
 
+def test_a_copy_of_the_output_is_no_copy_of_what_lies_beside_it(backend, tmp_path):
+    output = output_to(tmp_path / "out", replace=False)
+    script = f"{WRITES}; sleep 1.5; echo weights > /workspace/model.pt"
+    assert delete_job(backend, finished(backend, tmp_path, output=output, script=script))
+
+
+def test_a_run_without_its_state_keeps_its_results(backend, tmp_path, shunter_home):
+    finished(backend, tmp_path)
+    (shunter_home / "runs/job/state.json").unlink()
+    assert only_copy(backend, backend.job("job"))
+
+
+def test_a_job_that_is_yet_to_fetch_a_checkpoint_follows_and_holds_it(backend, tmp_path):
+    first = finished(backend, tmp_path)
+    source = backend.lend_checkpoints(first, first.status.claim)
+    waiting = submission(tmp_path, steps=[step("dataset-initializer", "false", claim=True)])
+    waiting.job.metadata.name = "later"
+    backend.submit(waiting)
+    eventually(lambda: backend.job("later").status.ending)
+    backend.annotate(backend.job("later"), source)
+    delete_job(backend, first)
+    kept = find_job(backend, "job")
+    moved = backend.lend_checkpoints(kept, kept.status.claim)
+    assert backend.job("later").body["metadata"]["annotations"] == moved != source
+    with pytest.raises(Refused, match="later"):
+        backend.remove_kept(kept)
+
+
 def test_replace_keeps_each_earlier_result_apart(backend, tmp_path):
     finished(backend, tmp_path)
     for word in ("second", "third"):

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from urllib.parse import quote
 
 from shunter.api import names
-from shunter.api.annotations import CLAIM, RESUME_FROM
+from shunter.api.annotations import CLAIM, KEEP_CLAIM, RESUME_FROM
 from shunter.api.errors import InvalidInput
 from shunter.api.history import History, history_in, history_name
 from shunter.api.holdings import Holding
@@ -37,8 +37,9 @@ from shunter.backends.kubernetes.kept_claims import recorded_jobs
 from shunter.backends.kubernetes.pod_logs import pod_log
 from shunter.lifecycle.observed import ClaimState
 from shunter.lifecycle.projections import RECORD_PREFIX, claim_state, pod_state
-from shunter.lifecycle.retention import SHARED_LABEL, holds_work, released
+from shunter.lifecycle.retention import SHARED_LABEL, holds_work, outlives, released
 from shunter.planning.children import child
+from shunter.planning.initializer_claim import KEPT_LABEL
 from shunter.planning.plan import Step, preview
 from shunter.planning.snapshot import read_snapshot, snapshot_name
 
@@ -167,9 +168,11 @@ class KubernetesBackend:
         if not (state := self.claim_of(job)):
             raise NotFound("", f'the PVC "{claim.name}" of job "{job.name}" is gone')
         if claim.created:  # or deleting the failed job would take the new one's volume along
-            patch: Manifest = released(job.body, job.status, state, job.uid) | {"uid": state.uid}
+            patch = released(job.body, job.status, state, job.uid)
             patch["labels"] = patch.get("labels", {}) | {SHARED_LABEL: "true"}
-            self.api.request("PATCH", self.path(_CLAIM, claim.name), {"metadata": patch})
+            # The operator does the same, before the new job writes anything of value.
+            with _unless_forbidden(job, state, "patch", True):
+                self._patch_claim(state, patch)
         folder = PurePosixPath(CLAIM_TOP, claim.folder or "", names.CHECKPOINTS_FOLDER)
         return {CLAIM: claim.name, RESUME_FROM: f"file://{folder}"}
 
@@ -183,7 +186,13 @@ class KubernetesBackend:
     def claim_of(self, job: StoredJob) -> ClaimState | None:
         if not (choice := job.status.claim):
             return None
-        body = self.api.find(self.path(_CLAIM, choice.name), absent=(403, 404))
+        try:
+            body = self.api.find(self.path(_CLAIM, choice.name))
+        except ApiError as error:
+            if error.code != 403:
+                raise
+            labels = {names.TRAINJOB_LABEL: job.name} if choice.created else {}
+            return ClaimState(name=choice.name, owner_uid=job.uid, labels=labels)  # as planned
         claim = body and claim_state(body)
         return (
             claim if claim and not claim.terminating and choice.uid in (None, claim.uid) else None
@@ -194,13 +203,22 @@ class KubernetesBackend:
         is_ours = bool(claim and names.TRAINJOB_LABEL in claim.labels)
         is_guest = status.claim and not status.claim.created
         # The operator may be down, or may have taken an export for granted.
-        must_stay = keep and is_ours and (holds_work(status) or not is_guest)
-        if claim and must_stay and (patch := released(job.body, status, claim, _BY_REQUEST)):
-            self.api.request("PATCH", self.path(_CLAIM, claim.name), {"metadata": patch})
+        if claim and keep and is_ours and (holds_work(status) or not is_guest):
+            with _unless_forbidden(job, claim, "patch", outlives(job.body, status, claim)):
+                self._patch_claim(claim, released(job.body, status, claim, _BY_REQUEST))
+        if claim and not keep:  # first, so that a refusal changes nothing
+            with _unless_forbidden(job, claim, "delete", not outlives(job.body, status, claim)):
+                self._delete(_CLAIM, claim.name, claim.uid, dry=True)
         self._delete("TrainJob", job.name, job.uid)
         if claim and not keep:
-            self._delete(_CLAIM, claim.name, claim.uid)
+            with _unless_forbidden(job, claim, "delete", True):
+                self._delete(_CLAIM, claim.name, claim.uid)
         return keep and is_ours and holds_work(status)
+
+    def _patch_claim(self, claim: ClaimState, metadata: Manifest) -> None:
+        if metadata:
+            guarded = metadata | {"uid": claim.uid}
+            self.api.request("PATCH", self.path(_CLAIM, claim.name), {"metadata": guarded})
 
     def remove_kept(self, job: StoredJob) -> None:
         if not (choice := job.status.claim) or not (claim := self.claim_of(job)):
@@ -208,19 +226,25 @@ class KubernetesBackend:
         if choice.folder or not choice.created:
             if choice.folder:
                 self.holdings(claim.name, [choice.folder])
-            forgotten = {"uid": claim.uid, "annotations": {RECORD_PREFIX + job.uid: None}}
-            self.api.request("PATCH", self.path(_CLAIM, claim.name), {"metadata": forgotten})
+            self._patch_claim(claim, {"annotations": {RECORD_PREFIX + job.uid: None}})
             return
         jobs = [*self.jobs(), *self.deleted_jobs()]
         users = [j for j in jobs if j.status.claim and j.status.claim.name == claim.name]
         others = {j.reference for j in users if j.uid != job.uid}
+        if not others and claim.labels.keys() & {SHARED_LABEL, KEPT_LABEL}:  # some left no record
+            others = {
+                f"{h.name} (see shunter cache --claim {claim.name})"
+                for h in self.holdings(claim.name)
+                if h.kind == "job"
+            }
         if others:
             raise in_use(job, claim.name, others)
         self._delete(_CLAIM, claim.name, claim.uid)
 
-    def _delete(self, kind: str, name: str, uid: str) -> None:
+    def _delete(self, kind: str, name: str, uid: str, *, dry: bool = False) -> None:
+        options = {"preconditions": {"uid": uid}, "dryRun": ["All"] if dry else []}
         try:
-            self.api.request("DELETE", self.path(kind, name), {"preconditions": {"uid": uid}})
+            self.api.request("DELETE", self.path(kind, name), options)
         except ApiError as error:
             if error.code != 404:
                 raise
@@ -300,6 +324,22 @@ class KubernetesBackend:
         group = f"/apis/{names.API_VERSION}" if "Train" in kind else "/api/v1"
         scope = "" if kind.startswith("Cluster") else f"/namespaces/{quote(self.namespace, '')}"
         return f"{group}{scope}/{kind.lower()}s/{quote(name, '')}".rstrip("/")
+
+
+@contextlib.contextmanager
+def _unless_forbidden(
+    job: StoredJob, claim: ClaimState, verb: str, operator_does_it: bool
+) -> Iterator[None]:
+    """A user may have rights to TrainJobs alone."""
+    try:
+        yield
+    except ApiError as error:
+        if error.code != 403:
+            raise
+        if not operator_does_it:
+            value = "true" if verb == "patch" else "false"
+            fix = f'annotate the job with {KEEP_CLAIM}="{value}", and delete it a moment later'
+            raise Refused(job.name, f'you may not {verb} PVC "{claim.name}"; {fix}') from None
 
 
 def _main(pod: Manifest) -> Manifest:

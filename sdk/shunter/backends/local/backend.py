@@ -20,7 +20,7 @@ from shunter.api.holdings import Holding
 from shunter.api.model import Manifest, parse
 from shunter.api.names import CHECKPOINTS_FOLDER, MASTER_PORT
 from shunter.api.runtime import Runtime
-from shunter.api.status import ClaimChoice, TrainJobStatus, timestamp
+from shunter.api.status import ClaimChoice, Contents, TrainJobStatus, timestamp
 from shunter.api.timeline import with_timeline
 from shunter.api.trainjob import DNS_LABEL, TrainJob
 from shunter.backends.base import (
@@ -59,7 +59,7 @@ from shunter.backends.local.run_folder import (
 from shunter.backends.local.stored import plan_of_run, stored_job
 from shunter.backends.shipped import ShippedRuntimes
 from shunter.lifecycle.observed import ClaimState
-from shunter.lifecycle.retention import holds_work
+from shunter.lifecycle.retention import INPUT_STEPS, contents, holds_work
 from shunter.planning.plan import Plan, Step, preview
 
 _TIME_TO_SAVE = 600
@@ -196,6 +196,17 @@ class LocalBackend(ShippedRuntimes):
         files = (names for _, _, names in os.walk(self._volume(job, choice)))
         return not self.has_runner(job) and not any(files)
 
+    def wrote_outside_output(self, job: StoredJob) -> bool:
+        """Whether a user's own code left files that no copy of its results has."""
+        status = job.status
+        starts = [span.started for span in status.spans or [] if span.step not in INPUT_STEPS]
+        if not status.claim or contents(status) != Contents.FILES or not starts:
+            return False
+        since = datetime.fromisoformat(min(starts)).timestamp() + 1  # which was rounded down
+        tops = (top for top in self._volume(job, status.claim).iterdir() if top.name != "output")
+        paths = (path for top in tops for path in [top, *top.rglob("*")])
+        return any(path.is_file() and path.stat().st_mtime > since for path in paths)
+
     def delete(self, job: StoredJob, *, keep: bool) -> bool:
         """A run that is kept moves out of the way, so that its name is free."""
         self.stop(job.name, _TIME_TO_SAVE if keep else 3 * GRACE_SECONDS)
@@ -207,11 +218,15 @@ class LocalBackend(ShippedRuntimes):
         for scratch in ("secrets", "scratch"):
             shutil.rmtree(run.path / scratch, ignore_errors=True)
         self._deleted.mkdir(exist_ok=True)
-        run.path.rename(self._deleted / f"{job.name}@{job.uid}")
+        run.path.rename(kept := self._deleted / f"{job.name}@{job.uid}")
+        for other, source in self._resuming_from(run):
+            self.annotate(other, {RESUME_FROM: f"file://{kept / source.relative_to(run.path)}"})
         return True
 
     def remove_kept(self, job: StoredJob) -> None:
         run, choice = self._run_of(job), job.status.claim
+        if choice and (waiting := self._resuming_from(run)):
+            raise in_use(job, choice.name, [other.name for other, _ in waiting])
         if choice and choice.folder:
             shutil.rmtree(self._volume(job, choice))
         elif choice and not run.own_claim(choice.name).is_dir():
@@ -275,6 +290,15 @@ class LocalBackend(ShippedRuntimes):
             folder = read_stored(self._run_of(job).copy).get("folder")
             return Path(folder) if folder else None
         return None
+
+    def _resuming_from(self, run: RunFolder) -> list[tuple[StoredJob, Path]]:
+        """The jobs that have yet to fetch a checkpoint from that run."""
+        waiting = (job for job in self.jobs() if not holds_work(job.status))
+        uris = (
+            (j, j.body["metadata"].get("annotations", {}).get(RESUME_FROM, "")) for j in waiting
+        )
+        sources = ((job, Path(uri.removeprefix("file://"))) for job, uri in uris)
+        return [(job, source) for job, source in sources if source.is_relative_to(run.path)]
 
     def _volume(self, job: StoredJob, claim: ClaimChoice) -> Path:
         return self._run_of(job).claim(claim.name) / (claim.folder or "")

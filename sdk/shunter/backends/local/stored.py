@@ -37,6 +37,8 @@ def stored_job(run: RunFolder) -> StoredJob | None:
             return None
         body = _checked(request["job"])
         status = parse(TrainJobStatus, read_stored(run.state).get("status", {}))
+        if not alive and not status.claim and any(run.path.glob("volumes/*/*")):
+            raise Damaged(f"{run.state} is missing or incomplete")
     except _SHAPE_FAULTS as fault:
         file = run.state if body else run.request
         problem = str(fault) if isinstance(fault, Damaged) else f"{file} is damaged"
