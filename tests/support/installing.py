@@ -30,6 +30,6 @@ def install(directory, extras="train,operator", pins=(), source=GIT_URL):
     # The build of torch that runs these tests, so that no CPU run fetches CUDA's gigabytes.
     (directory / "pins.txt").write_text("\n".join([*pins, f"torch=={version('torch')}"]))
     wanted = f"shunter[{extras}] @ {source}" if extras else f"shunter @ {source}"
-    pip = [directory / "bin/pip", "install", "--no-compile", "--constraint", directory / "pins.txt"]
+    pip = [directory / "bin/pip", "install", "--constraint", directory / "pins.txt"]
     run(*pip, wanted, check=True)
     return directory / "bin"
