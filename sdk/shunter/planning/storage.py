@@ -41,7 +41,7 @@ class KnownClaims(Protocol):
 @dataclass(frozen=True)
 class Storage:
     classes: Sequence[Manifest] = ()
-    claims: KnownClaims = field(default_factory=dict)
+    claims: KnownClaims = field(default_factory=dict[str, KnownClaim])
 
     def is_bound_by_first_pod(self, existing: KnownClaim | None, planned: Manifest | None) -> bool:
         """Whether the PVC's first pod decides which nodes can mount it. In doubt, it does."""
