@@ -40,6 +40,7 @@ spec:
           args:
             - --lease-namespace=$(POD_NAMESPACE)
             - --health-port=8081
+            - --liveness-port=8082
             - --progress-url=https://shunter-operator.$(POD_NAMESPACE).svc:10443
           env:
             - name: POD_NAMESPACE
@@ -47,16 +48,17 @@ spec:
                 fieldRef: {fieldPath: metadata.namespace}
           ports:
             - {name: health, containerPort: 8081}
+            - {name: liveness, containerPort: 8082}
             - {name: progress, containerPort: 10443}
           startupProbe:
-            httpGet: {path: /livez, port: health}
+            httpGet: {path: /livez, port: liveness}
             periodSeconds: 2
             failureThreshold: 60
           readinessProbe:
             httpGet: {path: /healthz, port: health}
             timeoutSeconds: 5
           livenessProbe:
-            httpGet: {path: /livez, port: health}
+            httpGet: {path: /livez, port: liveness}
             timeoutSeconds: 10
             failureThreshold: 6
           resources:

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from shunter.api.model import Manifest
 from shunter.api.names import TRAINJOB_LABEL
-from shunter_operator.kinds import BY_NAME, EVENT, TRAINJOB, Kind
+from shunter_operator.kinds import TRAINJOB, Kind
 
 _REMEMBERED_DELETIONS = 10_000
 K = TypeVar("K", bound=Hashable)
@@ -31,7 +31,7 @@ class Entry:
     uid: str
     version: int
     group: str
-    """The name of the TrainJob whose label it has. For an event, the UID of what it is about."""
+    """The name of the TrainJob whose label it has."""
     state: Any
 
 
@@ -72,7 +72,7 @@ class Cache:
             return
         if (state := kind.project(body)) is None:
             return
-        group = state.uid if kind is EVENT else metadata.get("labels", {}).get(TRAINJOB_LABEL, "")
+        group = metadata.get("labels", {}).get(TRAINJOB_LABEL, "")
         if old:
             self._groups.discard((kind, address.namespace, old.group), address)
         self._entries[address] = entry = Entry(metadata["uid"], version, group, state)
@@ -110,16 +110,20 @@ class Cache:
     def addresses(self, kind: Kind) -> list[Address]:
         return [address for address in self._entries if address.kind is kind]
 
+    def listable(self, kind: Kind) -> list[Address]:
+        """All but those that lack the kind's label, and that a job has read by name."""
+        return [
+            address
+            for address in self.addresses(kind)
+            if not kind.labels or self._entries[address].group or not self._readers[address]
+        ]
+
     def group(self, kind: Kind, namespace: str, group: str) -> list[Address]:
         return self._groups[kind, namespace, group]
 
     def children(self, kind: Kind, job: JobKey) -> list[Any]:
         addresses = sorted(self.group(kind, *job), key=lambda address: address.name)
         return [self._entries[address].state for address in addresses]
-
-    def warning(self, namespace: str, uid: str) -> str | None:
-        entries = [self._entries[address] for address in self.group(EVENT, namespace, uid)]
-        return max(entries, key=lambda entry: entry.version).state.message if entries else None
 
     def read(self, address: Address, reader: JobKey) -> Any:
         """Also wakes `reader` when that object appears, changes or goes."""
@@ -128,19 +132,15 @@ class Cache:
         entry = self._entries.get(address)
         return entry and entry.state
 
+    def reads(self, reader: JobKey) -> list[Address]:
+        return self._read_by[reader]
+
     def forget_reads(self, reader: JobKey) -> None:
         for address in self._read_by[reader]:
             self._readers.discard(address, reader)
             self._read_by.discard(reader, address)
 
     def _notify(self, address: Address, entry: Entry) -> None:
-        if address.kind is EVENT:
-            about = Address(
-                BY_NAME.get(entry.state.kind, EVENT), address.namespace, entry.state.name
-            )
-            if about.kind is not EVENT and (subject := self._entries.get(about)):
-                self._notify(about, subject)
-            return
         if owner := address.name if address.kind is TRAINJOB else entry.group:
             self._wake(JobKey(address.namespace, owner))
         for reader in self._readers[address]:

@@ -1,4 +1,4 @@
-"""The health port: /livez, /healthz and /metrics. A standby answers too."""
+"""The health port: /healthz and /metrics. A standby answers too."""
 
 import asyncio
 import contextlib
@@ -44,10 +44,6 @@ async def serving_health(api: ApiServer, port: int | None) -> AsyncIterator[None
         return
     check = _ApiCheck(api)
 
-    async def alive(request: web.Request) -> web.Response:
-        """For the liveness probe: no restart would bring the API server back."""
-        return web.Response(text="ok\n")
-
     async def healthy(request: web.Request) -> web.Response:
         if check.error:
             return web.Response(status=503, text=f"the API server {check.error}\n")
@@ -58,7 +54,7 @@ async def serving_health(api: ApiServer, port: int | None) -> AsyncIterator[None
         return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     application = web.Application()
-    for path, handler in {"/livez": alive, "/healthz": healthy, "/metrics": measured}.items():
+    for path, handler in {"/healthz": healthy, "/metrics": measured}.items():
         application.router.add_get(path, handler)
     runner = web.AppRunner(application, access_log=None)
     await runner.setup()

@@ -10,15 +10,6 @@ from shunter.api.model import Manifest
 from shunter.api.names import API_VERSION, OBJECT_NAME, TRAINJOB_LABEL
 from shunter.lifecycle import projections
 
-# The Warning events that explain why a Job has no pods, a pod does not start or a claim is unbound.
-_TELLING_REASONS = (
-    "FailedCreate",
-    "FailedMount",
-    "FailedAttachVolume",
-    "FailedCreatePodSandBox",
-    "ProvisioningFailed",
-)
-
 
 @dataclass(frozen=True, eq=False)
 class Kind:
@@ -26,11 +17,16 @@ class Kind:
     name: str
     project: Callable[[Manifest], Any] = lambda body: None
     labels: str = ""
-    fields: str = ""
 
     @property
     def plural(self) -> str:
         return f"{self.name.lower()}s"
+
+    @property
+    def resource(self) -> tuple[str, str, str]:
+        """Its group, version and plural, as kopf takes them."""
+        group, _, version = self.api_version.rpartition("/")
+        return group, version, self.plural
 
     @property
     def namespaced(self) -> bool:
@@ -49,14 +45,6 @@ def is_object_name(name: str) -> bool:
     return bool(re.fullmatch(OBJECT_NAME, name))
 
 
-@dataclass(frozen=True, slots=True)
-class WarningEvent:
-    kind: str
-    name: str
-    uid: str
-    message: str
-
-
 def _train_job(body: Manifest) -> str:
     """As JSON, which takes a sixth of the room. Finished jobs may pile up for years."""
     metadata = {key: value for key, value in body["metadata"].items() if key != "managedFields"}
@@ -69,14 +57,6 @@ def _train_job(body: Manifest) -> str:
     return json.dumps({**body, "metadata": metadata}, separators=(",", ":"))
 
 
-def _warning(body: Manifest) -> WarningEvent | None:
-    if body.get("reason") not in _TELLING_REASONS:
-        return None
-    about = body["involvedObject"]
-    kind, name, uid = (about.get(key, "") for key in ("kind", "name", "uid"))
-    return WarningEvent(kind, name, uid, body.get("message", ""))
-
-
 def _generation(body: Manifest) -> int:
     """A runtime is read afresh when a job needs it. Its watch only wakes the jobs that wait."""
     return int(body["metadata"]["generation"])
@@ -87,12 +67,12 @@ JOB = Kind("batch/v1", "Job", projections.job_state, labels=TRAINJOB_LABEL)
 POD = Kind("v1", "Pod", projections.pod_state, labels=TRAINJOB_LABEL)
 SERVICE = Kind("v1", "Service", projections.child_state, labels=TRAINJOB_LABEL)
 SNAPSHOT = Kind("v1", "ConfigMap", projections.snapshot_state, labels=TRAINJOB_LABEL)
-CLAIM = Kind("v1", "PersistentVolumeClaim", projections.claim_state)
-EVENT = Kind("v1", "Event", _warning, fields="type=Warning")
+CLAIM = Kind("v1", "PersistentVolumeClaim", projections.claim_state, labels=TRAINJOB_LABEL)
+EVENT = Kind("v1", "Event")
 RUNTIMES = [
     Kind(API_VERSION, n, _generation) for n in ("TrainingRuntime", "ClusterTrainingRuntime")
 ]
 
 CHILDREN = [JOB, POD, SERVICE, SNAPSHOT, CLAIM]
-WATCHED = [*RUNTIMES, *CHILDREN, EVENT, TRAINJOB]
-BY_NAME = {kind.name: kind for kind in WATCHED}
+WATCHED = [*RUNTIMES, *CHILDREN, TRAINJOB]
+BY_NAME = {kind.name: kind for kind in [*WATCHED, EVENT]}

@@ -15,6 +15,8 @@ def configure_logging(form: str) -> None:
     text = logging.Formatter("%(asctime)s %(levelname)s %(message)s")
     handler.setFormatter(JsonFormatter() if form == "json" else text)
     logging.basicConfig(level=logging.INFO, handlers=[handler])
+    logging.getLogger("kopf").setLevel(logging.WARNING)  # it logs each handler that succeeds
+    logging.getLogger("aiohttp.access").setLevel(logging.WARNING)
     logging.captureWarnings(True)
 
 

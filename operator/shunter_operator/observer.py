@@ -14,16 +14,32 @@ from shunter_operator.api_server import TROUBLE, ApiServer
 from shunter_operator.cache import Address, Cache, JobKey, Lookup
 from shunter_operator.cluster_settings import StorageClasses
 from shunter_operator.kinds import BY_NAME, CLAIM, JOB, POD, SERVICE, SNAPSHOT, Kind, is_object_name
+from shunter_operator.warning_events import WarningEvents
 
 _LOG_SECONDS = 5
 
 
 class Observer:
-    def __init__(self, api: ApiServer, cache: Cache) -> None:
-        self._api, self._cache = api, cache
+    def __init__(self, api: ApiServer, cache: Cache, events: WarningEvents) -> None:
+        self._api, self._cache, self._events = api, cache, events
         self._storage_classes = StorageClasses(api)
 
-    async def live_runtime(self, key: JobKey, body: Manifest) -> Manifest | None:
+    def forget_reads(self, key: JobKey) -> None:
+        self._cache.forget_reads(key)
+        self._events.forget_reads(key)
+
+    async def refresh_unwatched(self, key: JobKey, fresh: set[str]) -> bool:
+        """Reads the PVCs that the job has asked for and that no watch brings, as they are not ours.
+
+        `fresh` has those that this pass has read already. Returns whether any was out of date.
+        """
+        reads = [a for a in self._cache.reads(key) if a.kind is CLAIM and a.name not in fresh]
+        entries = {address: self._cache.entry(address) for address in reads}
+        unwatched = {a: entry for a, entry in entries.items() if not entry or not entry.group}
+        await self._refresh_claims(key, {address.name for address in unwatched}, fresh)
+        return any(self._cache.entry(address) is not old for address, old in unwatched.items())
+
+    async def live_runtime(self, key: JobKey, body: Manifest, fresh: set[str]) -> Manifest | None:
         """Reads, from the API server, what a job without a snapshot is about to be bound to."""
         reference = body["spec"]["runtimeRef"]
         kind = BY_NAME[reference["kind"]]
@@ -35,12 +51,13 @@ class Observer:
         likely = claims_to_read(body, None)
         runtime, _ = await asyncio.gather(
             self._api.find(kind.path(key.namespace, reference["name"])),
-            self._refresh_claims(key, likely),
+            self._refresh_claims(key, likely, fresh),
         )
-        await self._refresh_claims(key, claims_to_read(body, runtime) - likely)
+        await self._refresh_claims(key, claims_to_read(body, runtime) - likely, fresh)
         return runtime
 
-    async def _refresh_claims(self, key: JobKey, names: set[str]) -> None:
+    async def _refresh_claims(self, key: JobKey, names: set[str], fresh: set[str]) -> None:
+        fresh |= names
         await asyncio.gather(*(self.refresh(Address(CLAIM, key.namespace, n)) for n in names))
 
     async def refresh(self, address: Address) -> None:
@@ -68,7 +85,7 @@ class Observer:
             own_claims=self._cache.children(CLAIM, key),
             own_services=self._cache.children(SERVICE, key),
             snapshot=self._read(SNAPSHOT, key, snapshot_name(key.name)),
-            warnings=Lookup(lambda uid: self._cache.warning(key.namespace, uid)),
+            warnings=Lookup(lambda uid: self._events.read(uid, key)),
             refusal=refusal,
             storage_classes=storage_classes,
         )

@@ -11,7 +11,7 @@ from shunter.api.model import Manifest
 from shunter.api.status import Phase, Reason, TrainJobStatus
 from shunter.lifecycle.announcements import announcements, public_message
 from shunter.lifecycle.decision import Action, Apply, Create, Decision, Delete, PatchClaim, changed
-from shunter.lifecycle.observed import Refusal
+from shunter.lifecycle.observed import Observed, Refusal
 from shunter.lifecycle.reconcile import is_ours, reconcile
 from shunter.planning.snapshot import snapshot_name
 from shunter_operator.api_server import ApiError, ApiServer
@@ -20,11 +20,12 @@ from shunter_operator.kinds import BY_NAME, CLAIM, SNAPSHOT, TRAINJOB
 from shunter_operator.logs import about
 from shunter_operator.observer import Observer
 from shunter_operator.progress.endpoint import Endpoint
+from shunter_operator.warning_events import WarningEvents
 from shunter_operator.watches import Watches
 from shunter_operator.writer import NameTaken, Writer
 
 log = logging.getLogger(__name__)
-_POLL_SECONDS = 5.0
+_POLL_SECONDS, _CLAIM_POLL_SECONDS = 5.0, 2.0
 _AWAITING_DELETION = (Reason.WAITING_FOR_NAME, Reason.WAITING_FOR_POD, Reason.RESTARTING)
 
 
@@ -40,14 +41,20 @@ class Setbacks:
 
 class Reconciler:
     def __init__(
-        self, api: ApiServer, cache: Cache, watches: Watches, endpoint: Endpoint | None
+        self,
+        api: ApiServer,
+        cache: Cache,
+        watches: Watches,
+        events: WarningEvents,
+        endpoint: Endpoint | None,
     ) -> None:
         self._cache, self._watches = cache, watches
-        self._observer, self._writer = Observer(api, cache), Writer(api, cache, endpoint)
+        self._observer = Observer(api, cache, events)
+        self._writer = Writer(api, cache, endpoint)
         self._setbacks: dict[JobKey, Setbacks] = {}
 
     async def __call__(self, key: JobKey) -> float | None:
-        self._cache.forget_reads(key)
+        self._observer.forget_reads(key)
         body = self._cache.train_job(key)
         if not body or not is_ours(body):
             self._setbacks.pop(key, None)
@@ -65,8 +72,10 @@ class Reconciler:
         if _awaits_deletion(decision):
             setbacks.next_poll = setbacks.next_poll or time.monotonic() + _POLL_SECONDS
             delays.append(setbacks.next_poll - time.monotonic())
+        elif decision.status.reason == Reason.WAITING_FOR_CLAIM:  # it may not be ours to watch
+            delays.append(_CLAIM_POLL_SECONDS)
         if decision.status.ending:
-            self._cache.forget_reads(key)
+            self._observer.forget_reads(key)
             if not setbacks.refusal:
                 del self._setbacks[key]
         return min((delay for delay in delays if delay is not None), default=None)
@@ -89,13 +98,20 @@ class Reconciler:
             # One that Kubeflow made lacks the label that we watch.
             await self._observer.refresh(Address(SNAPSHOT, key.namespace, snapshot_name(key.name)))
             observed = await observe()
-        if not status.ending and status.claim and not observed.claims.get(status.claim.name):
-            # Its loss ends the job, so the cache is not believed.
-            await self._observer.refresh(Address(CLAIM, key.namespace, status.claim.name))
+        fresh: set[str] = set()
         if not status.ending and not observed.snapshot:
-            runtime = await self._observer.live_runtime(key, body)
+            runtime = await self._observer.live_runtime(key, body, fresh)
+        while True:
+            decision = await self._reconcile(key, body, runtime, observed)
+            if status.ending or not await self._observer.refresh_unwatched(key, fresh):
+                return status, decision
+
+    async def _reconcile(
+        self, key: JobKey, body: Manifest, runtime: Manifest | None, observed: Observed
+    ) -> Decision:
+        status = observed.status
         try:
-            return status, reconcile(body, runtime, observed, datetime.now(UTC))
+            return reconcile(body, runtime, observed, datetime.now(UTC))
         except Exception as error:
             message = f"the operator failed on this job ({type(error).__name__}); see its log"
             stuck = changed(status, reason=Reason.OPERATOR_ERROR.value, message=message)

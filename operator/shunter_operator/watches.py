@@ -1,107 +1,90 @@
-"""Keeps the cache true: lists each kind, then follows its changes from that very version."""
+"""Keeps the cache true across kopf's lists, so that no deletion is lost when a watch expires."""
 
 import asyncio
 import logging
-import time
+from dataclasses import dataclass, field
 
 from shunter.api.model import Manifest
 from shunter.api.names import TRAINJOB_LABEL
-from shunter_operator.api_server import TROUBLE, ApiError, ApiServer
-from shunter_operator.cache import Cache, JobKey
+from shunter_operator.api_server import TROUBLE, ApiServer
+from shunter_operator.cache import Address, Cache, JobKey
 from shunter_operator.kinds import CHILDREN, RUNTIMES, TRAINJOB, WATCHED, Kind
 
 log = logging.getLogger(__name__)
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 8
-_EXPIRED = 410
-# A server that is starting says these too, so they are believed only after about a minute.
-_REFUSALS, _PATIENCE = (401, 403, 404), 12
 _KUBEFLOW_FINALIZER = "trainer.kubeflow.org/resource-in-use"
+
+
+@dataclass
+class _List:
+    """A list of one kind, which is under way or done."""
+
+    known: list[Address] = field(default_factory=list)
+    uids: set[str] = field(default_factory=set)
+    asked: asyncio.Event = field(default_factory=asyncio.Event)
+    begun: asyncio.Event = field(default_factory=asyncio.Event)
+    done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Watches:
     def __init__(self, api: ApiServer, cache: Cache, namespace: str | None) -> None:
-        self._api, self._cache, self._namespace = api, cache, namespace
-        self._versions: dict[Kind, str] = {}
+        self._api, self._cache = api, cache
+        self._kinds = {kind.path(namespace): kind for kind in WATCHED}
+        self._lists = {kind: _List() for kind in WATCHED}
+        self._may_list = asyncio.Event()
 
-    async def list_all(self) -> None:
-        """TrainJobs begin last, so that no status is older than what it speaks of.
+    def kind_at(self, path: str) -> Kind | None:
+        """The server's own URL may have a path, as behind Rancher."""
+        return next((kind for own, kind in self._kinds.items() if path.endswith(own)), None)
 
-        A list's first page fixes its moment, so the other pages of all kinds can come together.
-        """
-        begun = {kind: asyncio.Event() for kind in WATCHED if kind is not TRAINJOB}
+    async def discovered(self) -> None:
+        """Waits until kopf has found every kind on the API server."""
+        for each in self._lists.values():
+            await each.asked.wait()
 
-        async def list_train_jobs() -> None:
-            for event in begun.values():
-                await event.wait()
-            await self._list_anew(TRAINJOB)
+    async def fill_cache(self) -> None:
+        """Lets kopf list, which a standby does not, and waits until it has."""
+        self._may_list.set()
+        for each in self._lists.values():
+            await each.done.wait()
 
-        others = (self._list_anew(kind, event) for kind, event in begun.items())
-        await asyncio.gather(*others, list_train_jobs())
+    async def begin_list(self, kind: Kind) -> None:
+        """TrainJobs begin last, so that no status is older than what it speaks of."""
+        (own := self._lists[kind]).asked.set()
+        await self._may_list.wait()
+        for other in self._lists.values() if kind is TRAINJOB else ():
+            if other is not own:
+                await other.begun.wait()
+        own.known, own.uids = self._cache.listable(kind), set()
+
+    async def take_page(self, kind: Kind, page: Manifest) -> None:
+        (own := self._lists[kind]).begun.set()
+        own.uids |= await self._take_items(kind, page)
+        if not page["metadata"].get("continue"):
+            self._cache.evict_unlisted(own.known, own.uids, _version(page))
+            own.known, own.uids = [], set()
+            own.done.set()
 
     async def list_children(self, job: JobKey) -> None:
         for kind in CHILDREN:
-            known = self._cache.group(kind, *job)
-            listed = await self._list(kind, job.namespace, f"{TRAINJOB_LABEL}={job.name}")
-            self._cache.evict_unlisted(known, *listed)
+            known, uids, version = self._cache.group(kind, *job), set[str](), 0
+            labels = f"{TRAINJOB_LABEL}={job.name}"
+            async for page in self._api.pages(kind.path(job.namespace), labelSelector=labels):
+                uids |= await self._take_items(kind, page)
+                version = _version(page)
+            self._cache.evict_unlisted(known, uids, version)
 
-    async def follow(self, kind: Kind) -> None:
-        """Outlasts any outage, and raises if the operator may not watch at all."""
-        failures = refusals = 0
-        while True:
-            began = time.monotonic()
-            try:
-                if kind not in self._versions:
-                    await self._list_anew(kind)
-                await self._watch(kind)
-                failures = refusals = 0
-            except TROUBLE as error:
-                code = error.code if isinstance(error, ApiError) else None
-                refusals = refusals + 1 if code in _REFUSALS else 0
-                if refusals == _PATIENCE:
-                    raise
-                if code == _EXPIRED:
-                    self._versions.pop(kind, None)
-                else:
-                    log.warning("cannot watch %s: %r", kind.plural, error)
-                failures = min(failures + 1, _PATIENCE)
-            pause = min(_FIRST_PAUSE_SECONDS * 2**failures, _LONGEST_PAUSE_SECONDS)
-            await asyncio.sleep(began + pause - time.monotonic())
-
-    async def _watch(self, kind: Kind) -> None:
-        path, version = kind.path(self._namespace), self._versions[kind]
-        async for change, body in self._api.changes(path, version, kind.labels, kind.fields):
-            if change == "DELETED":
-                self._cache.remove(kind, body)
-            elif change != "BOOKMARK":
-                await self._take(kind, body)
-            self._versions[kind] = body["metadata"]["resourceVersion"]
-
-    async def _list_anew(self, kind: Kind, begun: asyncio.Event | None = None) -> None:
-        known = self._cache.addresses(kind)
-        uids, version = await self._list(kind, self._namespace, kind.labels, begun)
-        self._cache.evict_unlisted(known, uids, version)
-        self._versions[kind] = str(version)
-
-    async def _list(
-        self, kind: Kind, namespace: str | None, labels: str, begun: asyncio.Event | None = None
-    ) -> tuple[set[str], int]:
-        uids, version = set(), 0
-        async for page in self._api.pages(kind.path(namespace), labels, kind.fields):
-            version = int(page["metadata"]["resourceVersion"])
-            if begun:
-                begun.set()
-            for body in page["items"]:
-                uids.add(body["metadata"]["uid"])
-                await self._take(kind, body)
-        return uids, version
-
-    async def _take(self, kind: Kind, body: Manifest) -> None:
+    async def take(self, kind: Kind, body: Manifest) -> None:
         try:
             self._cache.put(kind, body)
         except Exception:  # one odd object must not stop every job
             log.exception("cannot read %s %s", kind.name, body["metadata"]["name"])
         if kind in RUNTIMES:
             await self._release(kind, body["metadata"])
+
+    async def _take_items(self, kind: Kind, page: Manifest) -> set[str]:
+        for body in page["items"]:
+            await self.take(kind, body)
+        return {body["metadata"]["uid"] for body in page["items"]}
 
     async def _release(self, kind: Kind, metadata: Manifest) -> None:
         """Nothing else is left to remove Kubeflow's finalizer, and jobs have their snapshots."""
@@ -115,3 +98,7 @@ class Watches:
                 log.warning(
                     "cannot remove Kubeflow's finalizer from %s: %r", metadata["name"], error
                 )
+
+
+def _version(page: Manifest) -> int:
+    return int(page["metadata"]["resourceVersion"])

@@ -23,6 +23,9 @@ _PASSED_ON = ("Authorization", "Content-Type", "Accept")
 class Watch:
     is_silent = is_expired = is_cut = False
 
+    def __init__(self, request):
+        self.path, self.labels = request.path, request.query.get("labelSelector")
+
 
 class Proxy:
     def __init__(self, kubeconfig, seed=0):
@@ -103,7 +106,7 @@ class Proxy:
     async def _watch(self, request, answer):
         response = web.StreamResponse()
         await response.prepare(request)
-        self.watches.add(watch := Watch())
+        self.watches.add(watch := Watch(request))
         events = asyncio.create_task(self._pass_events(answer, response, watch))
         try:
             while not (watch.is_expired or watch.is_cut) and (watch.is_silent or not events.done()):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import http.client
 import json
+import socket
 from urllib.parse import urlsplit
 
 import pytest
@@ -17,7 +18,7 @@ from shunter.backends.kubernetes.pod_logs import pod_log
 from shunter.kubeconfig import ClusterAccess
 from shunter_operator.api_server import TROUBLE, ApiServer
 from tests.chaos.ground import Replica
-from tests.support.cluster import Namespace
+from tests.support.cluster import Namespace, free_port
 from tests.support.commands import eventually
 from tests.support.tunnel import Tunnel
 
@@ -198,13 +199,20 @@ def test_logs_and_exec_take_the_same_way(cluster, nodes, kubeconfig, tunnel):
 
 def test_healthz_follows_the_api_server_and_livez_does_not(cluster, kubeconfig, tunnel, tmp_path):
     def status(path):
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", replica.port)) as health:
+        place = (socket.gethostname(), live) if path == "/livez" else ("127.0.0.1", replica.port)
+        with contextlib.closing(http.client.HTTPConnection(*place)) as health:
             health.request("GET", path)
             return health.getresponse().status
 
     namespace = Namespace(cluster)
     path = kubeconfig(**ELSEWHERE, **{"proxy-url": tunnel.url()})
-    flags = ["-n", namespace.name, "--lease-namespace", namespace.name]
+    flags = [
+        "-n",
+        namespace.name,
+        "--lease-namespace",
+        namespace.name,
+        f"--liveness-port={(live := free_port())}",
+    ]
     tunnel.is_open = False
     replica = Replica(path, tmp_path / "log", *flags).start(until="cannot write the Lease")
     try:

@@ -53,3 +53,25 @@ def test_an_operator_that_may_list_and_not_watch_stops_and_says_so(cluster, tmp_
     finally:
         operator.stop()
     assert "cannot watch resource" in operator.log.read_text().splitlines()[-1]
+
+
+def test_only_our_own_pvcs_and_no_events_are_watched(watched):
+    _, proxy, _ = watched
+    proxy.await_watches()
+    selectors = {watch.path.rpartition("/")[2]: watch.labels for watch in proxy.watches}
+    assert selectors["persistentvolumeclaims"] == selectors["pods"] == "shunter/trainjob"
+    assert "events" not in selectors
+
+
+def test_sigterm_frees_the_lease_and_leaves_no_finalizer_or_annotation(cluster, tmp_path):
+    namespace = Namespace(cluster)
+    namespace.apply(train_job("job", "absent"))
+    before = namespace.get("TrainJob", "job")["metadata"]["annotations"]
+    flags = ["-n", namespace.name, "--lease-namespace", namespace.name]
+    operator = Operator(cluster.kubeconfig, tmp_path / "log", *flags).start()
+    namespace.wait(reason="WaitingForRuntime")
+    operator.process.terminate()
+    assert operator.process.wait(60) == 0
+    assert namespace.get("Lease", "shunter-operator")["spec"] == {}
+    metadata = namespace.get("TrainJob", "job")["metadata"]
+    assert (metadata["annotations"], metadata.get("finalizers")) == (before, None)

@@ -21,10 +21,11 @@ from shunter.lifecycle.ending import ended
 from shunter.planning.plan import plan
 from shunter.planning.snapshot import snapshot
 from shunter_operator.api_server import ApiServer
-from shunter_operator.kinds import BY_NAME, JOB, TRAINJOB
+from shunter_operator.kinds import BY_NAME, CLAIM, JOB, TRAINJOB
 from shunter_operator.writer import event_about
 
 _NAME, _UID, _AT_ONCE = "job-name0", "job-uid0", 16
+_RELEASE = {"metadata": {"ownerReferences": None}}
 _DONE = Note(Reason.ALL_JOBS_COMPLETED, "all steps completed")
 
 
@@ -58,18 +59,22 @@ class BareClient:
         job = await self._write(job, changed(status, phase=Phase.INITIALIZING), first)
         finished = [await completions.get(), await completions.get()]
         status = changed(status, phase=Phase.TRAINING, finished_jobs=finished)
-        job = await self._write(job, status, [trainer])
+        job = await self._write(job, status, [trainer], released=first[1]["metadata"]["name"])
         status = changed(status, finished_jobs=[*finished, await completions.get()])
         event = event_about(job, Announcement(*_DONE))
         await self._write(job, ended(status, Phase.COMPLETE, _DONE, datetime.now(UTC)), [event])
         del self._completions[name]
 
-    async def _write(self, job: Manifest, status: TrainJobStatus, new: list[Manifest]) -> Manifest:
+    async def _write(
+        self, job: Manifest, status: TrainJobStatus, new: list[Manifest], released: str = ""
+    ) -> Manifest:
         path = f"{TRAINJOB.path(NAMESPACE, job['metadata']['name'])}/status"
         body = {key: job[key] for key in ("apiVersion", "kind")} | {"status": status.manifest()}
         body["metadata"] = {key: job["metadata"][key] for key in ("name", "resourceVersion")}
         async with self._turn:
             written = await self._api.request("PUT", path, body)
+            if released:
+                await self._api.patch(CLAIM.path(NAMESPACE, released), _RELEASE)
             for each in new:
                 await self._api.send("POST", BY_NAME[each["kind"]].path(NAMESPACE), each)
         return written

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+import json
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from itertools import count
 from pathlib import Path
 
+import aiohttp
 import yaml
 
 from hack.bench.operator.control_plane import ControlPlane
@@ -103,15 +105,21 @@ async def changes(api: ApiServer, kind: Kind) -> AsyncIterator[tuple[str, Manife
     body = await api.request("GET", kind.path(NAMESPACE))
     for item in body["items"]:
         yield "ADDED", item
-    while True:
-        try:
-            version = body["metadata"]["resourceVersion"]
-            async for change, body in api.changes(kind.path(NAMESPACE), version):
-                yield change, body
-        except ApiError as error:
-            if error.code != 429:
-                raise
-            await asyncio.sleep(_RETRY_SECONDS)
+    url = api.url + kind.path(NAMESPACE)
+    async with api.session(timeout=aiohttp.ClientTimeout()) as session:
+        while True:
+            query = {"watch": "true", "resourceVersion": body["metadata"]["resourceVersion"]}
+            async with session.get(url, params=query) as response:
+                if response.status == 429:
+                    await asyncio.sleep(_RETRY_SECONDS)
+                    continue
+                if not response.ok:
+                    raise await ApiError.of(response)
+                async for line in response.content:
+                    event = json.loads(line)
+                    if event["type"] == "ERROR":
+                        raise ApiError(event["object"]["code"], event["object"]["message"])
+                    yield event["type"], (body := event["object"])
 
 
 async def _until_admitted(request: Callable[[], Awaitable[object]]) -> None:

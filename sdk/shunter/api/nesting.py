@@ -9,6 +9,7 @@ from shunter.api.model import Manifest
 MAX_DEPTH = 64
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 _DEPTH_KEPT = 2 * MAX_DEPTH  # so that what was cut is still refused
+_SAFE_BRACKETS = 800  # Python's recursion limit is 1,000
 _TEXT_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"|([\[{])|([\]}])')
 
 
@@ -18,6 +19,12 @@ def read_answer(content: bytes) -> Manifest:
     except RecursionError:
         answer = json.loads(_without_depths(content))
     return answer
+
+
+def shallow(content: bytes) -> bytes:
+    """JSON that any reader can parse. What is cut off lay too deep to be accepted anyway."""
+    is_safe = content.count(b"{") + content.count(b"[") < _SAFE_BRACKETS
+    return content if is_safe else _without_depths(content)
 
 
 def check_depth(value: object, field: str) -> None:

@@ -1,0 +1,104 @@
+"""The controller: what runs beside kopf from its start-up to its clean-up."""
+
+import argparse
+import asyncio
+import gc
+import logging
+import socket
+from collections.abc import Coroutine
+from secrets import token_hex
+from typing import Any
+
+from shunter.api.errors import BackendError
+from shunter.api.names import API_VERSION
+from shunter_operator import metrics
+from shunter_operator.api_server import ApiServer
+from shunter_operator.cache import Cache
+from shunter_operator.health import serving_health
+from shunter_operator.leadership import Leadership
+from shunter_operator.progress.endpoint import Endpoint
+from shunter_operator.progress.options import serving_progress
+from shunter_operator.reconciler import Reconciler
+from shunter_operator.warning_events import WarningEvents
+from shunter_operator.watches import Watches
+from shunter_operator.work_queue import WorkQueue
+
+log = logging.getLogger(__name__)
+_DISCOVERY_SECONDS = 60
+_INSTALL = "kubectl apply --server-side -k manifests/crds"
+
+
+class Controller:
+    def __init__(self, api: ApiServer, options: argparse.Namespace) -> None:
+        self.api, self._options, self._queue = api, options, WorkQueue()
+        self.cache = Cache(self._queue.add)
+        self.watches = Watches(api, self.cache, options.namespace)
+        self.is_leader = False
+        self.ended = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._task = asyncio.create_task(self._run())
+        self._task.add_done_callback(lambda _: self.ended.set())
+
+    async def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    def raise_failure(self) -> None:
+        if self._task and self._task.done() and not self._task.cancelled():
+            self._task.result()
+
+    async def _run(self) -> None:
+        options, identity = self._options, f"{socket.gethostname()}-{token_hex(3)}"
+        namespace = options.lease_namespace
+        leadership = Leadership(self.api, namespace, identity) if namespace else None
+        try:
+            async with (
+                serving_health(self.api, options.health_port),
+                serving_progress(self.api, options) as endpoint,
+            ):
+                if leadership:
+                    await leadership.acquire()
+                holding = [leadership.hold()] if leadership else []
+                await _until_first(self._operate(endpoint), *holding)
+        finally:
+            if leadership:
+                await leadership.release()
+            await self.api.aclose()
+
+    async def _operate(self, endpoint: Endpoint | None) -> None:
+        # kopf would only log a kind that it cannot find, and never watch it.
+        if not await self.api.find(f"/apis/{API_VERSION}"):
+            raise BackendError(f"the CRDs are missing; {_INSTALL}")
+        try:
+            await asyncio.wait_for(self.watches.discovered(), _DISCOVERY_SECONDS)
+        except TimeoutError:
+            raise BackendError(f"a CRD is missing; {_INSTALL}") from None
+        # Lists make millions of objects and no cycles. Searching them takes a third of the time.
+        gc.disable()
+        try:
+            await self.watches.fill_cache()
+        finally:
+            gc.enable()
+        self.is_leader = True
+        log.info("ready")
+        events = WarningEvents(self.api, self._queue.add)
+        reconciler = Reconciler(self.api, self.cache, self.watches, events, endpoint)
+        with metrics.leading(self.cache):
+            await _until_first(self._queue.serve(reconciler, self._options.workers), events.poll())
+
+
+async def _until_first(*coroutines: Coroutine[Any, Any, object]) -> None:
+    """Runs them all until one ends, and passes on its error."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    for task in done:
+        if not task.cancelled():
+            task.result()
