@@ -85,8 +85,9 @@ def _cause(pod: PodState, where: str) -> Cause | None:
         return Cause(where, _one_line(report.message), report.trouble, rank, activity)
     error = _one_line(pod.exit.message) or _last_words(pod.log, pod.exit, pod.report)
     trouble = Trouble.ECHO if ECHO.search(error) else Trouble.ERROR
-    is_ours = not pod.exit.message and not pod.report and ERROR_PREFIX in pod.log
-    if pod.has_secrets and not is_ours:
+    # A termination message is in the pod's own status already.
+    is_meant_for_it = pod.exit.message or (not pod.report and ERROR_PREFIX in pod.log)
+    if pod.has_secrets and not is_meant_for_it:
         error = _unquoted(error, pod.exit)
     # A rank that died without a word was killed, unless the log shows that it crashed.
     is_unheard = report.trouble is Trouble.KILLED and not pod.log
@@ -97,9 +98,9 @@ def _cause(pod: PodState, where: str) -> Cause | None:
 
 def _unquoted(error: str, exit: Exit) -> str:
     """Only how it ended. Shunter's steps hide secrets in their own errors, but others do not."""
-    if not exit.message and (ending := _ENDING.match(error)) and not ending["quote"]:
+    if (ending := _ENDING.match(error)) and not ending["quote"]:
         return error
-    found = None if exit.message else _ENDING.match(error) or _EXCEPTION.match(error)
+    found = ending or _EXCEPTION.match(error)
     head = found[0].removesuffix(", after: ").removesuffix(": ") if found else None
     return f"{head or f'exit code {exit.code}'}; its log may hold secrets, so see `shunter logs`"
 

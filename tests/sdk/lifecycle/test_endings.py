@@ -54,7 +54,7 @@ def test_a_trainer_that_fails_beside_another_container_is_the_cause():
     [
         ("connecting with hunter2!", "", "exit code 1"),
         ("ValueError: bad key hunter2!", "", "ValueError"),
-        ("", "hunter2!", "exit code 1"),
+        ("hunter2!", "out of data", "out of data"),
         ("hunter2!\nshunter: error: the model is gated", "", "the model is gated"),
     ],
 )
