@@ -63,7 +63,9 @@ def record_local(out: Path) -> None:
         eventually(lambda: steps_done(volume), 600)
         backend.set_suspended("suspended", True)
         eventually(lambda: backend.job("suspended").status.checkpoint, 600)
-        eventually(lambda: not any(s.active for s in backend.job("suspended").status.jobs_status))
+        eventually(
+            lambda: not any(s.active for s in backend.job("suspended").status.jobs_status or [])
+        )
         assert backend.job("suspended").status.phase == "Suspended"
         _pack(TOP, out / "local.tar.xz")
         backend.set_suspended("suspended", False)

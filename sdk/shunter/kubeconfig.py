@@ -65,8 +65,9 @@ class _TlsContext(ssl.SSLContext):
     server_name: str | None = None
 
     def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
-        named = {"server_hostname": self.server_name} if self.server_name else {}
-        return super().wrap_bio(*arguments, **options | named)
+        if self.server_name:
+            options["server_hostname"] = self.server_name
+        return super().wrap_bio(*arguments, **options)
 
 
 class ClusterAccess:
