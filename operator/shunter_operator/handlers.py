@@ -20,13 +20,13 @@ _WATCH_SECONDS = 60
 class _NoDiffBase(kopf.DiffBaseStorage):
     """Only change handlers need one, and building it would take most of an event's time."""
 
-    def build(self, **_: Any) -> kopf.BodyEssence:  # type: ignore[override]
+    def build(self, **_: Any) -> kopf.BodyEssence:
         return {}
 
-    def fetch(self, **_: Any) -> None:  # type: ignore[override]
+    def fetch(self, **_: Any) -> None:
         return None
 
-    def store(self, **_: Any) -> None:  # type: ignore[override]
+    def store(self, **_: Any) -> None:
         return None
 
 
