@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from shunter_steps.adjustments import Adjustments
+from shunter_steps.linked_files import require_unchanged
 from shunter_steps.model_directory import output_names
 from shunter_steps.step import StepError
 
@@ -16,6 +17,7 @@ from shunter_steps.step import StepError
 class BaseWeights:
     def __init__(self, folder: Path, adjustments: Adjustments | None = None) -> None:
         """The new output rows of `adjustments` stand in for those of the files."""
+        require_unchanged(folder)
         self._adjustments = adjustments or Adjustments()
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from shunter.api.memory import max_length
 from shunter.api.settings import Settings
 from shunter.api.shape import Shape
+from shunter_steps.linked_files import require_unchanged
 from shunter_steps.step import StepError
 from shunter_steps.token_store import Example, Store, TokenStore, store_record
 
@@ -63,6 +64,7 @@ class CorpusStore(_Windows):
     """The last windows are the ones held out, so that hardly a document is on both sides."""
 
     def __init__(self, folder: Path, length: int) -> None:
+        require_unchanged(folder)
         record = store_record(folder)
         self._folder, self._length, self._per_shard = folder, length, record["tokens_per_shard"]
         self.counts = {key: record[key] for key in ("documents", "tokens")}

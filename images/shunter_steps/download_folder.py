@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from shunter_steps.linked_files import note_links
 from shunter_steps.step import StepError
 from shunter_steps.workspace import read_record, write_record
 
@@ -26,6 +27,7 @@ def staging(folder: Path, files: Sequence[str], origin: dict[str, Any]) -> Itera
     for name in sorted(files, key=lambda name: name == "config.json"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (stage / name).replace(folder / name)
+    note_links(folder)
     write_record(folder / _RECORD, {**origin, "files": list(files)})
     shutil.rmtree(stage)
 

@@ -1,8 +1,14 @@
 import json
+import os
+import shutil
+
+import pytest
 
 from shunter.api.settings import parse_settings
+from shunter_steps.base_weights import BaseWeights
 from shunter_steps.initialize.download import download
 from shunter_steps.prepare.__main__ import prepare
+from shunter_steps.step import StepError
 from shunter_steps.workspace import Workspace
 from tests.support.tiny import save_rows
 
@@ -24,3 +30,13 @@ def test_a_link_never_replaces_its_own_file(tmp_path, monkeypatch):
     monkeypatch.setenv("SHUNTER_IN_PLACE", "true")
     download(f"file://{rows}", "dataset", rows.parent, None)
     assert rows.read_text() == text
+
+
+def test_weights_that_change_under_the_job_are_not_used(tiny_model, tmp_path, monkeypatch):
+    source = shutil.copytree(tiny_model, tmp_path / "source")
+    monkeypatch.setenv("SHUNTER_IN_PLACE", "true")
+    download(f"file://{source}", "model", linked := tmp_path / "model", None)
+    assert BaseWeights(linked).shapes
+    os.utime(source / "model.safetensors", (0, 0))
+    with pytest.raises(StepError, match=r"source/model\.safetensors"):
+        BaseWeights(linked)

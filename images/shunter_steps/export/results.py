@@ -17,6 +17,7 @@ from shunter_steps.export.configs import write_config, write_generation_config
 from shunter_steps.export.tensorboard import write_tensorboard
 from shunter_steps.export.tokenizer import special_token_ids, write_tokenizer
 from shunter_steps.export.weights import DTYPES, Weights, write_adapter, write_weights
+from shunter_steps.linked_files import require_unchanged
 from shunter_steps.recovery.checksums import check_weights
 from shunter_steps.step import log
 from shunter_steps.tensor_files import Shards
@@ -77,6 +78,8 @@ def _write_weights(workspace: Workspace, summary: dict[str, Any]) -> None:
             write_generation_config(workspace.model, stop_tokens, token_ids, draft)
             card = model_card(summary, is_adapter=name == "adapter")
             (draft / "README.md").write_text(card, encoding="utf-8")
+        require_unchanged(workspace.model)
+        require_unchanged(workspace.prepared)
         write_config(workspace.model, dtype, token_ids, drafts["model"])  # last: it makes a model
         workspace.summary.unlink(missing_ok=True)  # an earlier run's would vouch for a mix
 

@@ -9,6 +9,7 @@ from shunter.api.names import CORPUS_PREFIX
 from shunter.api.settings import Settings
 from shunter_steps.initialize.selection import check_paths
 from shunter_steps.initialize.source import RemoteFile, Source
+from shunter_steps.linked_files import note_links
 from shunter_steps.prepare.tokenizing import load_plain_tokenizer
 from shunter_steps.step import StepError, log
 from shunter_steps.storage.retries import with_retries
@@ -45,6 +46,7 @@ def take_shards(
     _check_tokenizer(folder / "tokenizer", tokenizer, vocabulary)
     tokens = min(record["tokens"], settings.max_tokens or record["tokens"])
     _fetch(source, _whole_shards(files, tokens, record["tokens_per_shard"]), folder)
+    note_links(folder)
     finish_store(folder, record | {"tokens": tokens})
     log.info("The corpus is tokenized already, so its shards are used as they are")
 
