@@ -1,6 +1,5 @@
 """What the trainer hands to the exporter: where its weights are, and a summary of the run."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +11,6 @@ from shunter_steps.workspace import read_record, write_record
 _RECORD = "training.json"
 TORCHTUNES_FOLDER = "epoch_last"
 VENDORS_FOLDER = "model"
-
-
-def clear_trained(folder: Path) -> None:
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 def adapter_config(settings: Settings) -> dict[str, Any]:

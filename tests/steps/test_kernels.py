@@ -12,7 +12,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from shunter.api.settings import parse_settings
 from shunter_steps.token_store import Example
-from shunter_steps.train import products
 from shunter_steps.train.attention import flash_applies, in_one_call, one_by_one
 from shunter_steps.train.gating import use_lean_gating
 from shunter_steps.train.loss import chunked_cross_entropy
@@ -20,7 +19,6 @@ from shunter_steps.train.model import load_model
 from shunter_steps.train.packing import Packed
 from shunter_steps.train.world import World
 from shunter_steps.trained_weights import adapter_config
-from tests.support.commands import BIN, run
 from tests.support.tiny import save_model, with_random_biases
 
 ALONE = World(0, 1, torch.device("cpu"))
@@ -28,50 +26,11 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
-@pytest.fixture(params=[False, True], ids=["default", "oneDNN"])
-def any_backend(request, monkeypatch):
-    """Both are run, whichever this processor would get."""
-    if request.param and not torch.backends.mkldnn.is_available():
-        pytest.skip("this PyTorch has no oneDNN")
-    monkeypatch.setattr(products, "one_dnn_pays", lambda: request.param)
-
-
 def with_gradients(output, leaves):
     torch.manual_seed(1)
     return output, torch.autograd.grad(output, leaves, torch.randn(output.shape).to(output))
 
 
-@pytest.mark.usefixtures("any_backend")
-@pytest.mark.parametrize("trained", [True, False], ids=["trained", "frozen"])
-@pytest.mark.parametrize("shape", [(1, 37, 24), (1, 24), (2, 5, 24)], ids=str)
-def test_a_linear_layer_is_pytorchs(shape, trained):
-    plain = torch.nn.Linear(24, 50).requires_grad_(trained)
-    products.use_one_dnn(ours := copy.deepcopy(plain))
-    inputs = torch.randn(shape, requires_grad=True)
-    found, expected = (
-        with_gradients(layer(inputs), [inputs, *(layer.parameters() if trained else [])])
-        for layer in (ours, plain)
-    )
-    assert type(ours) is not type(plain)
-    torch.testing.assert_close(found, expected)
-
-
-@pytest.mark.skipif(not products.one_dnn_pays(), reason="this processor keeps the default")
-def test_kernels_for_ever_new_lengths_do_not_pile_up():
-    program = """if True:
-        import psutil, torch
-        from shunter_steps.train.products import times_transposed
-        rows, weight, sizes = torch.ones(800, 576), torch.ones(192, 576), []
-        for length in range(800, 200, -1):
-            times_transposed(rows[:length], weight)
-            sizes.append(psutil.Process().memory_info().rss)
-        print(sizes[-1] - sizes[50])
-    """
-    unset = ["env", "-u", "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "-u", "LRU_CACHE_CAPACITY"]
-    assert int(run(*unset, BIN / "python", "-c", program, check=True).stdout) < 30 * 2**20
-
-
-@pytest.mark.usefixtures("any_backend")
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("trained", [True, False], ids=["trained", "frozen"])

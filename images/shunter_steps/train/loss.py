@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from shunter.api.memory import rows_per_loss_chunk
-from shunter_steps.train.products import times_transposed
 
 Tensor = torch.Tensor
 
@@ -49,14 +48,14 @@ class _Loss(torch.autograd.Function):
         chunks = -(-len(labels) // rows)
         for part, own in zip(hidden.chunk(chunks), labels[:, None].chunk(chunks), strict=True):
             counts, own = own >= 0, own.clamp(min=0)
-            logs = times_transposed(part, weight).log_softmax(1, dtype=torch.float32)
+            logs = (part @ weight.T).log_softmax(1, dtype=torch.float32)
             losses.append(-logs.gather(1, own) * counts)
             if wants_hidden or wants_weight:
                 of_logits = logs.exp_().scatter_add_(1, own, -counts.float()).to(part.dtype)
                 if wants_hidden:
-                    of_hidden.append(times_transposed(of_logits, weight.T).float() * counts)
+                    of_hidden.append((of_logits @ weight).float() * counts)
                 if wants_weight:
-                    term = times_transposed(of_logits.T, (part * counts).T)
+                    term = of_logits.T @ (part * counts)
                     of_weight = term.float() if of_weight is None else of_weight.add_(term)
                     del term
                 del of_logits

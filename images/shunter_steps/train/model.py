@@ -22,7 +22,6 @@ from shunter_steps.train.lora import add_adapters
 from shunter_steps.train.loss import fuse_loss
 from shunter_steps.train.parts import Part, placed_like, whole_names
 from shunter_steps.train.pipeline import keep_own_stage
-from shunter_steps.train.products import one_dnn_pays, use_one_dnn
 from shunter_steps.train.saved_state import WEIGHT, SavedState
 from shunter_steps.train.tensor_parallel import cut_layers
 from shunter_steps.train.world import World
@@ -64,7 +63,7 @@ def arranged_model(folder: Path, settings: Settings, world: World) -> Any:
     if world.tensor > 1:
         cut_layers(model, world)
     choose_factors_by_example(model)
-    _choose_kernels(model, settings, dtype, world)
+    _choose_kernels(model, settings, world)
     layers = [m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]
     if world.replicas > 1 or dtype != torch.float32:
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
@@ -78,7 +77,7 @@ def arranged_model(folder: Path, settings: Settings, world: World) -> Any:
     return model
 
 
-def _choose_kernels(model: Any, settings: Settings, dtype: torch.dtype, world: World) -> None:
+def _choose_kernels(model: Any, settings: Settings, world: World) -> None:
     if settings.dtype == "fp8":
         use_fp8(model)
     if world.is_last_stage and has_chunked_loss(settings):
@@ -86,8 +85,6 @@ def _choose_kernels(model: Any, settings: Settings, dtype: torch.dtype, world: W
     if settings.compile:
         return  # the compiler chooses for the layers
     use_lean_gating(model)
-    if dtype == torch.float32 and world.device.type == "cpu" and one_dnn_pays():
-        use_one_dnn(model)
 
 
 def _add_adapter(model: Any, settings: Settings, dtype: torch.dtype) -> None:

@@ -1,11 +1,10 @@
 """A TrainJob's status. It is also the operator's only memory."""
 
-from collections.abc import Callable
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Annotated, Literal
 
-from pydantic import ConfigDict, Field, ValidationError, field_validator
+from pydantic import ConfigDict, Field
 
 from shunter.api.model import Model, keyed_by
 
@@ -134,15 +133,6 @@ class TrainerStatus(StatusModel):
     progress_percentage: int | None = None
     estimated_remaining_seconds: int | None = None
     metrics: list[Metric] | None = None
-
-    @field_validator("*", mode="wrap")
-    @classmethod
-    def _or_nothing(cls, value: object, read: Callable[[object], object]) -> object:
-        """Earlier releases let the API server store anything here."""
-        try:
-            return read(value)
-        except ValidationError:
-            return None
 
     def metric(self, name: str) -> str | None:
         """Ours are `step`, `steps`, `loss`, `held_out_loss`, `lr` and `tokens_per_second`."""

@@ -23,7 +23,7 @@ from shunter.planning.resources import gpu_count, requested
 MAX_PODS = 64
 _LIBRARIES = {
     "tune": ("torchtune", ["torchtune", "torchao"]),
-    names.PREPARE_MODULE: ("train", ["torch", "transformers", "peft", "tensorboard", "datasets"]),
+    names.PREPARE_MODULE: ("train", ["torch", "transformers", "peft", "tensorboard"]),
     "torchrun": ("train", ["torch"]),
     names.INITIALIZER_MODULE: ("initializer", ["huggingface_hub", "boto3", "tenacity"]),
 }
