@@ -63,16 +63,16 @@ runtimes:
   - {name: trainium-distributed, engine: trainium-script, instance: trn1.32xlarge, memory: 448, cpus: 96, storage: 100}
 
   # `config` is the start of the names of torchtune's configs.
-  - {name: torchtune-llama3.1-8b, engine: torchtune, model: meta-llama/Llama-3.1-8B-Instruct, config: llama3_1/8B, gpus: 4, memory: 96, storage: 80}
-  - {name: torchtune-llama3.1-70b, engine: torchtune, model: meta-llama/Llama-3.1-70B-Instruct, config: llama3_1/70B, nodes: 2, gpus: 8, memory: 768, storage: 550}
-  - {name: torchtune-llama3.2-1b, engine: torchtune, model: meta-llama/Llama-3.2-1B-Instruct, config: llama3_2/1B, gpus: 2, memory: 24, storage: 20}
-  - {name: torchtune-llama3.2-3b, engine: torchtune, model: meta-llama/Llama-3.2-3B-Instruct, config: llama3_2/3B, gpus: 2, memory: 48, storage: 40}
-  - {name: torchtune-llama3.3-70b, engine: torchtune, model: meta-llama/Llama-3.3-70B-Instruct, config: llama3_3/70B, nodes: 2, gpus: 8, memory: 512, storage: 550}
-  - {name: torchtune-qwen2.5-1.5b, engine: torchtune, model: Qwen/Qwen2.5-1.5B-Instruct, config: qwen2_5/1.5B, gpus: 2, memory: 24, storage: 20}
+  - {name: torchtune-llama3.1-8b, engine: torchtune, model: meta-llama/Llama-3.1-8B-Instruct, config: llama3_1/8B, gpus: 4, memory: 96, storage: 200}
+  - {name: torchtune-llama3.1-70b, engine: torchtune, model: meta-llama/Llama-3.1-70B-Instruct, config: llama3_1/70B, nodes: 2, gpus: 8, memory: 768, storage: 1700}
+  - {name: torchtune-llama3.2-1b, engine: torchtune, model: meta-llama/Llama-3.2-1B-Instruct, config: llama3_2/1B, gpus: 2, memory: 24, storage: 40}
+  - {name: torchtune-llama3.2-3b, engine: torchtune, model: meta-llama/Llama-3.2-3B-Instruct, config: llama3_2/3B, gpus: 2, memory: 48, storage: 90}
+  - {name: torchtune-llama3.3-70b, engine: torchtune, model: meta-llama/Llama-3.3-70B-Instruct, config: llama3_3/70B, nodes: 2, gpus: 8, memory: 512, storage: 1700}
+  - {name: torchtune-qwen2.5-1.5b, engine: torchtune, model: Qwen/Qwen2.5-1.5B-Instruct, config: qwen2_5/1.5B, gpus: 2, memory: 24, storage: 50}
   # It borrows Llama's configs, whose accumulation and warm-up are too much for a CPU's few steps.
   - name: torchtune-smollm2-135m
     engine: torchtune
     model: HuggingFaceTB/SmolLM2-135M-Instruct
     config: llama3_2/1B
-    storage: 10
+    storage: 20
     settings: [batch_size=2, gradient_accumulation_steps=1, lr_scheduler.num_warmup_steps=0]

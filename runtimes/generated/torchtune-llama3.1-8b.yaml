@@ -19,7 +19,7 @@ spec:
               spec:
                 accessModes: [ReadWriteOnce]
                 resources:
-                  requests: {storage: 80Gi}
+                  requests: {storage: 200Gi}
       replicatedJobs:
         - name: dataset-initializer
           template:

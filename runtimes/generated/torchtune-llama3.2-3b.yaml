@@ -19,7 +19,7 @@ spec:
               spec:
                 accessModes: [ReadWriteOnce]
                 resources:
-                  requests: {storage: 40Gi}
+                  requests: {storage: 90Gi}
       replicatedJobs:
         - name: dataset-initializer
           template:

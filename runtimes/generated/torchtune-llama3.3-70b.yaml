@@ -19,7 +19,7 @@ spec:
               spec:
                 accessModes: [ReadWriteOnce]
                 resources:
-                  requests: {storage: 550Gi}
+                  requests: {storage: 1700Gi}
       replicatedJobs:
         - name: dataset-initializer
           template:

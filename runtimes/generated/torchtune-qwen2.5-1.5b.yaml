@@ -19,7 +19,7 @@ spec:
               spec:
                 accessModes: [ReadWriteOnce]
                 resources:
-                  requests: {storage: 20Gi}
+                  requests: {storage: 50Gi}
       replicatedJobs:
         - name: dataset-initializer
           template:

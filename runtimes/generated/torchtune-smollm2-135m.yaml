@@ -19,7 +19,7 @@ spec:
               spec:
                 accessModes: [ReadWriteOnce]
                 resources:
-                  requests: {storage: 10Gi}
+                  requests: {storage: 20Gi}
       replicatedJobs:
         - name: dataset-initializer
           template:

@@ -1,7 +1,10 @@
 """torchtune's real recipes, with the commands that `plan` builds."""
 
 import json
+import os
 import shutil
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -25,13 +28,16 @@ from shunter.planning.tune_configs import CONFIGS
 from shunter_steps.adjustments import follow_checkpoint
 from shunter_steps.export.results import write_results
 from shunter_steps.prepare.__main__ import prepare
+from shunter_steps.recovery.checkpoints import METRICS, Checkpoint, seal
+from shunter_steps.recovery.trainer import Stopped
 from shunter_steps.step import StepError
 from shunter_steps.tune import data as tune_data
 from shunter_steps.tune import model as tune_model
 from shunter_steps.tune import recorder
+from shunter_steps.tune.steps import StepLoader
 from shunter_steps.workspace import Workspace
 from tests.support.builders import container_of, env_of, planned, train_job
-from tests.support.commands import BIN, free_ports, read_metrics, run
+from tests.support.commands import BIN, eventually, free_ports, read_metrics, run
 from tests.support.tiny import (
     ROWS,
     plain_loss,
@@ -143,7 +149,6 @@ def train_here(monkeypatch):
                 tune_model, "from_download", lambda **k: built.append(build(**k)) or built[0]
             )
             patch.setattr(recorder, "start_trainer", lambda _: None)
-            patch.setattr(recorder, "stop_at_once_on_sigterm", lambda: None)
             patch.setattr(sys, "argv", command)
             patch.setenv("SHUNTER_WORKSPACE", str(workspace.root))
             parser = TuneCLIParser()
@@ -205,19 +210,58 @@ def test_the_export_gives_the_trained_models_logits(tmp_path, models, train_here
     assert (summary["method"], summary["examples"], summary["steps"]) == (method, len(ROWS), 6)
 
 
-@pytest.mark.parametrize("method", ["full", "dora", "qlora"])
-def test_a_restart_goes_on_from_the_last_epoch(tmp_path, models, train_here, monkeypatch, method):
+@pytest.fixture
+def stop_here(train_here, monkeypatch):
+    """Runs `tune` in this process, which gets SIGTERM in that step."""
+
+    def stop(workspace, command, step):
+        end_step = recorder.Recorder.end_step
+
+        def signalled(self, number):
+            if number == step:
+                signal.raise_signal(signal.SIGTERM)
+            end_step(self, number)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(recorder.Recorder, "end_step", signalled)
+            with pytest.raises(Stopped, match=f"and saved step {step}"):
+                train_here(workspace, command)
+
+    return stop
+
+
+def saved_steps(workspace):
+    return sorted(int(folder.name[5:]) for folder in workspace.checkpoints.glob("step-*"))
+
+
+def start_over(workspace):
+    shutil.rmtree(workspace.checkpoints)
+    shutil.rmtree(workspace.trained)
+
+
+@pytest.mark.parametrize(
+    ("method", "more"),
+    [
+        ("full", ["optimizer_in_bwd=True", "enable_activation_checkpointing=True"]),
+        ("dora", ["batch_size=2", "model.lora_dropout=0.1"]),
+        ("qlora", ["max_steps_per_epoch=2", "dataset.split=train"]),
+    ],
+)
+def test_a_restart_goes_on_from_the_step_of_sigterm(
+    tmp_path, models, train_here, stop_here, method, more
+):
     args = [*METHODS[method], *QUICK, "epochs=3", "shuffle=True", "optimizer.lr=3e-3"]
-    args.append("dataset.split=train[:7]")
+    args += ["dataset.split=train[:7]", *more]
     workspace, command, _ = furnished(tmp_path, models["tied"], args)
     unbroken, losses = train_here(workspace, command).state_dict(), read_metrics(workspace.output)
-    shutil.rmtree(workspace.checkpoints / "step-000000004")
-    monkeypatch.setenv("SHUNTER_ATTEMPT", "1")
+    start_over(workspace)
+    stop_here(workspace, command, 3)
     timings = read_metrics(workspace.output, "seconds")
-    resumed = train_here(workspace, command).state_dict()
+    resumed = train_here(workspace, [*command, "save_every_n_steps=4"]).state_dict()
+    assert saved_steps(workspace) == [3, 4]
     assert read_metrics(workspace.output) == losses
     assert read_metrics(workspace.output, "step") == [1, 2, 3, 4, 5, 6]
-    assert read_metrics(workspace.output, "seconds")[:2] == timings[:2]
+    assert read_metrics(workspace.output, "seconds")[:3] == timings
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
     rates = read_metrics(workspace.output, "lr")
     train_here(workspace, [*command, "optimizer.lr=1.5e-3"])
@@ -229,6 +273,70 @@ def test_a_restart_goes_on_from_the_last_epoch(tmp_path, models, train_here, mon
     assert (first["last_step"], then["settings"]) == (4, {"optimizer.weight_decay": 5})
     card = (workspace.output / "model/README.md").read_text()
     assert "| Steps 5-6 | optimizer.weight_decay=5" in card
+
+
+def test_steps_without_metrics_and_the_last_are_saved(tmp_path, models, train_here, stop_here):
+    args = [*LORA, *QUICK, "epochs=1", "log_every_n_steps=2", "optimizer.lr=3e-3"]
+    workspace, command, _ = furnished(tmp_path, models["tied"], args)
+    unbroken, losses = train_here(workspace, command).state_dict(), read_metrics(workspace.output)
+    start_over(workspace)
+    for step in (1, 3):
+        stop_here(workspace, command, step)
+    torch.testing.assert_close(
+        train_here(workspace, command).state_dict(), unbroken, rtol=0, atol=0
+    )
+    assert (read_metrics(workspace.output, "step"), read_metrics(workspace.output)) == ([2], losses)
+
+
+def test_an_epochs_length_may_change_only_within_the_first(tmp_path, models, train_here):
+    args = [*LORA, *QUICK, "max_steps_per_epoch=1", "save_every_n_steps=1"]
+    workspace, command, _ = furnished(tmp_path, models["tied"], args)
+    train_here(workspace, [*command, "epochs=1"])
+    train_here(workspace, [*command, "max_steps_per_epoch=2"])
+    assert read_metrics(workspace.output, "epoch") == [1, 1, 2, 2]
+    with pytest.raises(StepError, match="max_steps_per_epoch"):
+        train_here(workspace, [*command, "max_steps_per_epoch=3"])
+
+
+@pytest.mark.parametrize("method", ["full", "lora"])
+def test_a_checkpoint_between_epochs_of_0_1_0_opens(
+    tmp_path, models, train_here, stop_here, monkeypatch, method
+):
+    args = [*METHODS[method], *QUICK, "shuffle=True", "dataset.split=train[:8]"]
+    workspace, command, _ = furnished(tmp_path, models["tied"], args)
+    unbroken = train_here(workspace, command).state_dict()
+    start_over(workspace)
+    recipes, make = [], StepLoader.__init__
+    monkeypatch.setattr(StepLoader, "__init__", lambda *a: recipes.append(a[1]) or make(*a))
+    stop_here(workspace, command, 2)
+
+    folder, recipe = workspace.checkpoints / "step-000000002", recipes[0]
+    record = Checkpoint.open(folder).record
+    for path in [path for path in folder.iterdir() if path.name != METRICS]:
+        path.unlink()
+    optimizer = recipe._optim_ckpt_wrapper if method == "full" else recipe._optimizer
+    weights = {"model" if method == "full" else "adapter": recipe._model.state_dict()}
+    torch.save(weights | {"optimizer": optimizer.state_dict()}, folder / "state.pt")
+    seal(folder, record)
+    resumed = train_here(workspace, command).state_dict()
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
+
+
+@pytest.mark.acceptance
+@pytest.mark.parametrize(
+    "optimizer",
+    ["bitsandbytes.optim.AdamW8bit", "torchao.optim.AdamW8bit", "torch.optim.Adafactor"],
+)
+def test_other_optimizers_go_on_exactly(tmp_path, models, train_here, stop_here, optimizer):
+    args = [*QUICK, "optimizer.lr=3e-3", "optimizer_in_bwd=False"]
+    workspace, command, _ = furnished(tmp_path, models["tied"], args)
+    command.append(f"optimizer._component_={optimizer}")  # a plan for the CPU has AdamW
+    with torch.compiler.set_stance("force_eager"):
+        unbroken = train_here(workspace, command).state_dict()
+        start_over(workspace)
+        stop_here(workspace, command, 2)
+        resumed = train_here(workspace, command).state_dict()
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("adjusted", [True, False], ids=["today", "from-0.1.0"])
@@ -306,20 +414,39 @@ def test_the_distributed_recipes_on_two_processes(tmp_path, models, train_here, 
 
 
 @pytest.mark.acceptance
-@pytest.mark.parametrize("method", ["full", "lora"])
-def test_the_distributed_recipes_go_on_from_the_last_epoch(tmp_path, models, method):
-    args = [*METHODS[method], *QUICK, "shuffle=True", "optimizer.lr=3e-3"]
-    workspace, command, plan = furnished(tmp_path, models["tied"], args, processes=2)
-    env = {"PET_NPROC_PER_NODE": 2, "SHUNTER_WORKSPACE": workspace.root, "OMP_NUM_THREADS": 1}
-    env["PYTHON_EXEC"] = BIN / env_of(plan, "node")["PYTHON_EXEC"]
-    losses = []
-    for attempt in (0, 1):
-        shutil.rmtree(workspace.trained, ignore_errors=True)
-        command[2] = f"--rdzv_endpoint=127.0.0.1:{free_ports(1)[0]}"
-        done = run(BIN / "tune", *command[1:], env=env | {"SHUNTER_ATTEMPT": attempt}, check=True)
-        losses.append(read_metrics(workspace.output))
-    assert "Going on from the checkpoint of step 3" in done.stdout
-    assert (losses[1], len(losses[1])) == (losses[0], 6)
+@pytest.mark.parametrize("method", ["full", "dora"])
+def test_the_distributed_recipes_save_on_sigterm(tmp_path, models, train_here, method):
+    args = [*METHODS[method], *QUICK, "shuffle=True", "optimizer.lr=1e-3"]
+    args += ["batch_size=1", "epochs=7"]
+    args += ["optimizer_in_bwd=False"] if method == "full" else []
+    workspace, command, plan = furnished(tmp_path / "two", models["tied"], args, processes=2)
+    env = {"PET_NPROC_PER_NODE": "2", "SHUNTER_WORKSPACE": str(workspace.root)}
+    env |= {"OMP_NUM_THREADS": "1", "PYTHON_EXEC": str(BIN / env_of(plan, "node")["PYTHON_EXEC"])}
+
+    def tune():
+        return [BIN / "tune", "run", f"--rdzv_endpoint=127.0.0.1:{free_ports(1)[0]}", *command[3:]]
+
+    run(*tune(), env=env, check=True)
+    losses = read_metrics(workspace.output)
+    start_over(workspace)
+    workspace.metrics.unlink()
+    with subprocess.Popen(tune(), env=os.environ | env) as launcher:
+        try:
+            eventually(lambda: workspace.metrics.exists() and workspace.metrics.read_text(), 300)
+        finally:
+            launcher.terminate()
+    step = read_metrics(workspace.output, "step")[-1]
+    assert not (workspace.checkpoints / "damaged").exists()
+    assert (saved_steps(workspace), step < len(losses)) == ([step], True)
+    alone, alone_command, _ = furnished(tmp_path / "one", models["tied"], args)
+    shutil.copytree(workspace.checkpoints, alone.checkpoints)
+
+    done = run(*tune(), env=env | {"SHUNTER_ATTEMPT": 1}, check=True)
+    assert f"Going on from the checkpoint of step {step}" in done.stdout
+    assert read_metrics(workspace.output) == losses
+    assert json.loads((workspace.trained / "training.json").read_text())["lost_steps"] == 0
+    train_here(alone, alone_command)
+    assert read_metrics(alone.output) == pytest.approx(losses, abs=2e-3)
 
 
 @pytest.mark.parametrize(

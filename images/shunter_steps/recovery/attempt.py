@@ -109,14 +109,21 @@ class Attempt:
 
     def record(self, figures: StepMetrics | Mapping[str, Any]) -> None:
         line = asdict(figures) if isinstance(figures, StepMetrics) else figures
+        self.add_metrics(line)
+        self.count_step(line["step"], line["seconds"])
+
+    def add_metrics(self, line: Mapping[str, Any]) -> None:
         if self._is_first:
             self._metrics.add(line)
             self._reporter.record(line)
+
+    def count_step(self, step: int, seconds: float) -> None:
+        """With `add_metrics`, in place of `record` where not every step has metrics."""
         if self._transport is None:
             self._transport = nccl_transport()
-        self._now.step = line["step"]
-        self._now.kept_seconds += line["seconds"]
-        self._slowest = max(self._slowest, line["seconds"])
+        self._now.step = step
+        self._now.kept_seconds += seconds
+        self._slowest = max(self._slowest, seconds)
         self._account.announce()
         self.carry_on()
 
@@ -233,7 +240,7 @@ class Attempt:
         if start:
             fix = f"Go back to its settings, or remove {workspace.checkpoints}"
             check_same(start.record["identity"], self._identity, start.folder.name, fix)
-            check_steps_left(start, self._workload, self._steps)
+            check_steps_left(start, self._workload, self._steps, settings)
         self._history = SettingsHistory(start, settings, self._steps)
         if changes := self._history.for_summary():
             log.info("Not all steps have this job's settings: %s", json.dumps(changes))

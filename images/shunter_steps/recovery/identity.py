@@ -19,9 +19,10 @@ from shunter_steps.workspace import Workspace
 _EXAMPLES_SAMPLED = 2000
 _BYTES_SAMPLED = 2**16
 _FIRST_WEIGHTS = "the first weights' digest"
+_EPOCHS_STEPS = "an epoch's steps"
 _TORCHTUNES_KEYS = (
     *("shuffle", "model.lora_rank", "model.lora_alpha", "model.lora_attn_modules"),
-    *("model.apply_lora_to_mlp", "model.apply_lora_to_output"),
+    *("model.apply_lora_to_mlp", "model.apply_lora_to_output", "optimizer._component_"),
 )
 
 
@@ -29,7 +30,7 @@ def identity_of(workspace: Workspace, workload: Workload) -> dict[str, Any]:
     # These load torch, which `prepare` does without unless the job resumes.
     from shunter_steps.base_weights import weight_files
     from shunter_steps.trained_weights import adapter_config
-    from shunter_steps.tune.batches import whole_steps_per_epoch
+    from shunter_steps.tune.batches import step_size, whole_steps_per_epoch
 
     shape, settings = workload.shape, workload.settings
     store = open_store(workspace.prepared, settings, shape)
@@ -47,7 +48,8 @@ def identity_of(workspace: Workspace, workload: Workload) -> dict[str, Any]:
     if isinstance(settings, TuneSettings):
         assert isinstance(store, TokenStore)
         processes = workload.layout.processes
-        identity["an epoch's steps"] = whole_steps_per_epoch(store, settings, processes)
+        identity[_EPOCHS_STEPS] = whole_steps_per_epoch(store, settings, processes)
+        identity["global_batch_size"] = step_size(settings, processes)
         # `prepare` knows only some of the config's defaults, and the trainer compares the rest.
         identity |= {key: value for key, value in settings.given.items() if key in _TORCHTUNES_KEYS}
     else:
@@ -64,6 +66,8 @@ def identity_of(workspace: Workspace, workload: Workload) -> dict[str, Any]:
 def differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
     """A key that one side lacks is skipped, but for the first weights: those were then random."""
     saved, own = ({_FIRST_WEIGHTS: "none (random weights)", **side} for side in (saved, own))
+    if "global_batch_size" in saved:  # the trainer then knows whether an epoch's length matters
+        own = {key: value for key, value in own.items() if key != _EPOCHS_STEPS}
     changed = (key for key in own if key in saved and saved[key] != own[key])
     return [f"{key} is {saved[key]} there and {own[key]} here" for key in changed]
 

@@ -38,7 +38,7 @@ from shunter_steps.recovery.remote import (
     occupied,
     patiently,
 )
-from shunter_steps.recovery.settings_history import check_steps_left, continues
+from shunter_steps.recovery.settings_history import check_steps_left, continues, loop_settings
 from shunter_steps.step import ProgressLog, StepError, log
 from shunter_steps.token_store import TokenStore
 from shunter_steps.train.data_order import DataOrder
@@ -81,13 +81,14 @@ def _check_steps_left(start: Checkpoint, workspace: Workspace, workload: Workloa
     settings = workload.settings
     store = open_store(workspace.prepared, settings, workload.shape)
     if not isinstance(settings, TuneSettings):
-        check_steps_left(start, workload, DataOrder(len(store.split(settings)[0]), settings).steps)
+        steps = DataOrder(len(store.split(settings)[0]), settings).steps
+        check_steps_left(start, workload, steps, loop_settings(workload))
     elif settings.epochs:  # or else only the trainer knows, from the config
         from shunter_steps.tune.batches import steps_per_epoch  # loads torch
 
         assert isinstance(store, TokenStore)
         steps = settings.epochs * steps_per_epoch(store, settings, workload.layout.processes)
-        check_steps_left(start, workload, steps)
+        check_steps_left(start, workload, steps, settings.given)
 
 
 def _check_may_start_over(source: str, damage: Mapping[str, Damaged], in_place: bool) -> None:

@@ -71,16 +71,17 @@ def continues(later: Checkpoint, earlier: Checkpoint) -> bool:
     )
 
 
-def check_steps_left(start: Checkpoint, workload: Workload, steps: int) -> None:
+def check_steps_left(
+    start: Checkpoint, workload: Workload, steps: int, settings: Mapping[str, Any]
+) -> None:
     """Refuses a job that would deliver the checkpoint's weights as the result of other settings.
 
     One that differs only in its length may end at the checkpoint: that is stopping early.
     """
-    is_torchtune = isinstance(workload.settings, TuneSettings)  # it saves only after an epoch
-    if start.step > steps or (start.step == steps and is_torchtune):
+    if start.step > steps:
         problem = f"the checkpoint is of step {start.step}, and the run has {steps}"
         raise StepError(f"{problem}; raise max_steps or epochs")
-    if start.step == steps and (differences := _differences(start, workload, steps)):
+    if start.step == steps and (differences := _differences(start, workload, steps, settings)):
         raise StepError(
             f"this job would train no step: the checkpoint is of its last, step {steps}, and was "
             f"trained otherwise ({'; '.join(differences)}). To train anew, give {RESUME_FROM} and "
@@ -88,13 +89,17 @@ def check_steps_left(start: Checkpoint, workload: Workload, steps: int) -> None:
         )
 
 
-def _differences(start: Checkpoint, workload: Workload, steps: int) -> list[str]:
-    own = loop_settings(workload)
+def _differences(
+    start: Checkpoint, workload: Workload, steps: int, settings: Mapping[str, Any]
+) -> list[str]:
+    own = dict(settings)
     if not workload.settings.dtype:  # it follows the device, which the job does not choose
-        del own["dtype"]
+        own.pop("dtype", None)
     if saved := _spans_of(start)[-1]["settings"]:
         changed = (key for key in own if key in saved and saved[key] != own[key])
         return [f"{key} is {saved[key]} there and {own[key]} here" for key in changed]
+    if isinstance(workload.settings, TuneSettings):  # whose older checkpoints are never of the end
+        return ["the run was longer there"]
     # An older checkpoint tells only each step's learning rate.
     last = json.loads((start.folder / METRICS).read_text().splitlines()[-1])
     rate = learning_rate(workload.settings, steps, steps)

@@ -20,7 +20,7 @@ from shunter_steps.train.figures import notes_before_training
 from shunter_steps.train.loop import held_out_loss, optimizer_for, train_steps
 from shunter_steps.train.model import load_model
 from shunter_steps.train.parts import is_a_copy
-from shunter_steps.train.saved_state import SavedState
+from shunter_steps.train.saved_state import SavedState, own_blocks
 from shunter_steps.train.saving import Saver
 from shunter_steps.train.set_up import SetUp
 from shunter_steps.train.tensor_parallel import cut_dimension
@@ -50,7 +50,7 @@ def train(workspace: Workspace, settings: Settings, world: World) -> Any:
             notes = notes_before_training(before, len(held_out))
         if notes and attempt.first_step > order.steps:  # the last step may have had no evaluation
             notes["held_out_loss"] = held_out_loss(model, held_out, settings, world)
-        saver = Saver(attempt, model, optimizer, notes, world)
+        saver = Saver(attempt, lambda: own_blocks(model, optimizer, world), notes, world)
         attempt.carry_on()
         data = (set_up.examples, held_out)
         for step in train_steps(model, optimizer, data, order, world, attempt.first_step):

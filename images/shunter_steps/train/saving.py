@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from shunter_steps.recovery.checksums import hashing
 from shunter_steps.recovery.heartbeat import heartbeat
 from shunter_steps.recovery.publisher import Publisher
 from shunter_steps.train.figures import NOTES
-from shunter_steps.train.saved_state import own_blocks, write_blocks
+from shunter_steps.train.saved_state import write_blocks
 from shunter_steps.train.world import World, patience
 
 _BYTES_PER_FILE = 2**29
@@ -28,13 +28,12 @@ class Saver:
     def __init__(
         self,
         attempt: Attempt,
-        model: Any,
-        optimizer: torch.optim.Optimizer,
+        own_blocks: Callable[[], Iterable[tuple[str, torch.Tensor]]],
         notes: dict[str, Any],
         world: World,
     ) -> None:
         """`notes` are for summary.json, and cannot be worked out again later."""
-        self._attempt, self._model, self._optimizer = attempt, model, optimizer
+        self._attempt, self._own_blocks = attempt, own_blocks
         self._notes, self._world = notes, world
         self._publisher = Publisher(attempt, world.size, patience())
         self._has_room: bool | None = None
@@ -45,7 +44,7 @@ class Saver:
             return
         self.wait()
         folder = self._attempt.stage(step)
-        blocks = dict(own_blocks(self._model, self._optimizer, self._world))
+        blocks = dict(self._own_blocks())
         files: Iterable[Blocks] = _copied_by_file(blocks)
         if self._has_room is None:  # asked once: the copy itself raises the peak
             self._has_room = not self._world.largest(int(not _has_room_for(blocks)))

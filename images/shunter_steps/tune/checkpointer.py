@@ -1,24 +1,26 @@
 """torchtune's checkpointer, for whichever files were downloaded."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torchtune import training
 
 from shunter.api.shape import Shape
 from shunter_steps.adjustments import Adjustments
 from shunter_steps.base_weights import put_new_rows, weight_files
 from shunter_steps.model_directory import stored_config
-from shunter_steps.recovery.heartbeat import heartbeat
 from shunter_steps.trained_weights import TORCHTUNES_FOLDER
-from shunter_steps.tune.batches import fill_last_step
-from shunter_steps.tune.epochs import STEP_KEY, running_recipe, save_epoch, saved_epoch
+from shunter_steps.tune.recorder import Recorder
+from shunter_steps.tune.steps import StepLoader
 from shunter_steps.workspace import Workspace
 
 
 class Checkpointer(training.FullModelHFCheckpointer):  # type: ignore[misc]
     def __init__(self, checkpoint_dir: str, output_dir: str, **_: Any) -> None:
+        recipe, config = _running_recipe()
+        # First, or the attempt would take the empty `output_dir` that torchtune makes for damaged.
+        self._recorder = getattr(recipe, "_metric_logger", None) or Recorder.beside(recipe, config)
         folder = Path(checkpoint_dir)
         self._shape = Shape.of(stored_config(folder))
         super().__init__(
@@ -29,19 +31,8 @@ class Checkpointer(training.FullModelHFCheckpointer):  # type: ignore[misc]
         )
         self._config["tie_word_embeddings"] = self._shape.tied
         self._config["num_key_value_heads"] = self._shape.kv_heads
-        self._recipe = running_recipe()
-        self._recorder: Any = getattr(self._recipe, "_metric_logger", None)  # the first process's
-        register_optimizer_step_post_hook(lambda *_: heartbeat.beat())
         self._adjustments = Adjustments.read(Workspace.from_environment().prepared)
-        if self._adjustments.fills_last_step:
-            self._plain_data, self._recipe._setup_data = self._recipe._setup_data, self._whole_data
-
-    def _whole_data(self, **options: Any) -> Any:
-        """The recipe's data loader, which would leave out what does not fill a last step."""
-        loader = self._plain_data(**options)
-        per_process = loader.batch_size * self._recipe._gradient_accumulation_steps
-        fill_last_step(loader.sampler, per_process)
-        return loader
+        StepLoader(recipe, self._recorder, self._adjustments.fills_last_step)
 
     def load_checkpoint(self) -> Any:
         state = super().load_checkpoint()
@@ -52,19 +43,19 @@ class Checkpointer(training.FullModelHFCheckpointer):  # type: ignore[misc]
             name = "tok_embeddings.weight" if self._shape.tied else "output.weight"
             state[training.MODEL_KEY][name] = weight = state[training.MODEL_KEY][name].clone()
             put_new_rows(weight, self._adjustments)
-        saved = saved_epoch(self._recorder)
-        self._recipe._resume_from_checkpoint = bool(saved)
-        # The LoRA recipe for one device would count its steps, and its schedule, from zero again.
-        self._recipe.global_step = saved.pop(STEP_KEY, 0)
-        return state | saved
+        return state
 
     def save_checkpoint(
         self, state: Any, epoch: int, intermediate_checkpoint: bool, adapter_only: bool = False
     ) -> None:
-        attempt = self._recorder.attempt
-        if intermediate_checkpoint:
-            save_epoch(attempt, self._recipe.global_step, state)
-            return
-        self._output_dir = attempt.trained
+        """Of the trained weights only, since the recipe sees a single epoch."""
+        self._output_dir = self._recorder.attempt.trained
         super().save_checkpoint(state, epoch, adapter_only=adapter_only)
         (self._output_dir / f"epoch_{epoch}").rename(self._output_dir / TORCHTUNES_FOLDER)
+
+
+def _running_recipe() -> tuple[Any, Any]:
+    """With its config. A recipe tells its components nothing of itself, or of each other."""
+    callers = (frame.frame.f_locals for frame in inspect.stack(context=0))
+    setup = next(c for c in callers if hasattr(c.get("self"), "epochs_run") and "cfg" in c)
+    return setup["self"], setup["cfg"]

@@ -1,10 +1,11 @@
-"""A recipe's metric logger. The first process makes it before any weight is read."""
+"""A recipe's metric logger. It holds the process's attempt, from before any weight is read."""
 
 import math
+import os
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -20,13 +21,12 @@ from shunter_steps.fit import workload_of
 from shunter_steps.model_directory import stored_config
 from shunter_steps.recovery.attempt import Attempt, Peers
 from shunter_steps.recovery.heartbeat import heartbeat
-from shunter_steps.recovery.trainer import reporting_failure, start_trainer, stop_at_once_on_sigterm
+from shunter_steps.recovery.trainer import reporting_failure, start_trainer
 from shunter_steps.step import StepError
 from shunter_steps.token_store import TokenStore
-from shunter_steps.train.world import real_layout, settle_on_the_cpu
+from shunter_steps.train.world import World, real_layout, settle_on_the_cpu
 from shunter_steps.trained_weights import describe_run
 from shunter_steps.tune.batches import step_size, steps_per_epoch
-from shunter_steps.tune.epochs import optimizer_options
 from shunter_steps.workspace import Workspace
 
 # The config's keys that shape an update, and may change from one job to the next.
@@ -45,12 +45,21 @@ class Recorder:
         self._workspace = Workspace.from_environment()
         start_trainer(self._workspace)
         self._stack = ExitStack()
-        vars(sys.modules["__main__"])["tqdm"] = self._begin_epoch
+        # The recipe's bar would share its line with ours.
+        vars(sys.modules["__main__"])["tqdm"] = lambda **_: tqdm.tqdm(disable=True)
 
-    def _begin_epoch(self, **_: Any) -> Any:
-        """The recipe makes its bar then, which would share its line with ours."""
-        self._last = time.perf_counter()
-        return tqdm.tqdm(disable=True)
+    @classmethod
+    def beside(cls, recipe: Any, config: Any) -> "Recorder":
+        """For any process but the first, where the recipe neither makes nor closes one."""
+        (recorder := cls()).log_config(config)
+        plain_cleanup = recipe.cleanup
+
+        def cleanup() -> None:
+            plain_cleanup()
+            recorder.close()
+
+        recipe.cleanup = cleanup
+        return recorder
 
     @reporting_failure()
     def log_config(self, config: Any) -> None:
@@ -68,31 +77,52 @@ class Recorder:
         self._summary = describe_run(self._workload, config.dtype, store)
         self._per_epoch = steps_per_epoch(store, settings, layout.processes)
         self.steps, self._interval = self._per_epoch * config.epochs, settings.log_every_n_steps
-        self.optimizer_options = optimizer_options(config.optimizer)
+        self.seed = settings.seed
         recorded = {
             k: settings.given.get(k, v) for k, v in values.items() if k.startswith(_RECORDED)
         }
         recorded["global_batch_size"] = step_size(settings, layout.processes)
-        alone = Peers(0, 1, int)
-        begun = Attempt.begin(self._workspace, self._workload, self, alone, recorded)
+        self.world = World(int(os.environ.get("RANK", 0)), layout.processes, self._device)
+        peers = Peers(self.world.rank, self.world.size, self.world.largest)
+        begun = Attempt.begin(self._workspace, self._workload, self, peers, recorded)
         self.attempt = self._stack.enter_context(begun)
-        stop_at_once_on_sigterm()  # torchtune cannot save within an epoch
-        self._last, self._peak = time.perf_counter(), 0
+        self._figures: dict[str, float] = {}
+        self._peak, self._unrecorded_seconds, self._ended = 0, 0.0, 0.0
+
+    def begin_step(self) -> None:
+        self._begun = time.perf_counter()
+        self._ended = self._ended or self._begun
 
     @reporting_failure()
     def log_dict(self, payload: Mapping[str, Any], step: int) -> None:
-        figures = {name: float(value) for name, value in payload.items()}
+        self._figures = figures = {name: float(value) for name, value in payload.items()}
         if not math.isfinite(figures["loss"]):
             raise StepError(f"at step {step} the loss is {figures['loss']}; lower optimizer.lr")
         # The recipe resets CUDA's count each time that it reports it.
         self._peak = max(self._peak, round(figures.get("peak_memory_alloc", 0) * GIB))
-        rate = figures.pop("tokens_per_second_per_gpu") * self._workload.layout.processes
-        seconds, self._last = time.perf_counter() - self._last, time.perf_counter()
-        timing = {"seconds": round(seconds, 4), "tokens_per_second": round(rate, 1)}
-        epoch = (step - 1) // self._per_epoch + 1
-        self.attempt.record({"step": step, **figures, "epoch": epoch, **timing})
-        if -step % self._per_epoch < self._interval:
-            self.attempt.expect_a_save()
+
+    @reporting_failure()
+    def end_step(self, step: int) -> None:
+        now = time.perf_counter()
+        seconds, by_the_recipes_clock, self._ended = now - self._begun, now - self._ended, now
+        self._unrecorded_seconds += seconds
+        if self.world.rank == 0 and not step % self._interval:
+            rate = self._figures.pop("tokens_per_second_per_gpu") * self.world.size
+            rate *= by_the_recipes_clock / seconds  # which also counts a save before the step
+            epoch = (step - 1) // self._per_epoch + 1
+            line = {"step": step, **self._figures, "epoch": epoch}
+            line["seconds"], self._unrecorded_seconds = round(self._unrecorded_seconds, 4), 0
+            self.attempt.add_metrics(line | {"tokens_per_second": round(rate, 1)})
+        self.attempt.count_step(step, seconds)
+
+    @contextmanager
+    def ending_on_error(self) -> Iterator[None]:
+        """The attempt gets to see the error: after `Stopped` it has a mirror to complete."""
+        try:
+            yield
+        except Exception:
+            with self._stack:
+                raise
 
     @reporting_failure()
     def close(self) -> None:

@@ -77,9 +77,8 @@ class Workload:
         elif self._pages:
             total += self._optimizer / layout.nodes
         if tune and (layout.processes > 1 or self.settings.method not in ("lora", "dora")):
-            # To save, the first process gathers the whole model, and between epochs more.
+            # To save the result, the first process gathers the whole model.
             total += self.shape.parameters * self._width
-            total += self._optimizer if (tune.epochs or 1) > 1 else 0
         return total
 
     @property
@@ -92,7 +91,7 @@ class Workload:
     def checkpoints(self) -> float:
         """Those that are kept, and one that is being written."""
         settings = self.settings
-        if not settings.saves_checkpoints or (self._tune and (settings.epochs or 1) == 1):
+        if not settings.saves_checkpoints:
             return 0
         return (settings.keep_last_n_checkpoints + 1) * self.checkpoint
 

@@ -21,8 +21,8 @@ _OTHER_KEYS = [
     *("checkpointer.checkpoint_files", "checkpointer.model_type"),
 ]
 _LACKING = (
-    *("dataset.held_out", "run_val_every_n_steps", "lr_scheduler.type", "save_every_n_steps"),
-    *("save_every_n_seconds", "parallel.tensor", "parallel.pipeline", "tensor_parallel_dim"),
+    *("dataset.held_out", "run_val_every_n_steps", "lr_scheduler.type"),
+    *("parallel.tensor", "parallel.pipeline", "tensor_parallel_dim"),
     *("pretrain", "model.init", "dataset.max_tokens", "dataset.cache", "device_tflops"),
 )
 _DECIDE_THE_COMMAND = ("model.lora", "model.apply", "model.quantize", "model.use", "global_batch")

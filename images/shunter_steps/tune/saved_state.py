@@ -1,0 +1,129 @@
+"""A recipe's weights and optimizer state in a checkpoint, as blocks like those of Shunter's loop.
+
+A recipe's own save gathers the whole model and optimizer in one process, which is too slow for a
+timer or a grace period. Here each process writes and reads only its own shards.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint.state_dict import _init_optim_state
+from torch.distributed.tensor import DTensor
+from torchtune import training
+
+from shunter_steps.recovery.checkpoints import Checkpoint
+from shunter_steps.recovery.heartbeat import heartbeat
+from shunter_steps.step import StepError
+from shunter_steps.train.parts import Part, local
+from shunter_steps.train.saved_state import WEIGHT, SavedState, block_key
+from shunter_steps.train.world import World
+
+_GATHERED = "state.pt"
+
+
+class RecipeState:
+    def __init__(self, recipe: Any, world: World) -> None:
+        self._world = world
+        self._parameters = {_plain(n): p for n, p in recipe._model.named_parameters()}
+        # With optimizer_in_bwd each parameter has an optimizer of its own.
+        self.optimizers: list[Any] = (
+            [recipe._optimizer]
+            if recipe._optimizer
+            else list(recipe._optim_ckpt_wrapper.optim_map.values())
+        )
+
+    @property
+    def can_be_saved(self) -> bool:
+        """Not with an optimizer that only wraps others, such as torchao's CPUOffloadOptimizer."""
+        return all(hasattr(optimizer, "state") for optimizer in self.optimizers)
+
+    def own_blocks(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, parameter, state in self._trained():
+            for kind, value in {WEIGHT: parameter, **state}.items():
+                if self._world.rank and not isinstance(value, DTensor):
+                    continue  # a copy of the first process's
+                for label, tensor, part in self._blocks(kind, value, parameter):
+                    if tensor.numel():
+                        yield block_key(label, name, part), tensor
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """The optimizer's options, such as its learning rate, stay those of this job."""
+        is_gathered = _GATHERED in checkpoint.files
+        saved = (
+            _Gathered(checkpoint, [*self._parameters]) if is_gathered else SavedState(checkpoint)
+        )
+        for optimizer in self.optimizers:
+            _init_optim_state(optimizer)
+        for name, parameter, state in self._trained():
+            for kind, value in {WEIGHT: parameter, **state}.items():
+                for label, tensor, part in self._blocks(kind, value, parameter):
+                    tensor.copy_(saved.read(label, name, part))
+                    if isinstance(value, int | float):
+                        state[kind] = type(value)(tensor.item())
+            heartbeat.beat()
+
+    def _trained(self) -> Iterator[tuple[str, torch.Tensor, dict[str, Any]]]:
+        states = {p: state for each in self.optimizers for p, state in each.state.items()}
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad:
+                yield name, parameter, states.get(parameter, {})
+
+    def _blocks(
+        self, kind: str, value: Any, parameter: torch.Tensor
+    ) -> Iterator[tuple[str, torch.Tensor, Part]]:
+        """Views of this process's share of a weight, or of an entry of its optimizer state."""
+        if value is None:
+            return
+        tensor = local(value.detach()) if isinstance(value, torch.Tensor) else torch.tensor(value)
+        inner = _inner_tensors(kind, tensor)
+        if kind in inner and getattr(value, "shape", None) == parameter.shape:
+            yield kind, tensor, Part.of(kind, parameter, self._world)
+            return
+        # Any other shard, such as a quantized one, has a meaning only in the same layout.
+        is_a_shard = isinstance(value, DTensor) and self._world.size > 1
+        owner = f" of rank {self._world.rank}/{self._world.size}" if is_a_shard else ""
+        for label, whole in inner.items():
+            yield label + owner, whole.view(-1), Part((whole.numel(),), slice(0, whole.numel()), ())
+
+
+class _Gathered:
+    """A checkpoint of release 0.1.0: the recipe's own state at the end of an epoch."""
+
+    def __init__(self, checkpoint: Checkpoint, names: list[str]) -> None:
+        state = torch.load(checkpoint.folder / _GATHERED, "cpu", mmap=True, weights_only=True)
+        self._step = checkpoint.step
+        self._weights = state.get(training.ADAPTER_KEY) or state[training.MODEL_KEY]
+        if "param_groups" in (saved := state[training.OPT_KEY]):  # by position, or by name
+            states = {names[k] if isinstance(k, int) else k: v for k, v in saved["state"].items()}
+        else:
+            states = {name: next(iter(own["state"].values())) for name, own in saved.items()}
+        self._states = {_plain(name): own for name, own in states.items()}
+
+    def read(self, kind: str, name: str, part: Part) -> torch.Tensor:
+        tensors = {WEIGHT: self._weights[name]} | dict(_entries(self._states.get(name, {})))
+        if kind not in tensors:
+            problem = f"the checkpoint of step {self._step} has no {kind} for {name}"
+            raise StepError(f"{problem}; go back to its optimizer and its number of processes")
+        block: torch.Tensor = tensors[kind].reshape(part.whole)[part.spans]
+        return block
+
+
+def _entries(state: Mapping[str, Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    for kind, value in state.items():
+        if isinstance(value, Mapping):  # bitsandbytes nests some in its state_dict
+            yield from _entries(value)
+        elif value is not None:
+            yield from _inner_tensors(kind, torch.as_tensor(value)).items()
+
+
+def _inner_tensors(kind: str, tensor: Any) -> dict[str, torch.Tensor]:
+    """torchao's optimizers keep a moment as a subclass that wraps its codes and scales."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return {kind: tensor}
+    return {f"{kind}.{name}": getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+
+
+def _plain(name: str) -> str:
+    """Activation checkpointing puts a word of its own into a parameter's name."""
+    return name.replace("_checkpoint_wrapped_module.", "")
