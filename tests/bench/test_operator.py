@@ -22,12 +22,12 @@ def writes_for_jobs(plane):
     return plane.writes() - before
 
 
-def test_a_job_costs_at_most_eleven_writes_and_a_finished_one_none():
+def test_a_job_costs_at_most_twelve_writes_and_a_finished_one_none():
     with empty_control_plane() as plane:
         with contenders.shunter(plane):
             writes = writes_for_jobs(plane)
         once = ["services", "persistentvolumeclaims", "events"]
-        assert [writes[name] for name in [*once, "jobs"]] == [JOBS, JOBS, JOBS, 3 * JOBS]
+        assert [writes[name] for name in [*once, "jobs"]] == [JOBS, 2 * JOBS, JOBS, 3 * JOBS]
         assert 3 * JOBS <= writes["trainjobs/status"] <= 4 * JOBS
         assert JOBS <= writes["configmaps"] <= JOBS + 1  # and the namespace's copy of the CA
         drivers = {"clustertrainingruntimes", "trainjobs", "jobs/status"}
@@ -42,4 +42,4 @@ def test_the_bare_client_makes_the_same_objects():
     with empty_control_plane() as plane, contenders.bare_client(plane):
         writes = writes_for_jobs(plane)
     made = ["configmaps", "services", "persistentvolumeclaims", "jobs", "trainjobs/status"]
-    assert [writes[name] / JOBS for name in made] == [1, 1, 1, 3, 3]
+    assert [writes[name] / JOBS for name in made] == [1, 1, 2, 3, 3]

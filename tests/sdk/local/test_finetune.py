@@ -70,14 +70,18 @@ def test_a_gpu_runtime_of_torchtune_runs_here_and_its_results_are_guarded(tmp_pa
     done = finetune(
         tmp_path, tiny_model, ROWS, *args, runtime="torchtune-llama3.2-1b", output=False
     )
-    assert (done.returncode, "2/2 steps" in done.stdout) == (0, True), done.output
+    assert (done.returncode, "3/3 steps" in done.stdout) == (0, True), done.output
 
     for answer in ("", "n\n"):
         kept = shunter("delete", "job", input=answer)
         assert (kept.returncode, "may exist only at" in kept.stderr) == (2, True)
     assert "--to: is needed" in shunter("export", "job").stderr
     shunter("export", "job", "--to", "file://./sent", cwd=tmp_path, check=True)
-    shunter("delete", "job", input="y\n", check=True)
+    weights = tmp_path / "sent/model/model.safetensors"
+    weights.rename(tmp_path / "away")
+    assert shunter("delete", "job", input="").returncode == 2
+    (tmp_path / "away").rename(weights)
+    shunter("delete", "job", input="", check=True)
     assert_adapter_matches_model(tiny_model, tmp_path / "sent")
 
 
