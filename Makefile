@@ -18,10 +18,13 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 KUBECTL := PATH="$$PATH:$(CURDIR)/.tools/bin" kubectl
 CRDS := $(foreach kind,trainjobs trainingruntimes clustertrainingruntimes,crd/$(kind).trainer.kubeflow.org)
 PARALLEL := --numprocesses 2 --dist loadgroup
+# Less those that need kustomize or the command line.
+UNIT := tests/sdk/api tests/sdk/planning tests/sdk/lifecycle tests/operator/test_cache.py \
+	-k "not test_efa and not test_vendors and not test_the_command"
 IMAGES := operator initializer trainer trainer-cpu torchtune torchtune-cpu $(VENDOR_IMAGES)
 
 .DEFAULT_GOAL := help
-.PHONY: help install run test lint acceptance chaos bench bench-recovery test-images test-vendors generate lock tools \
+.PHONY: help install run test pytest unit lint acceptance chaos bench bench-recovery test-images test-vendors generate lock tools \
 	node-packages cluster-up cluster-down wheel images push deploy undeploy
 
 help:
@@ -33,8 +36,15 @@ run: install ## Fine-tune a small model on this machine, and question it before 
 	$(BIN)/shunter run --local --replace examples/first-run/trainjob.yaml --output output
 	@$(BIN)/python examples/first-run/ask.py output
 
-test: lint tools ## Lint, type-check and test
+test: lint pytest ## Lint, type-check and test
+
+# The tests start Shunter a thousand times, and a pod cannot cache what it compiles.
+pytest: install tools
+	@$(BIN)/python -m compileall -q sdk operator images
 	$(BIN)/pytest $(PARALLEL)
+
+unit: install ## The tests of the rules, which start no process
+	$(BIN)/pytest --no-processes $(UNIT)
 
 lint: install
 	$(BIN)/ruff check .
@@ -122,8 +132,10 @@ tools: .tools/.installed $(if $(CI),node-packages)
 		echo "Shunter needs Python 3.11 or later with venv (on Debian: apt-get install python3-venv)."; \
 		echo "If yours is not $(PYTHON), name it: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv .venv
-	$(PIP) install --quiet $(TORCH_CPU_INDEX:%=--index-url %) $$(grep -o '^torch==[^ ]*' constraints.txt)
-	$(PIP) install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(PIP) install --quiet --no-compile $(TORCH_CPU_INDEX:%=--index-url %) $$(grep -o '^torch==[^ ]*' constraints.txt)
+	$(PIP) install --quiet --no-compile --constraint constraints.txt --editable ".[dev]"
+	@# On all cores, unlike pip. Some packages hold files for other Pythons, which fail.
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib || true
 	@touch $@
 
 .tools/.installed: hack/cluster/conda-packages.txt

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -29,6 +30,20 @@ os.environ.update(
 # Likewise gloo's reader, which wakes, takes the core from the holder of its lock, and spins. Under
 # this policy, which the tests' processes inherit, a thread that wakes waits for its turn.
 os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-processes", action="store_true", help="fail a test that starts one")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_processes(pytestconfig):
+    def refuse(event, arguments):
+        if event in ("subprocess.Popen", "os.fork", "os.system"):
+            pytest.fail(f"`make unit` starts no process, and this test did: {arguments[:2]}")
+
+    if pytestconfig.getoption("--no-processes"):
+        sys.addaudithook(refuse)
 
 
 @pytest.hookimpl(tryfirst=True)

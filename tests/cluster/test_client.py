@@ -1,9 +1,12 @@
 """Shunter's own SDK on the cluster, as a user with the `edit` role."""
 
+import pytest
+
 from shunter import CustomTrainerContainer, KubernetesBackendConfig, TrainerClient, options
 from tests.support.commands import BIN, ROOT, eventually, run
 
 
+@pytest.mark.acceptance
 def test_the_function_example(namespace):
     namespace.restrict()
     env = {"KUBECONFIG": namespace.user_kubeconfig()}

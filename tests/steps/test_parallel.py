@@ -50,6 +50,14 @@ JOBS = {
 # As (processes, tensor, pipeline).
 LAYOUTS = [(2, 1, 1), (2, 2, 1), (2, 1, 2), (4, 2, 1), (4, 1, 2), (4, 2, 2), (4, 1, 4)]
 ALONE = (1, 1, 1)
+# Each layout once, and each job with each kind of parallelism. Acceptance runs the other pairs.
+QUICK = {
+    "qwen3-tied": [(2, 1, 1), (4, 1, 2), (4, 2, 2)],
+    "llama": [(2, 2, 1), (4, 1, 4), (4, 2, 2)],
+    "qwen2-chat": [(2, 1, 2), (4, 2, 1)],
+}
+PAIRS = [(name, layout) for name, layouts in QUICK.items() for layout in layouts]
+OTHER_PAIRS = [(name, layout) for name in JOBS for layout in LAYOUTS if layout not in QUICK[name]]
 MOVES = [
     ("qwen3-tied", ALONE, (4, 2, 2)),
     ("qwen3-tied", (4, 2, 2), (4, 2, 2)),
@@ -98,8 +106,14 @@ def launched(sources, top, cases, gpus=False):
 
 @pytest.fixture(scope="module")
 def runs(sources, tmp_path_factory):
-    cases = {(name, layout): (name, layout, []) for name in JOBS for layout in [ALONE, *LAYOUTS]}
+    cases = {pair: (*pair, []) for pair in [*((name, ALONE) for name in JOBS), *PAIRS]}
     return launched(sources, tmp_path_factory.mktemp("runs"), cases | EXTRA)
+
+
+@pytest.fixture(scope="module")
+def other_runs(sources, tmp_path_factory):
+    cases = {pair: (*pair, []) for pair in OTHER_PAIRS}
+    return launched(sources, tmp_path_factory.mktemp("other-runs"), cases)
 
 
 @pytest.fixture(scope="module")
@@ -137,10 +151,14 @@ def exported(workspace):
     return model, json.loads(workspace.summary.read_text())
 
 
-@pytest.mark.parametrize("layout", LAYOUTS, ids=str)
-@pytest.mark.parametrize("name", JOBS)
-def test_any_layout_equals_one_process(runs, name, layout):
-    ours, alone = runs[name, layout], runs[name, ALONE]
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [*PAIRS, *(pytest.param(*pair, marks=pytest.mark.acceptance) for pair in OTHER_PAIRS)],
+    ids=str,
+)
+def test_any_layout_equals_one_process(request, runs, name, layout):
+    ours = runs.get((name, layout)) or request.getfixturevalue("other_runs")[name, layout]
+    alone = runs[name, ALONE]
     for key in ("loss", "grad_norm"):
         assert len(expected := read_metrics(alone.output, key)) == 10
         assert read_metrics(ours.output, key) == pytest.approx(expected, abs=1e-5, rel=0)
