@@ -8,6 +8,7 @@ from collections import Counter
 
 import pytest
 
+from shunter.backends.kubernetes.backend import KubernetesBackend
 from tests.chaos.driver import RUNTIMES, Driver, Script
 from tests.chaos.ground import Replica, own_control_plane, restart_api_server
 from tests.chaos.proxy import Proxy
@@ -132,6 +133,13 @@ def test_every_job_ends_rightly_and_nothing_leaks(caplog):
         eventually(lambda: not cluster.api.items(path, fieldSelector="status.phase=Pending"))
         assert holds(operator)
         cluster.api.request("DELETE", namespace.path("TrainJob"))
+        kept = sorted(f"initializer-{script.name}" for script in scripts if script.has_policy)
+        eventually(lambda: not namespace.names("Job"), 180)
+        assert len(KubernetesBackend(cluster.api, namespace.name).deleted_jobs()) == len(
+            kept
+        )  # each trained, and none was exported
+        assert namespace.names("PersistentVolumeClaim") == kept
+        cluster.api.request("DELETE", namespace.path("PersistentVolumeClaim"))
         eventually(lambda: not any(namespace.list(k, "shunter/trainjob") for k in CHILDREN), 180)
         with contextlib.suppress(AssertionError):
             eventually(lambda: not holds(operator), 30)
