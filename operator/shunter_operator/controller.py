@@ -62,7 +62,7 @@ class Controller:
                 if leadership:
                     await leadership.acquire()
                 holding = [leadership.hold()] if leadership else []
-                await _until_first(self._operate(endpoint), *holding)
+                await _until_first(self._operate(endpoint), self.watches.until_refused(), *holding)
         finally:
             if leadership:
                 await leadership.release()

@@ -36,6 +36,7 @@ async def start(settings: kopf.OperatorSettings, memo: Any, **_: Any) -> None:
     settings.scanning.disabled = True  # or kopf needs the right to watch namespaces and CRDs
     settings.persistence.diffbase_storage = _NoDiffBase()
     settings.persistence.progress_storage = kopf.MultiProgressStorage([])
+    settings.process.ultimate_exiting_timeout = 30
     settings.queueing.idle_timeout = 1
     settings.networking.request_timeout = None  # a standby's first list waits for the Lease
     settings.networking.error_backoffs = [0.25, 0.5, 1, 2, 4, 8]

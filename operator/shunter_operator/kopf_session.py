@@ -65,7 +65,7 @@ def kopf_session(api: ApiServer, watches: Watches) -> aiohttp.ClientSession:
             return response
         error = await ApiError.of(response)
         if refusals[kind] >= _MOST_REFUSALS:
-            raise error
+            watches.give_up(error)  # kopf hangs on its way out if one of its watchers raises
         raise aiohttp.ClientConnectionError(str(error))  # which kopf retries for ever
 
     async def follow(

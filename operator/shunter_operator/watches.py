@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from dataclasses import dataclass, field
+from typing import NoReturn
 
 from shunter.api.model import Manifest
 from shunter.api.names import TRAINJOB_LABEL
@@ -31,10 +32,18 @@ class Watches:
         self._kinds = {kind.path(namespace): kind for kind in WATCHED}
         self._lists = {kind: _List() for kind in WATCHED}
         self._may_list = asyncio.Event()
+        self._refusals: asyncio.Queue[Exception] = asyncio.Queue()
 
     def kind_at(self, path: str) -> Kind | None:
         """The server's own URL may have a path, as behind Rancher."""
         return next((kind for own, kind in self._kinds.items() if path.endswith(own)), None)
+
+    def give_up(self, error: Exception) -> None:
+        self._refusals.put_nowait(error)
+
+    async def until_refused(self) -> NoReturn:
+        """Raises once the API server will not let the operator list or watch."""
+        raise await self._refusals.get()
 
     async def discovered(self) -> None:
         """Waits until kopf has found every kind on the API server."""
