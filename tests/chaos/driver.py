@@ -64,7 +64,7 @@ class Script:
             self.restarts, self.counted = self.restarts + 1, self.counted + counts
 
     def manifest(self):
-        annotations = {"shunter/max-restarts": str(BUDGET)}
+        annotations = {} if self.has_policy else {"shunter/max-restarts": str(BUDGET)}
         job = train_job(self.name, annotations=annotations, trainer={"numNodes": self.nodes})
         job["spec"]["runtimeRef"]["name"] = "policy" if self.has_policy else "test"
         return job
