@@ -45,12 +45,8 @@ class Run:
         after_more_steps(self.workspace, self.attempt, 25, seconds=400)
         status = self.namespace.status(self.name)
         assert (status["restarts"], status["countedRestarts"]) == (restarts, counted), status
-        events = self.namespace.list("Event")
-        causes = sorted(
-            (e["lastTimestamp"], e["message"]) for e in events if e["reason"] == "Restarting"
-        )
-        print(f"\n{causes[-1][1]}")
-        assert not cause or re.search(cause, causes[-1][1])
+        print(f"\n{(message := status['restartLog'][-1]['message'])}")
+        assert not cause or re.search(cause, message)
         return status
 
     def suspend(self):
