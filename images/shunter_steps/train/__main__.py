@@ -14,7 +14,7 @@ from shunter_steps.architecture import model_config
 from shunter_steps.recovery.attempt import Attempt, Peers
 from shunter_steps.recovery.checksums import hash_shards
 from shunter_steps.recovery.trainer import run_trainer
-from shunter_steps.step import log
+from shunter_steps.step import StepError, log
 from shunter_steps.tensor_files import part_name, save_shards
 from shunter_steps.train.figures import notes_before_training
 from shunter_steps.train.loop import held_out_loss, optimizer_for, train_steps
@@ -53,9 +53,13 @@ def train(workspace: Workspace, settings: Settings, world: World) -> Any:
         saver = Saver(attempt, lambda: own_blocks(model, optimizer, world), notes, world)
         attempt.carry_on()
         data = (set_up.examples, held_out)
-        for step in train_steps(model, optimizer, data, order, world, attempt.first_step):
-            attempt.record(step)
-            saver.after(step.step)
+        try:
+            for step in train_steps(model, optimizer, data, order, world, attempt.first_step):
+                attempt.record(step)
+                saver.after(step.step)
+        except StepError:  # the job ends here, and the save under way may be its only one
+            saver.wait()
+            raise
         saver.wait()
 
         memory = set_up.memory()

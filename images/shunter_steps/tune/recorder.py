@@ -24,6 +24,7 @@ from shunter_steps.recovery.heartbeat import heartbeat
 from shunter_steps.recovery.trainer import reporting_failure, start_trainer
 from shunter_steps.step import StepError
 from shunter_steps.token_store import TokenStore
+from shunter_steps.train.saving import Saver
 from shunter_steps.train.world import World, real_layout, settle_on_the_cpu
 from shunter_steps.trained_weights import describe_run
 from shunter_steps.tune.batches import step_size, steps_per_epoch
@@ -88,6 +89,7 @@ class Recorder:
         self.attempt = self._stack.enter_context(begun)
         self._figures: dict[str, float] = {}
         self._peak, self._unrecorded_seconds, self._ended = 0, 0.0, 0.0
+        self.saver: Saver | None = None
 
     def begin_step(self) -> None:
         self._begun = time.perf_counter()
@@ -97,6 +99,8 @@ class Recorder:
     def log_dict(self, payload: Mapping[str, Any], step: int) -> None:
         self._figures = figures = {name: float(value) for name, value in payload.items()}
         if not math.isfinite(figures["loss"]):
+            if self.saver:  # the job ends here, and the save under way may be its only one
+                self.saver.wait()
             raise StepError(f"at step {step} the loss is {figures['loss']}; lower optimizer.lr")
         # The recipe resets CUDA's count each time that it reports it.
         self._peak = max(self._peak, round(figures.get("peak_memory_alloc", 0) * GIB))

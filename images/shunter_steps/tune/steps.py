@@ -80,7 +80,7 @@ class StepLoader:
         return {}
 
     def __iter__(self) -> Iterator[Any]:
-        saver = self._saver()
+        saver = self._recorder.saver = self._saver()
         self._attempt.carry_on()
         for step, batches in self._steps_left():
             self._recorder.begin_step()

@@ -93,8 +93,8 @@ def test_a_loss_that_is_not_finite_ends_the_run_and_says_how_to_go_on(tmp_path, 
     assert status.message.endswith(way_on)
     assert shunter("logs", "wild").output.strip().endswith(way_on)
 
-    again = shunter(
-        "resume", "wild", "--local", "optimizer.lr=1e-3", f"max_steps={status.checkpoint}"
-    )
+    resume = ["resume", "wild", "--local", f"max_steps={status.checkpoint}"]
+    assert "would train no step" in shunter(*resume, "optimizer.lr=1e-3").output
+    again = shunter(*resume)
     assert f"Training will go on from step {status.checkpoint}" in again.output
-    assert "wild-r1 is complete" in again.output
+    assert "wild-r2 is complete" in again.output
