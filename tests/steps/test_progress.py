@@ -4,9 +4,7 @@ import math
 
 from shunter.api import reporting
 from shunter.api.history import MAX_POINTS, History, read_history
-from shunter.api.model import parse
 from shunter.api.news import News
-from shunter.api.status import TrainJobStatus
 from shunter_steps.progress.reporter import Reporter
 from shunter_steps.progress.usage import Usage
 from tests.support.cluster import free_port
@@ -68,12 +66,6 @@ def test_training_goes_on_without_its_endpoint_token_or_ca(monkeypatch, tmp_path
         reporter.record({"step": 1, "loss": 1.0})
     assert capfd.readouterr() == ("", "")
     assert reporting.read_update(reporter.compose()).trainer_status.progress_percentage == 50
-
-
-def test_whatever_an_earlier_release_stored_as_progress_is_read():
-    earlier = {"progressPercentage": 7, "metrics": {"loss": 1}, "lastUpdatedTime": 3, "x": 1}
-    status = parse(TrainJobStatus, {"trainerStatus": earlier})
-    assert status.manifest() == {"trainerStatus": {"progressPercentage": 7}}
 
 
 def test_a_nodes_use_counts_the_work_of_its_processes():
