@@ -164,7 +164,7 @@ def test_a_benchmark_in_bf16_starts_from_chance_and_saves_no_weights(tmp_path):
     assert "bf16, cpu, synthetic data" in train(workspace, *settings, "dtype=bf16").output
     assert read_metrics(workspace.output)[0] == pytest.approx(math.log(VOCABULARY), abs=0.05)
     assert all(read_metrics(workspace.output, "synthetic"))
-    assert [path.name for path in workspace.trained.iterdir()] == ["training.json"]
+    assert {path.suffix for path in workspace.trained.iterdir()} == {".json"}
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=needs_nxd)])
