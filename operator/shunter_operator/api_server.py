@@ -13,7 +13,7 @@ from shunter.api.model import Manifest
 from shunter.api.nesting import read_answer
 from shunter.kubeconfig import ClusterAccess
 
-_PAGE = 500
+PAGE_SIZE = 500
 
 
 class ApiError(Exception):
@@ -119,7 +119,7 @@ class ApiServer:
             raise
 
     async def pages(self, path: str, **selectors: str) -> AsyncIterator[Manifest]:
-        query = {"limit": str(_PAGE), **selectors}
+        query = {"limit": str(PAGE_SIZE), **selectors}
         while True:
             page = await self.request("GET", path, None, **query)
             yield page

@@ -8,11 +8,11 @@ from typing import Any
 
 import kopf
 
+from shunter_operator.api_server import PAGE_SIZE
 from shunter_operator.controller import Controller
 from shunter_operator.kinds import WATCHED, Kind
 from shunter_operator.kopf_session import kopf_session
 
-_PAGE = 500
 # The server ends each watch itself, so one that is silent for longer is dead.
 _WATCH_SECONDS = 60
 
@@ -40,7 +40,7 @@ async def start(settings: kopf.OperatorSettings, memo: Any, **_: Any) -> None:
     settings.queueing.idle_timeout = 1
     settings.networking.request_timeout = None  # a standby's first list waits for the Lease
     settings.networking.error_backoffs = [0.25, 0.5, 1, 2, 4, 8]
-    settings.watching.chunk_size = _PAGE
+    settings.watching.chunk_size = PAGE_SIZE
     settings.watching.connect_timeout = 5
     settings.watching.server_timeout = _WATCH_SECONDS
     settings.watching.inactivity_timeout = _WATCH_SECONDS + 10

@@ -86,7 +86,7 @@ def kopf_session(api: ApiServer, watches: Watches) -> aiohttp.ClientSession:
             page = read_answer(await response.read())
         await watches.take_page(kind, page)
         assert isinstance(response, _Response)
-        response.page = page | {"items": []}  # a task for each would triple the time to start
+        response.page = page | {"items": []}  # or kopf would start a task for each item
         return response
 
     return api.session(follow, response_class=_Response)

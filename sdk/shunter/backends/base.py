@@ -160,7 +160,7 @@ class Backend(RuntimeSource, Protocol):
         """Its PVC as that is now, if it exists."""
 
     def delete(self, job: StoredJob, *, keep: bool) -> bool:
-        """With its PVC, unless `keep`. Returns whether `deleted_jobs` now lists it."""
+        """Deletes the job, and its PVC unless `keep`. Returns whether `deleted_jobs` lists it."""
 
     def remove_kept(self, job: StoredJob) -> None:
         """Removes what a deleted job left. Raises if other jobs' work would go too."""

@@ -56,7 +56,7 @@ def prune_cache(backend: Backend, claim: str | None, days: float, agreed: bool) 
 
 
 def _removable(backend: Backend, claim: str | None) -> dict[Holding, StoredJob | None]:
-    """Each with the deleted job whose volume it is."""
+    """What may be removed. A volume that a deleted job left maps to that job."""
     deleted = backend.deleted_jobs()
     try:
         found = backend.holdings(claim)

@@ -79,7 +79,7 @@ def find_job(backend: Backend, name: str) -> StoredJob:
 
 
 def plan_of(backend: Backend, job: StoredJob) -> Plan | None:
-    """As for a pod that the client runs itself."""
+    """The plan for a helper pod of this job. None if it has no runtime or cannot be planned."""
     with contextlib.suppress(InvalidInput):
         if runtime := backend.runtime_of(job):
             return helper_plan(parse(TrainJob, job.body), runtime)

@@ -7,7 +7,7 @@ from shunter.api.status import Phase, Reason, TrainJobStatus
 _ROUTINE = (Reason.STEP_STARTING, Reason.STEP_RUNNING, Reason.WAITING_FOR_POD)
 _NORMAL = (Reason.SUSPENDED, Reason.RESUMED, Reason.ALL_JOBS_COMPLETED, Reason.WAITING_FOR_NAME)
 # Their messages may quote a pod's log, which readers of Events have no right to.
-_QUOTING = {
+_QUOTING: dict[str, str] = {
     Reason.CONTAINER_RESTARTING: "Kubernetes is retrying a failed container",
     Reason.WAITING_FOR_POD: "waiting for a pod",
     Reason.RESTARTING: "restarting after a failure",
@@ -31,7 +31,7 @@ class Announcement:
 
 def public_message(reason: str | None, message: str | None) -> str:
     """A status's message, as an Event or the operator's log may have it."""
-    general = next((text for quoting, text in _QUOTING.items() if quoting == reason), None)
+    general = _QUOTING.get(reason or "")
     return f"{general}; the TrainJob's status.message says more" if general else message or ""
 
 

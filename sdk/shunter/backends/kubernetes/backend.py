@@ -70,26 +70,27 @@ class KubernetesBackend:
 
     def check(self, submission: Submission) -> TrainJob:
         """The API server says that a name is taken only once all else has passed."""
-        runtime = runtime_for(submission, self)
-        preview(submission.job, runtime)
-        if runtime in submission.runtimes:
-            self._install(runtime)
+        self._prepare_runtime(submission)
         with contextlib.suppress(NameTaken):
             self._create(submission.job, dryRun="All")
         self._create_secrets(submission, submission.job, dryRun="All")
         return submission.job
 
     def submit(self, submission: Submission) -> None:
-        runtime = runtime_for(submission, self)
-        preview(submission.job, runtime)
-        if runtime in submission.runtimes:
-            self._install(runtime)
+        self._prepare_runtime(submission)
         created = self._create(submission.job)
         try:
             self._create_secrets(submission, parse(TrainJob, created))
         except BackendError:
             self.delete(StoredJob(created), keep=False)
             raise
+
+    def _prepare_runtime(self, submission: Submission) -> None:
+        """Checks the job against its runtime, and installs that if the submission brings it."""
+        runtime = runtime_for(submission, self)
+        preview(submission.job, runtime)
+        if runtime in submission.runtimes:
+            self._install(runtime)
 
     def _create_secrets(self, submission: Submission, job: TrainJob, **query: str) -> None:
         for name, keys in submission.secrets.items():

@@ -15,7 +15,7 @@ from shunter.lifecycle.retention import RECORD_VERSION
 
 
 def recorded_jobs(claims: Iterable[Manifest]) -> Iterator[StoredJob]:
-    """Those that still exist too."""
+    """The jobs that these PVCs record, whether or not they have been deleted."""
     for metadata in (claim["metadata"] for claim in claims):
         if "deletionTimestamp" in metadata:
             continue

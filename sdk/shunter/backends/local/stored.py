@@ -53,7 +53,7 @@ def _checked(body: Manifest) -> Manifest:
     metadata = body["metadata"]
     datetime.fromisoformat(metadata["creationTimestamp"])
     if not all(re.fullmatch(r"[\w-]+", metadata[key]) for key in ("name", "uid")):
-        raise ValueError("they name its directory once it is deleted")
+        raise ValueError("the job's name and UID must be usable as a directory name")
     return body
 
 
