@@ -101,7 +101,7 @@ class Destination(Protocol):
     def delete(self, name: str) -> None: ...
 
     def files_in(self, directory: str) -> dict[str, StoredFile]:
-        """Without subdirectories. The top is "."."""
+        """Lists a directory's files, without its subdirectories. The top is "."."""
 
     def sha256(self, name: str) -> str:
         """Reads the whole file."""
@@ -142,7 +142,7 @@ def connected(uri: str, workspace: Workspace) -> Iterator[Destination]:
 
 
 def local_results(workspace: Workspace, destination: Destination) -> dict[str, LocalFile]:
-    """By their names at the destination."""
+    """The files of the results, by their names at the destination."""
     files = {}
     for path in _files_under(workspace.output):
         result = PurePosixPath(path.relative_to(workspace.output))

@@ -42,7 +42,10 @@ class Account:
     def __init__(
         self, opening: Balance, ledger: Path | None, reporter: Reporter, holds_earlier: bool
     ) -> None:
-        """Only the first rank has a `ledger`. `holds_earlier`: of another job's checkpoints."""
+        """Only the first rank has a `ledger`.
+
+        `holds_earlier` is true if the volume holds another job's checkpoints.
+        """
         self._holds_earlier = holds_earlier
         self.now, self._opening_step, self._reporter = opening, opening.step, reporter
         # The accelerators have been held since torchrun started.

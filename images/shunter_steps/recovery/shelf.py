@@ -120,7 +120,7 @@ class Shelf:
         return self._has_room(size)
 
     def _passes(self, check: Callable[[Path], Checkpoint], folder: Path) -> bool:
-        """If not, it is set aside."""
+        """Whether the checkpoint passes the check. One that fails is set aside."""
         try:
             check(folder)
         except Damaged as cause:

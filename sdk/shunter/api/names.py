@@ -30,6 +30,7 @@ INITIALIZER_VOLUME = "initializer"
 MASTER_PORT = 29500
 
 HOME = "/home/shunter"
+STEPS_MODULE_PREFIX = "shunter_steps."
 CLAIM_TOP = "/shunter/claim"
 WORKSPACE = "/workspace"
 DATASET_PATH = f"{WORKSPACE}/dataset"

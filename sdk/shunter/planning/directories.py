@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from shunter.api.log_lines import ERROR_PREFIX
 from shunter.api.model import Manifest
+from shunter.api.names import STEPS_MODULE_PREFIX
 from shunter.planning.draft import StepDraft, completed_before
 
 CONTAINER = "shunter-mkdir"
 _MOUNTS = "/shunter/volumes"
-_OWN_PROGRAMS = "shunter_steps."
 # Its arguments are triples: a PVC, where its top is mounted, and a path in it. A new directory is
 # as open to others as the top is, because steps may run as different users of one group.
 _SCRIPT = f"""\
@@ -69,7 +69,7 @@ def make_directories(
 
 
 def _writable_claims(step: StepDraft, claims: Collection[str]) -> dict[str, str]:
-    """By the names of their volumes."""
+    """The PVCs that the step may write to, by the names of their volumes."""
     sources = {v["name"]: v.get("persistentVolumeClaim", {}) for v in step.pod.get("volumes", [])}
     return {
         volume: source["claimName"]
@@ -102,7 +102,7 @@ def _is_due(
     if directory.path != ".":
         return directory not in made or "subPathExpr" in mount
     # Other code may first write after hours of training. Shunter's own steps do so at once.
-    is_ours = any(word.startswith(_OWN_PROGRAMS) for word in container.get("command", []))
+    is_ours = any(word.startswith(STEPS_MODULE_PREFIX) for word in container.get("command", []))
     is_not_root = bool(context.get("runAsNonRoot") or context.get("runAsUser"))
     is_first = directory.claim in untouched and directory not in made
     return is_first and is_not_root and not is_ours and not mount.get("readOnly")

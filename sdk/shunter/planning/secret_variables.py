@@ -7,16 +7,15 @@ under a prefix instead.
 from collections.abc import Sequence
 
 from shunter.api.model import Manifest
+from shunter.api.names import STEPS_MODULE_PREFIX
 from shunter.api.secrecy import SECRET_PREFIX, is_secret_name
 from shunter.planning.draft import StepDraft
-
-_STEPS_PACKAGE = "shunter_steps."
 
 
 def mark_secret_variables(steps: Sequence[StepDraft]) -> None:
     for container in (container for step in steps for container in step.containers):
         words = [*container.get("command", []), *container.get("args", [])]
-        if any(_STEPS_PACKAGE in word for word in words):
+        if any(STEPS_MODULE_PREFIX in word for word in words):
             container.update(with_secret_copies(container))
 
 
