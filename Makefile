@@ -19,7 +19,7 @@ KUBECTL := PATH="$$PATH:$(CURDIR)/.tools/bin" kubectl
 CRDS := $(foreach kind,trainjobs trainingruntimes clustertrainingruntimes,crd/$(kind).trainer.kubeflow.org)
 PARALLEL := --numprocesses 2 --dist loadgroup
 # Less those that need kustomize or the command line.
-UNIT := tests/sdk/api tests/sdk/planning tests/sdk/lifecycle tests/operator/test_cache.py \
+UNIT := tests/sdk/api tests/sdk/training tests/sdk/planning tests/sdk/lifecycle tests/operator/test_cache.py \
 	-k "not test_efa and not test_vendors and not test_the_command"
 IMAGES := operator initializer trainer trainer-cpu torchtune torchtune-cpu $(VENDOR_IMAGES)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
-from shunter.api.instances import EFA, HUGE_PAGES, INSTANCE_LABEL, INSTANCES, NEURON
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
+from shunter.training.hardware import EFA, HUGE_PAGES, INSTANCE_LABEL, INSTANCES, NEURON
 
 _GPU = "nvidia.com/gpu"
 _GPU_NODES = {"p4d": "p4d.24xlarge", "p5": "p5.48xlarge", "p5en": "p5en.48xlarge"}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from shunter.api import names
-from shunter.api.model import Manifest, Model, cel
+from shunter.api.base import Manifest, Model, cel
 from shunter.api.runtime import ClusterTrainingRuntime, TrainingRuntime
 from shunter.api.trainjob import DNS_LABEL, DNS_LABEL_FIX, Trainer, TrainJob
 

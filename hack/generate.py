@@ -9,8 +9,8 @@ import yaml
 
 from hack.components import components
 from hack.crds import definitions
-from shunter.api.instances import INSTANCES
 from shunter.api.version import VERSION
+from shunter.training.hardware import INSTANCES
 
 ROOT = Path(__file__).parent.parent
 _HEADER = "# Written by `make generate`. Edit {source} instead.\n"

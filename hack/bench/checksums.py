@@ -12,9 +12,9 @@ from statistics import median
 
 import torch
 
-from shunter_steps.recovery.checkpoints import Checkpoint, seal
-from shunter_steps.recovery.checksums import hashing
-from shunter_steps.train.saved_state import write_blocks
+from shunter_steps.checkpoint.checkpoints import Checkpoint, seal
+from shunter_steps.checkpoint.saved_state import write_blocks
+from shunter_steps.core.checksums import hashing
 
 Blocks = dict[str, torch.Tensor]
 Writer = Callable[[Path, list[Blocks]], Iterator[Path]]

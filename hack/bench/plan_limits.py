@@ -4,7 +4,7 @@ import time
 import tracemalloc
 from datetime import UTC, datetime
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import API_VERSION
 from shunter.api.status import TrainJobStatus
 from shunter.lifecycle.observed import Observed

@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 
 from hack.bench.workload import FineTuning, environment
-from shunter.api.settings import parse_settings
-from shunter_steps.token_store import Example, TokenStore, finish_store, write_examples
-from shunter_steps.train.data_order import DataOrder
-from shunter_steps.workspace import Workspace
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.sampler import DataOrder
+from shunter_steps.data.store import Example, TokenStore, finish_store, write_examples
 
 _LLAMA_3_2_1B = {
     "vocab_size": 128_256,

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from hack.bench.workload import RANK, THREADS
-from shunter.api.shape import Shape
-from shunter_steps.token_store import Example
+from shunter.training.shape import Shape
+from shunter_steps.data.store import Example
 
 _CPU_SIZES = [(512, 576, 576), (512, 576, 1536), (1024, 1024, 1024), (2048, 2048, 2048)]
 _GPU_SIZES = [(4096, 4096, 4096), (8192, 8192, 8192)]

@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from hack.bench.workload import LEARNING_RATE, MAX_LENGTH, RANK
-from shunter_steps.token_store import TokenStore
+from shunter_steps.data.store import TokenStore
 
 _MODULES = ["q_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 

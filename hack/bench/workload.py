@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 from huggingface_hub import snapshot_download
 
-from shunter.api.shape import Shape
+from shunter.training.shape import Shape
 
 BIN = Path(sys.executable).parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

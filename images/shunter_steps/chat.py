@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer, logging
 
-from shunter.api.log_lines import escaped
-from shunter_steps.step import StepError
+from shunter.protocol.logs import escaped
+from shunter_steps.core.step import StepError
 
 
 class _Printer(TextStreamer):  # type: ignore[misc]

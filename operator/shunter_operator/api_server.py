@@ -8,9 +8,8 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
+from shunter.api.base import Manifest, read_answer
 from shunter.api.errors import BackendError
-from shunter.api.model import Manifest
-from shunter.api.nesting import read_answer
 from shunter.kubeconfig import ClusterAccess
 
 PAGE_SIZE = 500

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import TRAINJOB_LABEL
 from shunter_operator.kinds import TRAINJOB, Kind
 
@@ -20,7 +20,7 @@ class JobKey(NamedTuple):
     name: str
 
 
-class Address(NamedTuple):
+class Uri(NamedTuple):
     kind: Kind
     namespace: str
     name: str
@@ -58,10 +58,10 @@ class Cache:
 
     def __init__(self, wake: Callable[[JobKey], None]) -> None:
         self._wake = wake
-        self._entries: dict[Address, Entry] = {}
-        self._groups: Index[tuple[Kind, str, str], Address] = Index()
-        self._readers: Index[Address, JobKey] = Index()
-        self._read_by: Index[JobKey, Address] = Index()
+        self._entries: dict[Uri, Entry] = {}
+        self._groups: Index[tuple[Kind, str, str], Uri] = Index()
+        self._readers: Index[Uri, JobKey] = Index()
+        self._read_by: Index[JobKey, Uri] = Index()
         self._deleted: OrderedDict[str, int] = OrderedDict()
 
     def put(self, kind: Kind, body: Manifest) -> None:
@@ -88,29 +88,29 @@ class Cache:
         if len(self._deleted) > _REMEMBERED_DELETIONS:
             self._deleted.popitem(last=False)
 
-    def evict(self, address: Address) -> None:
+    def evict(self, address: Uri) -> None:
         if entry := self._entries.pop(address, None):
             self._groups.discard((address.kind, address.namespace, entry.group), address)
             self._notify(address, entry)
 
-    def evict_unlisted(self, candidates: Iterable[Address], listed: set[str], version: int) -> None:
+    def evict_unlisted(self, candidates: Iterable[Uri], listed: set[str], version: int) -> None:
         """What a list at `version` lacks has been deleted, unless it is newer than the list."""
         for address in candidates:
             entry = self._entries.get(address)
             if entry and entry.uid not in listed and entry.version <= version:
                 self.evict(address)
 
-    def entry(self, address: Address) -> Entry | None:
+    def entry(self, address: Uri) -> Entry | None:
         return self._entries.get(address)
 
     def train_job(self, job: JobKey) -> Manifest | None:
-        entry = self._entries.get(Address(TRAINJOB, *job))
+        entry = self._entries.get(Uri(TRAINJOB, *job))
         return json.loads(entry.state) if entry else None
 
-    def addresses(self, kind: Kind) -> list[Address]:
+    def addresses(self, kind: Kind) -> list[Uri]:
         return [address for address in self._entries if address.kind is kind]
 
-    def listable(self, kind: Kind) -> list[Address]:
+    def listable(self, kind: Kind) -> list[Uri]:
         """All but those that lack the kind's label, and that a job has read by name."""
         return [
             address
@@ -118,21 +118,21 @@ class Cache:
             if not kind.labels or self._entries[address].group or not self._readers[address]
         ]
 
-    def group(self, kind: Kind, namespace: str, group: str) -> list[Address]:
+    def group(self, kind: Kind, namespace: str, group: str) -> list[Uri]:
         return self._groups[kind, namespace, group]
 
     def children(self, kind: Kind, job: JobKey) -> list[Any]:
         addresses = sorted(self.group(kind, *job), key=lambda address: address.name)
         return [self._entries[address].state for address in addresses]
 
-    def read(self, address: Address, reader: JobKey) -> Any:
+    def read(self, address: Uri, reader: JobKey) -> Any:
         """Also wakes `reader` when that object appears, changes or goes."""
         self._readers.add(address, reader)
         self._read_by.add(reader, address)
         entry = self._entries.get(address)
         return entry and entry.state
 
-    def reads(self, reader: JobKey) -> list[Address]:
+    def reads(self, reader: JobKey) -> list[Uri]:
         return self._read_by[reader]
 
     def forget_reads(self, reader: JobKey) -> None:
@@ -140,7 +140,7 @@ class Cache:
             self._readers.discard(address, reader)
             self._read_by.discard(reader, address)
 
-    def _notify(self, address: Address, entry: Entry) -> None:
+    def _notify(self, address: Uri, entry: Entry) -> None:
         if owner := address.name if address.kind is TRAINJOB else entry.group:
             self._wake(JobKey(address.namespace, owner))
         for reader in self._readers[address]:
@@ -157,5 +157,5 @@ class Lookup:
         return self.find(key)
 
 
-def _address(kind: Kind, body: Manifest) -> Address:
-    return Address(kind, body["metadata"].get("namespace", ""), body["metadata"]["name"])
+def _address(kind: Kind, body: Manifest) -> Uri:
+    return Uri(kind, body["metadata"].get("namespace", ""), body["metadata"]["name"])

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Sequence
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.planning.pod_user import wants_default_user, with_default_user
 from shunter_operator.api_server import ApiError, ApiServer
 

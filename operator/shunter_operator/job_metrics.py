@@ -8,8 +8,8 @@ from datetime import UTC, datetime, timedelta
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from shunter.api.base import parse
 from shunter.api.errors import InvalidInput
-from shunter.api.model import parse
 from shunter.api.status import Phase, Reason, TrainerStatus, TrainJobStatus
 from shunter.lifecycle.reconcile import is_ours
 from shunter_operator.cache import Cache, JobKey

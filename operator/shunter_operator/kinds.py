@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import API_VERSION, OBJECT_NAME, TRAINJOB_LABEL
-from shunter.lifecycle import projections
+from shunter.lifecycle import observed
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,11 +63,11 @@ def _generation(body: Manifest) -> int:
 
 
 TRAINJOB = Kind(API_VERSION, "TrainJob", _train_job)
-JOB = Kind("batch/v1", "Job", projections.job_state, labels=TRAINJOB_LABEL)
-POD = Kind("v1", "Pod", projections.pod_state, labels=TRAINJOB_LABEL)
-SERVICE = Kind("v1", "Service", projections.child_state, labels=TRAINJOB_LABEL)
-SNAPSHOT = Kind("v1", "ConfigMap", projections.snapshot_state, labels=TRAINJOB_LABEL)
-CLAIM = Kind("v1", "PersistentVolumeClaim", projections.claim_state, labels=TRAINJOB_LABEL)
+JOB = Kind("batch/v1", "Job", observed.job_state, labels=TRAINJOB_LABEL)
+POD = Kind("v1", "Pod", observed.pod_state, labels=TRAINJOB_LABEL)
+SERVICE = Kind("v1", "Service", observed.child_state, labels=TRAINJOB_LABEL)
+SNAPSHOT = Kind("v1", "ConfigMap", observed.snapshot_state, labels=TRAINJOB_LABEL)
+CLAIM = Kind("v1", "PersistentVolumeClaim", observed.claim_state, labels=TRAINJOB_LABEL)
 EVENT = Kind("v1", "Event")
 RUNTIMES = [
     Kind(API_VERSION, n, _generation) for n in ("TrainingRuntime", "ClusterTrainingRuntime")

@@ -14,8 +14,7 @@ from typing import Any
 
 import aiohttp
 
-from shunter.api.model import Manifest
-from shunter.api.nesting import read_answer, shallow
+from shunter.api.base import Manifest, read_answer, shallow
 from shunter_operator.api_server import ApiError, ApiServer
 from shunter_operator.kinds import Kind
 from shunter_operator.watches import Watches

@@ -6,7 +6,7 @@ import logging
 import time
 from datetime import UTC, datetime
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter_operator.api_server import TROUBLE, ApiServer
 from shunter_operator.kinds import Kind
 

@@ -4,14 +4,14 @@ import asyncio
 from dataclasses import replace
 from typing import Any
 
-from shunter.api.model import Manifest, parse
+from shunter.api.base import Manifest, parse
 from shunter.api.status import TrainJobStatus
-from shunter.lifecycle.diagnosis import LOG_BYTES, LOG_LINES, pods_to_read
+from shunter.lifecycle.failure import LOG_BYTES, LOG_LINES, pods_to_read
 from shunter.lifecycle.observed import Observed, PodState, Refusal
 from shunter.lifecycle.reconcile import claims_to_read
 from shunter.planning.snapshot import snapshot_name
 from shunter_operator.api_server import TROUBLE, ApiServer
-from shunter_operator.cache import Address, Cache, JobKey, Lookup
+from shunter_operator.cache import Cache, JobKey, Lookup, Uri
 from shunter_operator.cluster_settings import StorageClasses
 from shunter_operator.kinds import BY_NAME, CLAIM, JOB, POD, SERVICE, SNAPSHOT, Kind, is_object_name
 from shunter_operator.warning_events import WarningEvents
@@ -46,7 +46,7 @@ class Observer:
         if not is_object_name(reference["name"]):
             return None
         self._cache.read(
-            Address(kind, key.namespace if kind.namespaced else "", reference["name"]), key
+            Uri(kind, key.namespace if kind.namespaced else "", reference["name"]), key
         )
         likely = claims_to_read(body, None)
         runtime, _ = await asyncio.gather(
@@ -58,9 +58,9 @@ class Observer:
 
     async def _refresh_claims(self, key: JobKey, names: set[str], fresh: set[str]) -> None:
         fresh |= names
-        await asyncio.gather(*(self.refresh(Address(CLAIM, key.namespace, n)) for n in names))
+        await asyncio.gather(*(self.refresh(Uri(CLAIM, key.namespace, n)) for n in names))
 
-    async def refresh(self, address: Address) -> None:
+    async def refresh(self, address: Uri) -> None:
         known = self._cache.entry(address)
         if body := await self._api.find(address.kind.path(address.namespace, address.name)):
             self._cache.put(address.kind, body)
@@ -68,7 +68,7 @@ class Observer:
             self._cache.evict(address)
 
     async def observe(
-        self, key: JobKey, body: Manifest, strangers: set[Address], refusal: Refusal | None
+        self, key: JobKey, body: Manifest, strangers: set[Uri], refusal: Refusal | None
     ) -> Observed:
         """`strangers` have names that the job wants, but not the label that we watch."""
         storage_classes = await self._storage_classes.get()
@@ -98,7 +98,7 @@ class Observer:
         )
 
     def _read(self, kind: Kind, key: JobKey, name: str) -> Any:
-        return self._cache.read(Address(kind, key.namespace, name), key)
+        return self._cache.read(Uri(kind, key.namespace, name), key)
 
     async def _log_tail(self, namespace: str, pod: PodState) -> str:
         assert pod.exit

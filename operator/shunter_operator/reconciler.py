@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.status import Phase, Reason, TrainJobStatus
-from shunter.lifecycle.announcements import announcements, public_message
-from shunter.lifecycle.decision import Action, Apply, Create, Decision, Delete, PatchClaim, changed
+from shunter.lifecycle.actions import Action, Apply, Create, Decision, Delete, PatchClaim, changed
+from shunter.lifecycle.events import announcements, public_message
 from shunter.lifecycle.observed import Observed, Refusal
 from shunter.lifecycle.reconcile import is_ours, reconcile
 from shunter.planning.snapshot import snapshot_name
 from shunter_operator.api_server import ApiError, ApiServer
-from shunter_operator.cache import Address, Cache, JobKey
+from shunter_operator.cache import Cache, JobKey, Uri
 from shunter_operator.kinds import BY_NAME, CLAIM, SNAPSHOT, TRAINJOB
 from shunter_operator.logs import about
 from shunter_operator.observer import Observer
@@ -35,7 +35,7 @@ class Setbacks:
 
     uid: str
     refusal: Refusal | None = None
-    strangers: set[Address] = field(default_factory=set)
+    strangers: set[Uri] = field(default_factory=set)
     next_poll: float | None = None
 
 
@@ -96,7 +96,7 @@ class Reconciler:
             observed = await observe()
         if not status.ending and not observed.snapshot and status.jobs_status:
             # One that Kubeflow made lacks the label that we watch.
-            await self._observer.refresh(Address(SNAPSHOT, key.namespace, snapshot_name(key.name)))
+            await self._observer.refresh(Uri(SNAPSHOT, key.namespace, snapshot_name(key.name)))
             observed = await observe()
         fresh: set[str] = set()
         if not status.ending and not observed.snapshot:
@@ -127,7 +127,7 @@ class Reconciler:
         except ApiError as error:
             if error.code not in (404, 409):
                 raise
-            await self._observer.refresh(Address(TRAINJOB, *key))  # which wakes the job again
+            await self._observer.refresh(Uri(TRAINJOB, *key))  # which wakes the job again
             return False
         if (status.phase, status.reason) != (before.phase, before.reason):
             fields = about(key, phase=status.phase, reason=status.reason)
@@ -165,10 +165,10 @@ class Reconciler:
         """The object is not as the cache had it."""
         if isinstance(action, Create):
             kind, name = action.manifest["kind"], action.manifest["metadata"]["name"]
-            setbacks.strangers.add(address := Address(BY_NAME[kind], key.namespace, name))
+            setbacks.strangers.add(address := Uri(BY_NAME[kind], key.namespace, name))
             await self._observer.refresh(address)
         elif isinstance(action, PatchClaim):  # it may have another job's label
-            await self._observer.refresh(Address(CLAIM, key.namespace, action.name))
+            await self._observer.refresh(Uri(CLAIM, key.namespace, action.name))
         else:
             await self._watches.list_children(key)
 

@@ -5,10 +5,10 @@ import logging
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import TRAINJOB_LABEL
 from shunter_operator.api_server import TROUBLE, ApiServer
-from shunter_operator.cache import Address, Cache, JobKey
+from shunter_operator.cache import Cache, JobKey, Uri
 from shunter_operator.kinds import CHILDREN, RUNTIMES, TRAINJOB, WATCHED, Kind
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _KUBEFLOW_FINALIZER = "trainer.kubeflow.org/resource-in-use"
 class _List:
     """A list of one kind, which is under way or done."""
 
-    known: list[Address] = field(default_factory=list)
+    known: list[Uri] = field(default_factory=list)
     uids: set[str] = field(default_factory=set)
     asked: asyncio.Event = field(default_factory=asyncio.Event)
     begun: asyncio.Event = field(default_factory=asyncio.Event)

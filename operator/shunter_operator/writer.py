@@ -5,12 +5,10 @@ import contextlib
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from shunter.api.model import Manifest, parse
+from shunter.api.base import Manifest, parse
 from shunter.api.names import API_VERSION
 from shunter.api.status import TrainJobStatus, timestamp
-from shunter.api.timeline import stamped
-from shunter.lifecycle.announcements import Announcement, public_message
-from shunter.lifecycle.decision import (
+from shunter.lifecycle.actions import (
     Action,
     Apply,
     Create,
@@ -21,8 +19,10 @@ from shunter.lifecycle.decision import (
     SuspendJob,
     waves,
 )
-from shunter.lifecycle.projections import STOPPED_ANNOTATION, child_state
+from shunter.lifecycle.events import Announcement, public_message
+from shunter.lifecycle.observed import STOPPED_ANNOTATION, child_state
 from shunter.planning.progress import is_trainer, with_reporting
+from shunter.protocol.history import stamped
 from shunter_operator.api_server import TROUBLE, ApiError, ApiServer
 from shunter_operator.cache import Cache, JobKey
 from shunter_operator.cluster_settings import with_namespace_user

@@ -22,8 +22,8 @@ import urllib3
 import yaml
 from kubernetes import client, config
 
+from shunter.api.base import Manifest
 from shunter.api.errors import BackendError
-from shunter.api.model import Manifest
 
 _SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 _PROXY_PORTS = {"http": 80, "https": 443, "socks5": 1080}

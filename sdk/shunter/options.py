@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic.alias_generators import to_camel
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 
 _MANAGER = "trainer.kubeflow.org/kubeflow-sdk"
 

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from shunter.api.settings import parse_settings
-from shunter.api.shape import Shape
-from shunter_steps.prepare.preparation import Preparation
+from shunter.training.objectives import parse_settings
+from shunter.training.shape import Shape
+from shunter_steps.data.preparation import Preparation
 from tests.support.commands import read_metrics, run
 from tests.support.real_model import job_file, run_job
 from tests.support.usage import reporting_usage

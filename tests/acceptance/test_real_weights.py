@@ -7,8 +7,8 @@ from kubeflow import trainer as kubeflow
 from torch.utils.data import DistributedSampler
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shunter.api.settings import parse_settings
-from shunter_steps.train.data_order import DataOrder
+from shunter.training.objectives import parse_settings
+from shunter_steps.data.sampler import DataOrder
 from tests.support.cluster_finetune import local_losses, s3_job, s3_secret, upload
 from tests.support.commands import read_metrics
 from tests.support.real_model import job_file, run_job

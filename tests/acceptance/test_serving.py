@@ -7,8 +7,8 @@ from peft import PeftModel
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from shunter.api.model_rules import FAMILIES
-from shunter_steps.workspace import Workspace
+from shunter.training.families import FAMILIES
+from shunter_steps.core.workspace import Workspace
 from tests.support.builders import train_job
 from tests.support.commands import write_yaml
 from tests.support.exports import trained_and_exported

@@ -2,8 +2,8 @@
 
 import pytest
 
-from shunter.api.instances import EFA, HUGE_PAGES, INSTANCE_LABEL, NEURON
 from shunter.api.version import VERSION
+from shunter.training.hardware import EFA, HUGE_PAGES, INSTANCE_LABEL, NEURON
 from tests.support.builders import train_job
 from tests.support.commands import eventually
 from tests.support.overlays import overlaid

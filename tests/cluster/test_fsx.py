@@ -3,9 +3,9 @@ import shutil
 import pytest
 import yaml
 
-from shunter.api.settings import parse_settings
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.workspace import Workspace
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.workspace import Workspace
 from tests.support.builders import claim
 from tests.support.commands import ROOT, eventually, read_metrics
 

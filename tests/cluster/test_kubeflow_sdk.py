@@ -2,7 +2,7 @@
 
 from kubeflow.trainer import CustomTrainer, KubernetesBackendConfig, TrainerClient
 
-from shunter.api.catalogue import shipped_names
+from shunter.training.catalogue import shipped_names
 from tests.support.commands import eventually
 
 

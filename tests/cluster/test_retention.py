@@ -2,12 +2,12 @@
 
 import pytest
 
-from shunter.api.model import parse
+from shunter.api.base import parse
 from shunter.api.trainjob import TrainJob
 from shunter.backends.base import Refused, Submission
 from shunter.backends.kubernetes.backend import KubernetesBackend
 from shunter.backends.kubernetes.connection import Connection
-from shunter.client.custody import delete_job, find_job, only_copy, replace_job
+from shunter.client.deletion_guard import delete_job, find_job, only_copy, replace_job
 from shunter.client.resumption import copy_of, resumption
 from tests.support.builders import runtime, step, train_job
 from tests.support.cluster import NO_NODE

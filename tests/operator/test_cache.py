@@ -1,4 +1,4 @@
-from shunter_operator.cache import Address, Cache, JobKey
+from shunter_operator.cache import Cache, JobKey, Uri
 from shunter_operator.kinds import SERVICE
 
 JOB = JobKey("ns", "job")
@@ -41,7 +41,7 @@ def test_a_list_evicts_only_what_is_older_than_itself():
 
 def test_a_reader_is_woken_until_it_is_forgotten():
     cache, woken = filled()
-    assert cache.read(Address(SERVICE, "ns", "s"), JOB) is None
+    assert cache.read(Uri(SERVICE, "ns", "s"), JOB) is None
     cache.put(SERVICE, service(1, labels={}))
     cache.forget_reads(JOB)
     cache.remove(SERVICE, service(2))

@@ -2,8 +2,8 @@ import lupa
 import pytest
 import yaml
 
-from shunter.api.instances import EFA, NEURON
 from shunter.api.version import VERSION
+from shunter.training.hardware import EFA, NEURON
 from tests.support.builders import runtime, step, train_job
 from tests.support.cluster import NO_NODE, Namespace, Operator
 from tests.support.commands import ROOT, TOOLS, eventually, run

@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from shunter.api.names import Role
-from shunter.backends.kubernetes import errand
+from shunter.backends.kubernetes import helper_pod
 from tests.support.builders import planned, train_job
 from tests.support.commands import ROOT
 
@@ -108,9 +108,9 @@ def test_each_step_reaches_what_it_needs_and_no_neighbour(runtime, operator_pod)
 
 
 def test_the_helper_pod_of_an_export_reaches_its_destination(namespace, monkeypatch):
-    monkeypatch.setattr(errand, "_wait_for_start", lambda *_: None)
+    monkeypatch.setattr(helper_pod, "_wait_for_start", lambda *_: None)
     template = plan_of("finetune").step(Role.EXPORTER).jobs[0]["spec"]["template"]
-    with errand.errand(namespace.cluster.api, namespace.path("Pod"), template) as path:
+    with helper_pod.errand(namespace.cluster.api, namespace.path("Pod"), template) as path:
         labels = namespace.cluster.api.find(path)["metadata"].get("labels", {})
     for needed in NEEDED:
         assert reaches(Endpoint("team", labels), *needed), needed

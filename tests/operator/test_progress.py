@@ -7,10 +7,10 @@ from http.client import HTTPSConnection
 
 import pytest
 
-from shunter.api.reporting import CA_CONFIG_MAP, CA_KEY, audience, route
 from shunter.backends.base import StoredJob
 from shunter.backends.kubernetes.backend import KubernetesBackend
 from shunter.backends.kubernetes.connection import Connection
+from shunter.protocol.progress import CA_CONFIG_MAP, CA_KEY, audience, route
 from tests.support.builders import chain, runtime, step, train_job
 from tests.support.cluster import GATEWAY, NO_NODE, Namespace, Operator, free_port
 from tests.support.commands import eventually

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shunter.api.catalogue import shipped_runtime
+from shunter.training.catalogue import shipped_runtime
 from tests.support.builders import runtime, step, train_job
 from tests.support.cluster import NO_NODE
 from tests.support.commands import eventually

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from shunter_steps.workspace import Workspace
+from shunter_steps.core.workspace import Workspace
 from tests.support.loop_job import address, job  # noqa: F401
 
 

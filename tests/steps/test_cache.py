@@ -5,13 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from shunter.api.cache import locked
-from shunter.api.holdings import holdings, remove
-from shunter.api.settings import parse_settings
-from shunter_steps.prepare import preparation
+from shunter.protocol.cache import holdings, locked, remove
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data import preparation
+from shunter_steps.data.store import TokenStore
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.token_store import TokenStore
-from shunter_steps.workspace import Workspace
 from tests.steps.test_initialize import OneObject
 from tests.support.commands import free_ports, run
 from tests.support.tiny import CHATML, ROWS, save_rows, save_tokenizer

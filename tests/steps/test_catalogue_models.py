@@ -8,12 +8,12 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from shunter.api.catalogue import known_config
 from shunter.api.names import Role
 from shunter.planning.draft import env_value
-from shunter_steps.train.model import arranged_model
-from shunter_steps.train.parts import is_a_copy
-from shunter_steps.train.world import World
+from shunter.training.catalogue import known_config
+from shunter_steps.models.build import arranged_model
+from shunter_steps.models.parts import is_a_copy
+from shunter_steps.models.world import World
 from tests.support.builders import planned, train_job
 
 # With the default tensor x pipeline.
@@ -35,7 +35,7 @@ def test_the_ranks_parts_add_up_to_the_published_count(name, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(known_config(repository)))
     settings, size = (
         plan.training.parsed.model_copy(update={"dtype": "bf16"}),
-        plan.training.layout.processes,
+        plan.training.topology.processes,
     )
     counts = []
     for rank in range(size):

@@ -11,17 +11,17 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, models
 
-from shunter.api.recovery import RESUME_VARIABLE
-from shunter.api.settings import parse_settings
-from shunter.api.shape import Shape
-from shunter_steps.prepare.chat_template import ChatTemplate
-from shunter_steps.prepare.conversations import parse_row
-from shunter_steps.prepare.preparation import Preparation
-from shunter_steps.prepare.text_files import Row
-from shunter_steps.prepare.tokenizing import tokenize
-from shunter_steps.recovery.identity import data_digest
-from shunter_steps.step import StepError
-from shunter_steps.token_store import TokenStore
+from shunter.protocol.termination import RESUME_VARIABLE
+from shunter.training.objectives import parse_settings
+from shunter.training.shape import Shape
+from shunter_steps.checkpoint.fingerprint import data_digest
+from shunter_steps.core.step import StepError
+from shunter_steps.data.chat_template import ChatTemplate
+from shunter_steps.data.conversations import parse_row
+from shunter_steps.data.preparation import Preparation
+from shunter_steps.data.store import TokenStore
+from shunter_steps.data.text_files import Row
+from shunter_steps.data.tokenizing import tokenize
 from tests.steps.test_prepare import chat, prepared
 from tests.support.tiny import CHATML, save_rows, save_tokenizer
 

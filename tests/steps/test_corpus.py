@@ -8,13 +8,13 @@ import pyarrow.parquet
 import pytest
 from transformers import AutoTokenizer
 
-from shunter.api.settings import parse_settings
-from shunter_steps import corpus_store
-from shunter_steps.corpus_store import CorpusStore
-from shunter_steps.prepare import documents
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.cache_use import cache_use
+from shunter_steps.core.step import StepError
+from shunter_steps.data import documents
+from shunter_steps.data import store as corpus_store
+from shunter_steps.data.store import CorpusStore
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.progress.cache_use import cache_use
-from shunter_steps.step import StepError
 from tests.steps.test_row_meaning import with_bos
 from tests.support.s3 import BUCKET
 from tests.support.tiny import save_model, save_rows, without_weights

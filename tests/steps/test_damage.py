@@ -10,15 +10,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from shunter.api.recovery import read_report
-from shunter_steps.export.to_folder import FolderDestination
-from shunter_steps.recovery.checkpoints import Checkpoint, Damaged, checkpoint_folders, seal
-from shunter_steps.recovery.checksums import check_weights, hashing
-from shunter_steps.recovery.fence import AttemptFolder
-from shunter_steps.recovery.remote import connected
-from shunter_steps.recovery.sending import send_latest
-from shunter_steps.recovery.shelf import Peers, Shelf
-from shunter_steps.step import StepError
+from shunter.protocol.termination import read_report
+from shunter_steps.checkpoint.checkpoints import Checkpoint, Damaged, checkpoint_folders, seal
+from shunter_steps.checkpoint.manager import CheckpointManager, Peers
+from shunter_steps.checkpoint.remote import connected
+from shunter_steps.checkpoint.sending import send_latest
+from shunter_steps.core.checksums import check_weights, hashing
+from shunter_steps.core.fence import AttemptFolder
+from shunter_steps.core.step import StepError
+from shunter_steps.storage.to_folder import FolderDestination
 from tests.support.commands import BIN, run
 from tests.support.loop_job import STEPS, mirrored
 
@@ -111,7 +111,7 @@ def test_the_report_of_unreadable_or_earlier_checkpoints_is_not_that_of_none(job
 @pytest.fixture
 def shelf(tmp_path):
     (own := AttemptFolder(tmp_path, 0)).take_over()
-    return Shelf(tmp_path, own)
+    return CheckpointManager(tmp_path, own)
 
 
 def add(shelf, step, keep=9, ranks=3):

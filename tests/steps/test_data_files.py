@@ -2,10 +2,10 @@ import gzip
 
 import pytest
 
-from shunter.api.settings import parse_settings
-from shunter_steps.prepare.data_files import find_data_files
-from shunter_steps.step import StepError
-from shunter_steps.workspace import write_record
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.step import StepError
+from shunter_steps.core.workspace import write_record
+from shunter_steps.data.data_files import find_data_files
 
 
 def chosen(folder, names, *entries, split="train"):

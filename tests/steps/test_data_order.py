@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shunter.api.settings import parse_settings
-from shunter_steps.train.data_order import DataOrder, micro_batches
-from shunter_steps.train.schedule import learning_rate
+from shunter.training.objectives import parse_settings
+from shunter_steps.data.sampler import DataOrder, micro_batches
+from shunter_steps.trainer.schedule import learning_rate
 
 
 def order(examples, *settings):

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import pytest
 
-from shunter.api.export import VERIFY_COMMAND
-from shunter_steps.export import delivery, to_s3
-from shunter_steps.export.destination import MARKER
-from shunter_steps.export.to_folder import FolderUpload
-from shunter_steps.export.to_hub import HubUpload
+from shunter.protocol.export import VERIFY_COMMAND
+from shunter_steps.core.step import StepError, log
+from shunter_steps.core.workspace import Workspace
 from shunter_steps.export.verify import verify
-from shunter_steps.step import StepError, log
+from shunter_steps.storage import delivery, to_s3
+from shunter_steps.storage.destination import MARKER
 from shunter_steps.storage.environment import environment_with
-from shunter_steps.workspace import Workspace
+from shunter_steps.storage.to_folder import FolderUpload
+from shunter_steps.storage.to_hub import HubUpload
 from tests.support.commands import run
 from tests.support.releases import RELEASES, volume_of
 from tests.support.s3 import BUCKET, SECRET_KEY

@@ -6,14 +6,14 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from shunter.api.model_files import EMBEDDINGS, HEAD
 from shunter.api.names import CORPUS_PREFIX
-from shunter.api.settings import parse_settings
+from shunter.training.model_files import EMBEDDINGS, HEAD
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.step import StepError
 from shunter_steps.export.results import write_results
 from shunter_steps.export.tokenizer import write_tokenizer
 from shunter_steps.export.weights import write_adapter, write_weights
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.step import StepError
 from tests.support.commands import read_metrics
 from tests.support.exports import trained, trained_and_exported
 from tests.support.tiny import (

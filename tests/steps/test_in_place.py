@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 
-from shunter.api.settings import parse_settings
-from shunter_steps.base_weights import BaseWeights
-from shunter_steps.initialize.download import download
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.step import StepError
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.models.base_weights import BaseWeights
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.step import StepError
-from shunter_steps.workspace import Workspace
+from shunter_steps.storage.download import download
 from tests.support.tiny import save_rows
 
 

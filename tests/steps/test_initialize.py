@@ -4,8 +4,8 @@ from urllib.parse import parse_qs
 
 import pytest
 
-from shunter_steps.download_folder import require_whole
-from shunter_steps.step import StepError
+from shunter_steps.core.downloads import require_whole
+from shunter_steps.core.step import StepError
 from tests.support import web
 from tests.support.commands import run
 from tests.support.s3 import BUCKET, KEY_ID, SECRET_KEY

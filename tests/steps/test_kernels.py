@@ -10,15 +10,15 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from shunter.api.settings import parse_settings
-from shunter_steps.token_store import Example
-from shunter_steps.train.attention import flash_applies, in_one_call, one_by_one
-from shunter_steps.train.gating import use_lean_gating
-from shunter_steps.train.loss import chunked_cross_entropy
-from shunter_steps.train.model import load_model
-from shunter_steps.train.packing import Packed
-from shunter_steps.train.world import World
-from shunter_steps.trained_weights import adapter_config
+from shunter.training.objectives import parse_settings
+from shunter_steps.checkpoint.trained_weights import adapter_config
+from shunter_steps.data.store import Example
+from shunter_steps.models.attention import flash_applies, in_one_call, one_by_one
+from shunter_steps.models.build import load_model
+from shunter_steps.models.gating import use_lean_gating
+from shunter_steps.models.loss import chunked_cross_entropy
+from shunter_steps.models.packing import Packed
+from shunter_steps.models.world import World
 from tests.support.tiny import save_model, with_random_biases
 
 ALONE = World(0, 1, torch.device("cpu"))

@@ -1,13 +1,13 @@
 import json
 import sys
 
-from shunter.api.log_lines import Progress, message_of, parse_progress
+from shunter.protocol.logs import Progress, message_of, parse_progress
 from tests.support.builders import runtime, step, train_job
 from tests.support.commands import run, shunter, write_yaml
 
 STEP = """
 import os, warnings
-from shunter_steps.step import ProgressLog, run_step
+from shunter_steps.core.step import ProgressLog, run_step
 
 def work():
     ProgressLog(3, "steps").report(3, "loss 1.5")

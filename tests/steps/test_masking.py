@@ -3,7 +3,7 @@
 import json
 import sys
 
-from shunter.api.secrecy import HIDDEN, secret_values
+from shunter.api.redaction import HIDDEN, secret_values
 from shunter.backends.local.run_folder import RunFolder
 from shunter.backends.local.variables import container_variables
 from tests.support.builders import container_of, planned, runtime, step, train_job
@@ -23,8 +23,8 @@ GIVEN = {
 }
 STEP = """
 import logging, os, warnings
-from shunter_steps.recovery.trainer import reporting_failure
-from shunter_steps.step import start_step
+from shunter_steps.trainer.process import reporting_failure
+from shunter_steps.core.step import start_step
 
 library = logging.getLogger("library")
 library.addHandler(logging.StreamHandler())

@@ -5,10 +5,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from shunter.api.errors import InvalidInput
-from shunter.api.settings import parse_settings
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.cache import Cache
+from shunter_steps.core.step import StepError
 from shunter_steps.prepare.model_check import checked_config
-from shunter_steps.shared_cache import Cache
-from shunter_steps.step import StepError
 from tests.support.imports import modules_loaded_by
 from tests.support.tiny import save_rows, without_weights
 

@@ -10,14 +10,14 @@ import torch.distributed as dist
 from torch.autograd.graph import saved_tensors_hooks
 from transformers import AutoModelForCausalLM
 
-from shunter.api.settings import parse_settings
-from shunter_steps.corpus_store import CorpusStore
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.store import CorpusStore
 from shunter_steps.export.results import write_results
+from shunter_steps.models.build import load_model
+from shunter_steps.models.fp8 import use_fp8
+from shunter_steps.models.world import World
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.train.fp8 import use_fp8
-from shunter_steps.train.model import load_model
-from shunter_steps.train.world import World
-from shunter_steps.workspace import Workspace
 from tests.support.commands import ROOT, read_metrics
 from tests.support.launching import train_all
 from tests.support.tiny import save_model, save_rows, with_random_biases, without_weights

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from shunter.api.errors import InvalidInput
-from shunter.api.settings import parse_settings
-from shunter_steps.prepare import json_rows
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.step import StepError
+from shunter_steps.core.workspace import write_record
+from shunter_steps.data import json_rows
+from shunter_steps.data.store import TokenStore
+from shunter_steps.data.tokenizing import marked_text
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.prepare.tokenizing import marked_text
-from shunter_steps.step import StepError
-from shunter_steps.token_store import TokenStore
-from shunter_steps.workspace import write_record
 from tests.support.tiny import save_rows, save_tokenizer
 
 ROWS = [

@@ -2,21 +2,20 @@
 
 import math
 
-from shunter.api import reporting
-from shunter.api.history import MAX_POINTS, History, read_history
-from shunter.api.news import News
-from shunter_steps.progress.reporter import Reporter
-from shunter_steps.progress.usage import Usage
+from shunter.protocol import progress
+from shunter.protocol.history import MAX_POINTS, History, read_history
+from shunter.protocol.progress import PendingProgress
+from shunter_steps.telemetry.progress import Reporter, Usage
 from tests.support.cluster import free_port
 
 
 def stored(history, body, now):
-    (news := News()).add(reporting.read_update(body), now)
+    (news := PendingProgress()).add(progress.read_update(body), now)
     return news.added_to(history)
 
 
 def report(**metrics):
-    return reporting.encoded({"trainerStatus": reporting.trainer_status(None, None, metrics)})
+    return progress.encoded({"trainerStatus": progress.trainer_status(None, None, metrics)})
 
 
 def test_a_run_of_100_000_steps_stays_small_and_keeps_its_ends_and_its_spike():
@@ -41,10 +40,10 @@ def test_a_run_of_100_000_steps_stays_small_and_keeps_its_ends_and_its_spike():
 def test_the_fullest_history_fits_in_a_config_map():
     points = [(-9e10 + 0.1 + n, -1.234567e-100 * n) for n in range(MAX_POINTS)]
     names = [f"{n:080}" for n in range(100)] + [f"node-{n}/cpu" for n in range(300)]
-    news = News()
+    news = PendingProgress()
     for start in (0, 200):
         series = {name: {"axis": "time", "points": points} for name in names[start : start + 200]}
-        news.add(reporting.Update(shunter={"version": 1, "series": series}), 1)
+        news.add(progress.Update(shunter={"version": 1, "series": series}), 1)
     history = news.added_to(History())
     assert 500_000 < len(history.model_dump_json()) < 900_000
     assert read_history(history.model_dump()) == history
@@ -58,14 +57,14 @@ def test_steps_that_come_again_replace_those_that_were_lost_unless_the_report_is
 
 
 def test_training_goes_on_without_its_endpoint_token_or_ca(monkeypatch, tmp_path, capfd):
-    monkeypatch.setenv(reporting.URL_VARIABLE, f"https://127.0.0.1:{free_port()}/")
-    for name in (reporting.CA_VARIABLE, reporting.TOKEN_VARIABLE):
+    monkeypatch.setenv(progress.URL_VARIABLE, f"https://127.0.0.1:{free_port()}/")
+    for name in (progress.CA_VARIABLE, progress.TOKEN_VARIABLE):
         monkeypatch.setenv(name, str(tmp_path / "missing"))
     reporter = Reporter(2, is_first=True, on_gpus=False)
     with reporter.running():
         reporter.record({"step": 1, "loss": 1.0})
     assert capfd.readouterr() == ("", "")
-    assert reporting.read_update(reporter.compose()).trainer_status.progress_percentage == 50
+    assert progress.read_update(reporter.compose()).trainer_status.progress_percentage == 50
 
 
 def test_a_nodes_use_counts_the_work_of_its_processes():

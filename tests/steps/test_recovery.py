@@ -11,19 +11,19 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shunter.api.recovery import read_report
-from shunter.api.settings import parse_settings
-from shunter_steps.metrics import MetricsLog
+from shunter.protocol.termination import read_report
+from shunter.training.objectives import parse_settings
+from shunter_steps.checkpoint.checkpoints import checkpoint_folders
+from shunter_steps.checkpoint.fingerprint import differences
+from shunter_steps.checkpoint.restore import prepare_recovery
+from shunter_steps.checkpoint.sending import send_latest
+from shunter_steps.core.fence import AttemptFolder, Superseded
+from shunter_steps.core.report_file import update_report
+from shunter_steps.core.step import StepError, explain
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.recovery.attempt import Attempt
-from shunter_steps.recovery.checkpoints import checkpoint_folders
-from shunter_steps.recovery.fence import AttemptFolder, Superseded
-from shunter_steps.recovery.identity import differences
-from shunter_steps.recovery.report_file import update_report
-from shunter_steps.recovery.restore import prepare_recovery
-from shunter_steps.recovery.sending import send_latest
-from shunter_steps.recovery.trainer import Stopped
-from shunter_steps.step import StepError, explain
+from shunter_steps.telemetry.metrics import MetricsLog
+from shunter_steps.trainer.process import Stopped
+from shunter_steps.trainer.session import Attempt
 from tests.support.commands import BIN, eventually, free_ports, read_metrics
 from tests.support.commands import run as run_command
 from tests.support.loop_job import LORA, STEPS, mirrored
@@ -62,7 +62,7 @@ def test_by_default_it_saves_on_a_timer(job):
 def test_the_timer_starts_when_a_save_ends(job, monkeypatch):
     clock, publish = SimpleNamespace(now=1.0), Attempt.publish
     fake = SimpleNamespace(monotonic=lambda: clock.now)
-    monkeypatch.setattr("shunter_steps.recovery.attempt.time", fake)
+    monkeypatch.setattr("shunter_steps.trainer.session.time", fake)
 
     def pass_eleven_minutes():
         clock.now += 660
@@ -310,7 +310,7 @@ def test_the_report_has_the_first_and_last_held_out_loss(job, tmp_path, monkeypa
     path.unlink()  # the pod vanishes, and the next one finds the training finished
     env = {"SHUNTER_WORKSPACE": run.workspace.root, "SHUNTER_ATTEMPT": 2}
     start = (
-        "from shunter_steps.recovery.trainer import *; start_trainer(Workspace.from_environment())"
+        "from shunter_steps.trainer.process import *; start_trainer(Workspace.from_environment())"
     )
     run_command(BIN / "python", "-c", start, env=env, check=True)
     report = read_report(path.read_text())

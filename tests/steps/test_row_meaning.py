@@ -8,12 +8,12 @@ import pyarrow.parquet
 import pytest
 from tokenizers import Tokenizer, processors
 
-from shunter.api.settings import parse_settings
-from shunter_steps.prepare.conversations import parse_row
-from shunter_steps.prepare.messages import Conversation, Message, ToolCall
-from shunter_steps.prepare.text_files import Row
-from shunter_steps.step import StepError
-from shunter_steps.token_store import TokenStore
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.step import StepError
+from shunter_steps.data.conversations import parse_row
+from shunter_steps.data.messages import Conversation, Message, ToolCall
+from shunter_steps.data.store import TokenStore
+from shunter_steps.data.text_files import Row
 from tests.steps.test_chat_templates import TOOL, TOOLS, real_template
 from tests.steps.test_prepare import chat, prepared
 from tests.support.tiny import save_rows, save_tokenizer

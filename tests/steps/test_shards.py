@@ -3,11 +3,11 @@ import os
 
 import pytest
 
-from shunter.api.settings import parse_settings
-from shunter_steps import corpus_store
-from shunter_steps.corpus_store import CorpusStore
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.step import StepError
+from shunter_steps.data import store as corpus_store
+from shunter_steps.data.store import CorpusStore
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.step import StepError
 
 
 @pytest.fixture

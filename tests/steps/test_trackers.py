@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from shunter_steps.trackers.senders import Tracker, wanted_trackers
+from shunter_steps.telemetry.trackers.senders import Tracker, wanted_trackers
 from tests.support.commands import run
 from tests.support.trackers import QUIET, MlflowServer, offline_run, unused_address
 
@@ -13,10 +13,10 @@ from tests.support.trackers import QUIET, MlflowServer, offline_run, unused_addr
 TRAINER = """
 import os, sys
 from pathlib import Path
-from shunter_steps.metrics import MetricsLog
-from shunter_steps.step import run_step
-from shunter_steps.trackers.senders import Outcome, end_senders, send_the_rest
-from shunter_steps.workspace import Workspace
+from shunter_steps.telemetry.metrics import MetricsLog
+from shunter_steps.core.step import run_step
+from shunter_steps.telemetry.trackers.senders import Outcome, end_senders, send_the_rest
+from shunter_steps.core.workspace import Workspace
 
 def train(first, last, ending):
     saved = Path(f"step-{first - 1}/metrics.jsonl") if first > 1 else None

@@ -9,19 +9,19 @@ from peft import PeftConfig, PeftModel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from shunter.api.layout import Layout
-from shunter.api.model_rules import FAMILIES
-from shunter.api.settings import parse_settings
+from shunter.training.families import FAMILIES
+from shunter.training.objectives import parse_settings
+from shunter.training.topology import Topology
+from shunter_steps.core.step import StepError
+from shunter_steps.core.workspace import Workspace, write_record
+from shunter_steps.data.sampler import DataOrder
+from shunter_steps.data.store import TokenStore
 from shunter_steps.export import weights
 from shunter_steps.export.results import write_results as export
+from shunter_steps.models.build import load_model
+from shunter_steps.models.world import World
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.step import StepError
-from shunter_steps.token_store import TokenStore
-from shunter_steps.train.data_order import DataOrder
-from shunter_steps.train.loop import optimizer_for, train_steps
-from shunter_steps.train.model import load_model
-from shunter_steps.train.world import World
-from shunter_steps.workspace import Workspace, write_record
+from shunter_steps.trainer.loop import optimizer_for, train_steps
 from tests.support.commands import BIN, free_ports, read_metrics, run
 from tests.support.launching import train_all
 from tests.support.tiny import CHATML, ROWS, plain_loss, save_model, save_rows
@@ -275,7 +275,7 @@ def test_the_model_is_ready_to_serve(one):
 def test_a_run_that_cannot_fit_stops_before_it_reads_a_weight(workspace):
     save_rows(workspace.dataset / "rows.jsonl")
     with pytest.raises(StepError, match="cannot fit"):
-        prepare(workspace, parse_settings([]), Layout(memory=2**28))
+        prepare(workspace, parse_settings([]), Topology(memory=2**28))
     (workspace.model / "model.safetensors").unlink()
     env = {
         "RANK": 0,

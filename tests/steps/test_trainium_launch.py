@@ -8,10 +8,10 @@ from multiprocessing import get_context
 
 import pytest
 
-from shunter_steps.step import log
+from shunter_steps.core.step import log
+from shunter_steps.core.workspace import Workspace
 from shunter_steps.trainium import launch
 from shunter_steps.trainium.set_aside import put_back, set_aside
-from shunter_steps.workspace import Workspace
 from tests.support.commands import eventually, free_ports
 from tests.vendors.trainium.compiler import with_a_compiler
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from shunter_steps.transport import nccl_transport
+from shunter_steps.telemetry.transport import nccl_transport
 
 INFO, WARN = "node-0:7:9 [0] NCCL INFO", "node-0:7:9 [0] init:12 NCCL WARN"
 PLUGIN = f"{INFO} Using network Libfabric\n"

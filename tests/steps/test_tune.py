@@ -20,22 +20,21 @@ from torchtune.config._utils import _get_component_from_path, _merge_yaml_and_cl
 from torchtune.models.convert_weights import hf_to_tune, tune_to_hf
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shunter.api.catalogue import shipped_names
 from shunter.api.errors import InvalidInput
-from shunter.api.layout import Engine
-from shunter.api.tune_settings import settings_of, tune_settings
 from shunter.planning.tune_configs import CONFIGS
-from shunter_steps.adjustments import follow_checkpoint
+from shunter.training.catalogue import shipped_names
+from shunter.training.engines.torchtune import TorchtuneSpec, tune_settings
+from shunter_steps.checkpoint.checkpoints import METRICS, Checkpoint, seal
+from shunter_steps.core.step import StepError
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.adjustments import follow_checkpoint
 from shunter_steps.export.results import write_results
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.recovery.checkpoints import METRICS, Checkpoint, seal
-from shunter_steps.recovery.trainer import Stopped
-from shunter_steps.step import StepError
+from shunter_steps.trainer.process import Stopped
 from shunter_steps.tune import data as tune_data
 from shunter_steps.tune import model as tune_model
 from shunter_steps.tune import recorder
 from shunter_steps.tune.steps import StepLoader
-from shunter_steps.workspace import Workspace
 from tests.support.builders import container_of, env_of, planned, train_job
 from tests.support.commands import BIN, eventually, free_ports, read_metrics, run
 from tests.support.tiny import (
@@ -110,7 +109,10 @@ def test_every_command_resolves_in_the_installed_torchtune(name):
                 assert callable(_get_component_from_path(flat[key]))
 
             # What `prepare` and the estimate go by is what the recipe will get.
-            real, told = tune_settings(flat), settings_of(Engine.TORCHTUNE, plan.training.settings)
+            real, told = (
+                tune_settings(flat),
+                TorchtuneSpec().parse_settings(plan.training.settings),
+            )
             keys = {"batch_size", "gradient_accumulation_steps", "enable_activation_checkpointing"}
             keys |= {"optimizer_class", "fused", "optimizer_in_bwd", "fsdp_cpu_offload", "compile"}
             keys |= {"packed", "max_seq_len", "lora_rank", "warmup_steps", "loss_class"}
@@ -134,7 +136,9 @@ def furnished(folder, model, args, processes=1):
     shutil.copytree(model, workspace.model, dirs_exist_ok=True)
     save_rows(workspace.dataset / "rows.jsonl")
     plan = plan_of("torchtune-llama3.2-1b", args, processes=processes)
-    prepare(workspace, settings_of(Engine.TORCHTUNE, plan.training.settings), plan.training.layout)
+    prepare(
+        workspace, TorchtuneSpec().parse_settings(plan.training.settings), plan.training.topology
+    )
     return workspace, [word.replace("/workspace", str(folder)) for word in words_of(plan)], plan
 
 

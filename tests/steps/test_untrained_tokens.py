@@ -7,14 +7,14 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shunter.api.recovery import RESUME_VARIABLE
-from shunter.api.settings import parse_settings
-from shunter_steps.adjustments import Adjustments, as_trained
-from shunter_steps.base_weights import BaseWeights
+from shunter.protocol.termination import RESUME_VARIABLE
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.adjustments import Adjustments, as_trained
+from shunter_steps.data.store import TokenStore
+from shunter_steps.models.base_weights import BaseWeights
 from shunter_steps.prepare import __main__ as prepare_step
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.token_store import TokenStore
-from shunter_steps.workspace import Workspace
 from tests.support.commands import read_metrics
 from tests.support.exports import trained, trained_and_exported
 from tests.support.launching import train_all

@@ -1,11 +1,11 @@
 """Small TrainJobs and runtimes, as a user would write them."""
 
-from shunter.api.catalogue import shipped_runtime
-from shunter.api.model import parse
+from shunter.api.base import parse
 from shunter.api.names import ANCESTOR_LABEL, API_VERSION
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import TrainJob
 from shunter.planning.plan import plan
+from shunter.training.catalogue import shipped_runtime
 
 WORKSPACE = {"name": "initializer", "mountPath": "/workspace"}
 INITIALIZER_CLAIM = {"name": "initializer", "persistentVolumeClaim": {"claimName": "initializer"}}

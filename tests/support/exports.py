@@ -2,12 +2,12 @@
 
 import torch
 
-from shunter.api.settings import parse_settings
+from shunter.training.objectives import parse_settings
+from shunter_steps.checkpoint.restore import prepare_recovery
 from shunter_steps.export.results import write_results
+from shunter_steps.models.world import World
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.recovery.restore import prepare_recovery
 from shunter_steps.train.__main__ import train
-from shunter_steps.train.world import World
 from tests.support.tiny import ROWS, save_rows
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import torch
 
-from shunter.api.settings import parse_settings
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.models.world import joined_world
 from shunter_steps.train.__main__ import train
-from shunter_steps.train.world import joined_world
-from shunter_steps.workspace import Workspace
 
 
 def train_all(work, processes, gpus=False):

@@ -6,17 +6,17 @@ import shutil
 import pytest
 import torch
 
-from shunter.api.settings import parse_settings
-from shunter_steps.metrics import MetricsLog
+from shunter.training.objectives import parse_settings
+from shunter_steps.checkpoint.checkpoints import Checkpoint, checkpoint_folders
+from shunter_steps.checkpoint.restore import prepare_recovery
+from shunter_steps.checkpoint.sending import send_latest
+from shunter_steps.checkpoint.trained_weights import training_summary
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.models.tensor_files import Shards
+from shunter_steps.models.world import World
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.recovery.checkpoints import Checkpoint, checkpoint_folders
-from shunter_steps.recovery.restore import prepare_recovery
-from shunter_steps.recovery.sending import send_latest
-from shunter_steps.tensor_files import Shards
+from shunter_steps.telemetry.metrics import MetricsLog
 from shunter_steps.train.__main__ import train
-from shunter_steps.train.world import World
-from shunter_steps.trained_weights import training_summary
-from shunter_steps.workspace import Workspace
 from tests.support.commands import eventually, read_metrics
 from tests.support.s3 import BUCKET
 from tests.support.tiny import ROWS, save_rows

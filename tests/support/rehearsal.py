@@ -5,10 +5,9 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from shunter.api.status import TrainJobStatus
+from shunter.lifecycle.actions import Apply, Create, Delete, SuspendJob
 from shunter.lifecycle.decide import decide
-from shunter.lifecycle.decision import Apply, Create, Delete, SuspendJob
-from shunter.lifecycle.observed import JobFailure, Observed
-from shunter.lifecycle.projections import child_state, claim_state, job_state
+from shunter.lifecycle.observed import JobFailure, Observed, child_state, claim_state, job_state
 from tests.support.builders import planned
 
 _STATES = {"Job": job_state, "Service": child_state, "PersistentVolumeClaim": claim_state}

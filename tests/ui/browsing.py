@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from playwright.sync_api import expect
 
-from shunter.api.model import parse
+from shunter.api.base import parse
 from shunter.api.names import TRAINING_LOOP_MODULE
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import TrainJob

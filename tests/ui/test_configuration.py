@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from shunter.api.catalogue import shipped_runtime
 from shunter.backends.base import StoredJob
+from shunter.training.catalogue import shipped_runtime
 from shunter.ui.configuration import configuration
 from tests.support.builders import planned, train_job
 

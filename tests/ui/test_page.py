@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from shunter.backends.delivery import deliver
 from shunter.backends.local.run_folder import RunFolder, read_stored, write_stored
-from shunter.client.custody import delete_job
+from shunter.client.deletion_guard import delete_job
 from tests.support.commands import eventually
 from tests.ui.browsing import (
     confirm,

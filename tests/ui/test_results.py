@@ -3,13 +3,13 @@
 import pytest
 
 from shunter.api.annotations import CHECKPOINTS_TO, EXPORT_REPLACE, EXPORT_TO, RESUME_FROM
-from shunter.api.catalogue import shipped_runtime
+from shunter.api.base import parse
 from shunter.api.errors import InvalidInput
-from shunter.api.model import parse
 from shunter.api.trainjob import TrainJob
 from shunter.backends.base import StoredJob, Submission
 from shunter.backends.kubernetes.backend import KubernetesBackend
 from shunter.backends.shipped import ShippedRuntimes
+from shunter.training.catalogue import shipped_runtime
 from shunter.ui.destinations import check_destinations
 from shunter.ui.results import locations
 from tests.support.builders import planned, train_job

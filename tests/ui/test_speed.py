@@ -7,10 +7,9 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from shunter.api.history import HISTORY_KEY, History, Series
-from shunter.api.news import News
-from shunter.api.reporting import Extras, Update
 from shunter.backends.local.run_folder import RunFolder, read_stored, write_stored
+from shunter.protocol.history import HISTORY_KEY, History, Series
+from shunter.protocol.progress import Extras, PendingProgress, Update
 from tests.support.builders import train_job
 from tests.support.commands import eventually
 from tests.ui.browsing import read_curve, run_script, submit
@@ -36,7 +35,7 @@ def long_history():
     history, noise = History(), random.Random(0)
     for first in range(1, STEPS, 400):
         news, points = (
-            News(),
+            PendingProgress(),
             [(s, s**-0.2 + noise.random() / 9) for s in range(first, first + 400)],
         )
         series = dict.fromkeys(["loss", "lr", "tokens_per_second"], Series(points=points))

@@ -8,14 +8,14 @@ import torch
 from safetensors.torch import load_file
 
 from shunter.api.names import CORPUS_PREFIX
-from shunter.api.recovery import MIRROR_VARIABLE, RESUME_VARIABLE
-from shunter.api.settings import parse_settings
+from shunter.protocol.termination import MIRROR_VARIABLE, RESUME_VARIABLE
+from shunter.training.objectives import parse_settings
+from shunter_steps.checkpoint.restore import prepare_recovery
+from shunter_steps.core.workspace import Workspace
 from shunter_steps.export.results import write_results
+from shunter_steps.models.world import World
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.recovery.restore import prepare_recovery
 from shunter_steps.train.__main__ import train
-from shunter_steps.train.world import World
-from shunter_steps.workspace import Workspace
 from tests.support.commands import read_metrics, run
 from tests.support.releases import same_curve, volume_of
 from tests.support.web import Hub, serving

@@ -9,15 +9,15 @@ from collections import defaultdict
 from datetime import UTC, datetime
 
 from hack.bench.operator.driver import NAMESPACE, RUNTIME, TRAIN_JOB, changes
-from shunter.api.model import Manifest, parse
+from shunter.api.base import Manifest, parse
 from shunter.api.names import TRAINJOB_LABEL
 from shunter.api.runtime import Runtime
 from shunter.api.status import Phase, Reason, TrainJobStatus
 from shunter.api.trainjob import TrainJob
 from shunter.kubeconfig import ClusterAccess
-from shunter.lifecycle.announcements import Announcement
-from shunter.lifecycle.decision import Note, changed
+from shunter.lifecycle.actions import Note, changed
 from shunter.lifecycle.ending import ended
+from shunter.lifecycle.events import Announcement
 from shunter.planning.plan import plan
 from shunter.planning.snapshot import snapshot
 from shunter_operator.api_server import ApiServer

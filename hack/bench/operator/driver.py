@@ -12,7 +12,7 @@ import aiohttp
 import yaml
 
 from hack.bench.operator.control_plane import ControlPlane
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter_operator.api_server import ApiError, ApiServer
 from shunter_operator.kinds import BY_NAME, JOB, TRAINJOB, Kind
 

@@ -11,7 +11,7 @@ import yaml
 
 from hack.bench.operator.contenders import Processes, running
 from hack.bench.operator.control_plane import ControlPlane, free_port
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 
 # Shunter has no limit on its requests, so the peer's is lifted too.
 _COMMON = {

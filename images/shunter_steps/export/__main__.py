@@ -2,19 +2,19 @@
 
 import sys
 
-from shunter.api.layout import Engine, Layout
-from shunter.api.tune_settings import settings_of
-from shunter_steps.export.delivery import deliver
+from shunter.training.engines import ENGINES
+from shunter.training.topology import Topology
+from shunter_steps.checkpoint.sending import send_latest
+from shunter_steps.core.step import run_step
+from shunter_steps.core.workspace import Workspace
 from shunter_steps.export.results import write_results
-from shunter_steps.recovery.sending import send_latest
-from shunter_steps.step import run_step
-from shunter_steps.trackers.senders import send_the_rest
-from shunter_steps.workspace import Workspace
+from shunter_steps.storage.delivery import deliver
+from shunter_steps.telemetry.trackers.senders import send_the_rest
 
 
 def export(workspace: Workspace) -> None:
-    if (engine := Layout.from_environment().engine) is not Engine.OTHER:
-        write_results(workspace, settings_of(engine, sys.argv[1:]).given)
+    if engine := ENGINES.get(Topology.from_environment().engine):
+        write_results(workspace, engine.parse_settings(sys.argv[1:]).given)
     send_the_rest(workspace)  # first, since an offline run is among the results
     deliver(workspace)
     send_latest(workspace)

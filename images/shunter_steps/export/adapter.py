@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from shunter.api.layout import Engine
-from shunter.api.model_files import HEAD
-from shunter.api.shape import Shape
-from shunter_steps import nf4
-from shunter_steps.adjustments import Adjustments
-from shunter_steps.base_weights import BaseWeights
-from shunter_steps.tensor_files import Shards
-from shunter_steps.trained_weights import TORCHTUNES_FOLDER
-from shunter_steps.workspace import Workspace
+from shunter.training.engines.torchtune import TorchtuneSpec
+from shunter.training.model_files import HEAD
+from shunter.training.shape import Shape
+from shunter_steps.checkpoint.trained_weights import TORCHTUNES_FOLDER
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.adjustments import Adjustments
+from shunter_steps.models import nf4
+from shunter_steps.models.base_weights import BaseWeights
+from shunter_steps.models.tensor_files import Shards
 
 PEFT_PREFIX = "base_model.model."
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -26,7 +26,7 @@ Tensors = dict[str, torch.Tensor]
 
 def read_adapter(workspace: Workspace, engine: str) -> Tensors:
     """By names such as `model.layers.0.mlp.up_proj.lora_A.weight`."""
-    if engine == Engine.TORCHTUNE:
+    if engine == TorchtuneSpec.name:
         shape = Shape.of(json.loads((workspace.model / "config.json").read_bytes()))
         saved = load_file(workspace.trained / TORCHTUNES_FOLDER / WEIGHTS_FILE)
         return {n.removeprefix(PEFT_PREFIX): _mended(n, t, shape) for n, t in saved.items()}
@@ -57,9 +57,9 @@ def _mended(name: str, tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
     """
     if ".q_proj." not in name and ".k_proj." not in name:
         return tensor
-    if shape.family == "llama" and name.endswith(_MAGNITUDE):
+    if shape.model_type == "llama" and name.endswith(_MAGNITUDE):
         return tensor.view(-1, shape.head_size // 2, 2).transpose(1, 2).flatten()
-    if shape.family == "qwen2" and ".lora_B." in name:
+    if shape.model_type == "qwen2" and ".lora_B." in name:
         heads = tensor.view(-1, 2, shape.head_size // 2, tensor.shape[1])
         return heads.transpose(1, 2).reshape(tensor.shape)
     return tensor
@@ -90,7 +90,9 @@ class MergedWeights:
         return [self._adapter[f"{module}.lora_{half}.weight"] for half in "BA"]
 
     def _quantized_names(self, workspace: Workspace) -> set[str]:
-        from shunter_steps.architecture import empty_model  # transformers takes seconds to load
+        from shunter_steps.models.architecture import (
+            empty_model,
+        )  # transformers takes seconds to load
 
         layers = nf4.quantized_layers(empty_model(workspace.model))
         return {self._stored(name, tuple(layer.weight.shape)) for name, layer in layers.items()}

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 import yaml
 
-from shunter.api.secrecy import redact_text
+from shunter.api.redaction import redact_text
 
 _METHODS = {
     "pretrain": "All weights were trained to predict plain text.",

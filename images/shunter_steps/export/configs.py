@@ -5,17 +5,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from shunter.api.model_files import has_own_head
-from shunter.api.model_rules import FAMILIES, rope_of
-from shunter.api.shape import is_tied
-from shunter_steps.model_directory import generation_config, stop_tokens_in
+from shunter.training.families import FAMILIES, is_tied, rope_of
+from shunter.training.model_files import has_own_head
+from shunter_steps.models.model_directory import generation_config, stop_tokens_in
 
 
 def write_config(base: Path, dtype: str, token_ids: Mapping[str, Any], directory: Path) -> None:
     """`directory` holds the weights already. `token_ids` replace the base's."""
     config = json.loads((base / "config.json").read_bytes())
     config.pop("auto_map", None)  # it names code that was neither run nor copied
-    config["architectures"] = config.get("architectures") or [FAMILIES[config["model_type"]]]
+    config["architectures"] = config.get("architectures") or [
+        FAMILIES[config["model_type"]].architecture
+    ]
     config["tie_word_embeddings"] = is_tied(config) and not has_own_head(directory)
     # transformers loads in the dtype that this names, and would round fp32 weights to the base's.
     config |= {"dtype": dtype, "torch_dtype": dtype, **_earlier_rope_keys(config), **token_ids}
@@ -38,7 +39,7 @@ def _earlier_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
         return {}
     scaling = rope_of(config)
     apart = ["rope_theta", "partial_rotary_factor"]
-    if is_strict := config["model_type"] in ("olmo2", "phi3"):  # their checks allow no other keys
+    if is_strict := FAMILIES[config["model_type"]].strict_rope_keys:
         apart.append("original_max_position_embeddings")
     keys = {key: scaling.pop(key) for key in apart if key in scaling}
     if "rope_theta" not in {*config, *config["rope_parameters"]}:

@@ -7,28 +7,27 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from shunter.api.layout import Engine
 from shunter.api.version import VERSION
-from shunter_steps.base_weights import BaseWeights
-from shunter_steps.download_folder import download_record
+from shunter.training.engines.torchtune import TorchtuneSpec
+from shunter_steps.checkpoint.trained_weights import (
+    TORCHTUNES_FOLDER,
+    VENDORS_FOLDER,
+    trained_at,
+    training_summary,
+)
+from shunter_steps.core.checksums import check_weights
+from shunter_steps.core.downloads import download_record, require_unchanged
+from shunter_steps.core.step import log
+from shunter_steps.core.workspace import Workspace, write_record
+from shunter_steps.data.store import store_record
 from shunter_steps.export.adapter import MergedWeights, Tensors, read_adapter
 from shunter_steps.export.card import model_card
 from shunter_steps.export.configs import write_config, write_generation_config
 from shunter_steps.export.tensorboard import write_tensorboard
 from shunter_steps.export.tokenizer import special_token_ids, write_tokenizer
 from shunter_steps.export.weights import DTYPES, Weights, write_adapter, write_weights
-from shunter_steps.linked_files import require_unchanged
-from shunter_steps.recovery.checksums import check_weights
-from shunter_steps.step import log
-from shunter_steps.tensor_files import Shards
-from shunter_steps.token_store import store_record
-from shunter_steps.trained_weights import (
-    TORCHTUNES_FOLDER,
-    VENDORS_FOLDER,
-    trained_at,
-    training_summary,
-)
-from shunter_steps.workspace import Workspace, write_record
+from shunter_steps.models.base_weights import BaseWeights
+from shunter_steps.models.tensor_files import Shards
 
 
 def write_results(workspace: Workspace, settings: dict[str, Any] | None = None) -> None:
@@ -95,7 +94,7 @@ def _sources(workspace: Workspace) -> dict[str, Any]:
 
 def _whole_model(workspace: Workspace, summary: dict[str, Any], adapter: Tensors) -> Weights:
     quantized = summary["method"].startswith("q")
-    if summary["engine"] == Engine.TORCHTUNE and (quantized or not adapter):
+    if summary["engine"] == TorchtuneSpec.name and (quantized or not adapter):
         return BaseWeights(workspace.trained / TORCHTUNES_FOLDER)
     if adapter:
         return MergedWeights(workspace, adapter, summary["adapter"], quantized)

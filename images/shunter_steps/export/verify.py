@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from shunter.api.annotations import EXPORT_TO
 from shunter.api.names import EXPORT_VARIABLE
-from shunter_steps.export.destination import (
+from shunter_steps.core.step import StepError, log, run_step
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.storage.destination import (
     MARKER,
     UPLOAD_RETRIES,
     Destination,
@@ -20,9 +22,7 @@ from shunter_steps.export.destination import (
     is_log,
     local_results,
 )
-from shunter_steps.export.marker import has_content, read_marker, stored_sha256
-from shunter_steps.step import StepError, log, run_step
-from shunter_steps.workspace import Workspace
+from shunter_steps.storage.marker import has_content, read_marker, stored_sha256
 
 _SMALL = 16 * 2**20
 

@@ -7,11 +7,11 @@ from typing import Any, Protocol
 
 import torch
 
-from shunter_steps.download_folder import download_record
+from shunter_steps.core.downloads import download_record
+from shunter_steps.core.step import ProgressLog, StepError
+from shunter_steps.core.workspace import Workspace
 from shunter_steps.export.adapter import PEFT_PREFIX, WEIGHTS_FILE, Tensors, new_rows_in_peft
-from shunter_steps.step import ProgressLog, StepError
-from shunter_steps.tensor_files import save_tensors
-from shunter_steps.workspace import Workspace
+from shunter_steps.models.tensor_files import save_tensors
 
 ELEMENTS_PER_FILE = 500_000_000  # 2 GB in fp32, the precision in which they are read
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp8": "bfloat16"}

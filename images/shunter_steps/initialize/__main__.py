@@ -5,12 +5,12 @@ import os
 from pathlib import Path
 
 from shunter.api.names import FETCH_VARIABLE
-from shunter_steps.download_folder import staging
-from shunter_steps.initialize.download import download
-from shunter_steps.progress.cache_use import cache_use
-from shunter_steps.shared_cache import Cache
-from shunter_steps.step import log, run_step
-from shunter_steps.workspace import Workspace
+from shunter_steps.core.cache import Cache
+from shunter_steps.core.cache_use import cache_use
+from shunter_steps.core.downloads import staging
+from shunter_steps.core.step import log, run_step
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.storage.download import download
 
 
 def main() -> None:

@@ -6,22 +6,20 @@ import sys
 
 import torch
 
-from shunter.api.layout import Engine
-from shunter.api.megatron import RECIPE_VARIABLE
-from shunter.api.parallelism import check_engine
-from shunter.api.settings import parse_settings
-from shunter.api.shape import Shape
-from shunter_steps.recovery.trainer import run_trainer
-from shunter_steps.step import StepError
-from shunter_steps.train.world import joined_world, settle_on_the_cpu
-from shunter_steps.workspace import Workspace
+from shunter.training.engines.megatron import RECIPE_VARIABLE, MegatronSpec
+from shunter.training.objectives import parse_settings
+from shunter.training.topology import Topology
+from shunter_steps.core.step import StepError
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.models.world import joined_world, settle_on_the_cpu
+from shunter_steps.trainer.process import run_trainer
 
 
 def main(workspace: Workspace) -> None:
     settings = parse_settings(sys.argv[1:])
     if not (file := workspace.model / "config.json").exists():
         raise StepError("the model has no config.json; give the address of the model's folder")
-    check_engine(settings, Engine.MEGATRON, Shape.of(json.loads(file.read_bytes())))
+    MegatronSpec().validate_model(json.loads(file.read_bytes()), settings, Topology())
     if not torch.cuda.is_available():
         settle_on_the_cpu()  # which explains a GPU that is held but cannot be used
         raise StepError("Megatron needs NVIDIA GPUs; on a CPU, use a pretrain runtime")

@@ -7,10 +7,10 @@ from typing import Any
 from megatron.bridge.training import mixed_precision
 from megatron.bridge.training.config import TokenizerConfig
 
-from shunter.api.memory import Workload, max_length
-from shunter.api.settings import Settings
+from shunter.training.memory import Workload, max_length
+from shunter.training.settings import Settings
+from shunter_steps.core.step import StepError
 from shunter_steps.megatron.data import Samples, TrainingData
-from shunter_steps.step import StepError
 
 
 def override(section: Any, **values: object) -> None:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from megatron.bridge.data.base import DatasetProvider
 
-from shunter_steps.token_store import Examples
-from shunter_steps.train.data_order import DataOrder
+from shunter_steps.data.sampler import DataOrder
+from shunter_steps.data.store import Examples
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from megatron.bridge.training.eval import evaluate
 from megatron.bridge.training.gpt_step import forward_step
 from megatron.bridge.training.train import force_param_sync
 
+from shunter_steps.data.store import Examples
 from shunter_steps.megatron.config import override
 from shunter_steps.megatron.data import Samples
-from shunter_steps.recovery.heartbeat import heartbeat
-from shunter_steps.token_store import Examples
-from shunter_steps.train.world import World
+from shunter_steps.models.world import World
+from shunter_steps.telemetry.heartbeat import heartbeat
 
 
 def held_out_batches(config: Any, examples: Examples, world: World) -> Iterator[Any]:

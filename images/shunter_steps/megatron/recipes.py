@@ -12,12 +12,11 @@ from megatron.bridge.recipes.qwen import qwen3
 from transformers import AutoConfig
 
 from shunter.api.errors import suggestion
-from shunter.api.megatron import RECIPE_VARIABLE
-from shunter.api.model_rules import FAMILIES, lost_in_megatron
-from shunter.api.shape import is_tied
+from shunter.training.engines.megatron import RECIPE_VARIABLE, MegatronSpec
+from shunter.training.families import FAMILIES, is_tied
+from shunter_steps.core.step import StepError
 from shunter_steps.megatron.config import override
-from shunter_steps.model_directory import stored_config
-from shunter_steps.step import StepError
+from shunter_steps.models.model_directory import stored_config
 
 RECIPES = {
     "qwen3_600m_pretrain_config": qwen3,
@@ -34,13 +33,10 @@ def model_bridge(folder: Path) -> Any:
     """Converts between the model of `folder`'s config.json and Megatron's."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.tie_word_embeddings = is_tied(stored_config(folder))
-    if lost := lost_in_megatron(config.to_dict()):
-        raise StepError(
-            f"Megatron-Bridge would not follow {', '.join(lost)} in the model's config.json; "
-            "use the pretrain runtime"
-        )
+    for problem in MegatronSpec().model_problems(config.to_dict()):
+        raise StepError(problem)
     # The bridge goes by this, which a config.json that came without weights may lack.
-    config.architectures = [FAMILIES[config.model_type]]
+    config.architectures = [FAMILIES[config.model_type].architecture]
     return AutoBridge.from_hf_config(config)
 
 

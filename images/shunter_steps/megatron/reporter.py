@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from megatron.bridge.training.callbacks import CallbackManager
 
+from shunter_steps.core.checksums import hash_shards
+from shunter_steps.core.step import StepError
+from shunter_steps.data.sampler import DataOrder
+from shunter_steps.data.store import Examples
 from shunter_steps.megatron.config import override
 from shunter_steps.megatron.held_out import held_out_losses
-from shunter_steps.recovery.attempt import Attempt, Due, StepMetrics, Stopped
-from shunter_steps.recovery.checksums import hash_shards
-from shunter_steps.recovery.publisher import Publisher
-from shunter_steps.step import StepError
-from shunter_steps.token_store import Examples
-from shunter_steps.train.data_order import DataOrder
-from shunter_steps.train.figures import NOTES, check_finite, notes_before_training
-from shunter_steps.train.schedule import learning_rate
-from shunter_steps.train.world import World, patience
+from shunter_steps.models.world import World, patience
+from shunter_steps.trainer.figures import NOTES, check_finite, notes_before_training
+from shunter_steps.trainer.publisher import Publisher
+from shunter_steps.trainer.schedule import learning_rate
+from shunter_steps.trainer.session import Attempt, Due, StepMetrics, Stopped
 
 
 class Reporter:

@@ -6,25 +6,25 @@ from typing import Any
 from megatron.bridge.training.gpt_step import forward_step
 from megatron.bridge.training.pretrain import pretrain
 
-from shunter.api.layout import Engine
-from shunter.api.settings import Settings
-from shunter.api.shape import Shape
+from shunter.training.engines.megatron import MegatronSpec
+from shunter.training.settings import Settings
+from shunter.training.shape import Shape
+from shunter_steps.checkpoint.trained_weights import VENDORS_FOLDER
+from shunter_steps.core.step import StepError, log
+from shunter_steps.core.workspace import Workspace
 from shunter_steps.megatron.config import configure, resume_from
 from shunter_steps.megatron.data import Samples
 from shunter_steps.megatron.reporter import Reporter
 from shunter_steps.megatron.weights import save_weights, start_from_weights
-from shunter_steps.recovery.attempt import Attempt, Peers, Stopped
-from shunter_steps.step import StepError, log
-from shunter_steps.train.set_up import SetUp
-from shunter_steps.train.world import World
-from shunter_steps.trained_weights import VENDORS_FOLDER
-from shunter_steps.workspace import Workspace
+from shunter_steps.models.world import World
+from shunter_steps.trainer.session import Attempt, Peers, Stopped
+from shunter_steps.trainer.set_up import SetUp
 
 
 def train(workspace: Workspace, settings: Settings, bridge: Any, config: Any, world: World) -> None:
     """`config` is a recipe's, for the model of `bridge`."""
     shape = Shape.of(bridge.hf_pretrained.to_dict())
-    set_up = SetUp.checked(workspace, settings, shape, Engine.MEGATRON, world)
+    set_up = SetUp.checked(workspace, settings, shape, MegatronSpec.name, world)
     world, workload, order = set_up.world, set_up.workload, set_up.order
     configure(config, workload, Samples.for_training(set_up.examples, order), order.steps)
     dtype = settings.dtype or "bf16"

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from shunter_steps.base_weights import BaseWeights, weight_files
+from shunter_steps.core.step import StepError
 from shunter_steps.megatron.config import override
-from shunter_steps.recovery.heartbeat import heartbeat
-from shunter_steps.step import StepError
-from shunter_steps.tensor_files import save_tensors
+from shunter_steps.models.base_weights import BaseWeights, weight_files
+from shunter_steps.models.tensor_files import save_tensors
+from shunter_steps.telemetry.heartbeat import heartbeat
 
 SHARD_BYTES = 2**32
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"

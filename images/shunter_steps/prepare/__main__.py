@@ -3,38 +3,38 @@
 import sys
 from dataclasses import replace
 
-from shunter.api.layout import Engine, Layout
-from shunter.api.log_lines import Progress
-from shunter.api.memory import Workload
-from shunter.api.settings import Settings
-from shunter.api.shape import Shape
-from shunter.api.tune_settings import TuneSettings, settings_of
-from shunter_steps.corpus_store import open_store
-from shunter_steps.download_folder import download_record, require_whole
-from shunter_steps.export.delivery import check_destination
-from shunter_steps.fit import check_before_training, workload_of
-from shunter_steps.prepare.corpus import prepare_corpus
+from shunter.protocol.logs import Progress
+from shunter.training.engines import ENGINES
+from shunter.training.engines.torchtune import TuneSettings
+from shunter.training.memory import Workload
+from shunter.training.settings import Settings
+from shunter.training.shape import Shape
+from shunter.training.topology import Topology
+from shunter_steps.checkpoint.restore import prepare_recovery
+from shunter_steps.core.cache import Cache
+from shunter_steps.core.cache_use import cache_use
+from shunter_steps.core.downloads import download_record, require_whole
+from shunter_steps.core.step import log, run_step
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.corpus import prepare_corpus
+from shunter_steps.data.preparation import Preparation, report
+from shunter_steps.data.sampler import DataOrder
+from shunter_steps.data.store import TokenStore, open_store
+from shunter_steps.data.token_cache import cached_tokens
 from shunter_steps.prepare.model_check import checked_config
-from shunter_steps.prepare.preparation import Preparation, report
 from shunter_steps.prepare.template_date import date_of_resumed_run
-from shunter_steps.prepare.token_cache import cached_tokens
 from shunter_steps.prepare.untrained_tokens import write_adjustments
-from shunter_steps.progress.cache_use import cache_use
-from shunter_steps.recovery.restore import prepare_recovery
-from shunter_steps.shared_cache import Cache
-from shunter_steps.step import log, run_step
-from shunter_steps.token_store import TokenStore
-from shunter_steps.train.data_order import DataOrder
-from shunter_steps.workspace import Workspace
+from shunter_steps.storage.delivery import check_destination
+from shunter_steps.trainer.fit import check_before_training, workload_of
 
 
-def prepare(workspace: Workspace, settings: Settings, layout: Layout | None = None) -> Workload:
-    layout = layout or Layout()
+def prepare(workspace: Workspace, settings: Settings, topology: Topology | None = None) -> Workload:
+    topology = topology or Topology()
     require_whole(workspace.model)
     cache = Cache.from_environment(workspace)
-    shape = Shape.of(checked_config(workspace.model, settings, cache, layout))
-    if settings.pretrain:
-        return _prepare_pretraining(workspace, settings, shape, layout)
+    shape = Shape.of(checked_config(workspace.model, settings, cache, topology))
+    if settings.reads_corpus:
+        return _prepare_pretraining(workspace, settings, shape, topology)
     require_whole(workspace.dataset)
 
     preparation = Preparation(workspace.dataset, workspace.model, shape, settings)
@@ -46,10 +46,10 @@ def prepare(workspace: Workspace, settings: Settings, layout: Layout | None = No
     log.info("%s", report(store.record))
     write_adjustments(workspace, settings, shape)
     if isinstance(settings, TuneSettings):
-        from shunter_steps.tune.checks import check_steps  # loads torch
+        from shunter_steps.data.tune_batches import check_steps  # loads torch
 
-        check_steps(store, settings, layout)
-    check_before_training(workload := workload_of(shape, settings, layout, store), workspace)
+        check_steps(store, settings, topology)
+    check_before_training(workload := workload_of(shape, settings, topology, store), workspace)
     note = "{examples} examples, {tokens} tokens, {rows_truncated} cut, {rows_dropped} left out"
     rows = store.counts["rows"]
     log.info("%s", Progress(rows, rows, "rows", note.format_map(store.counts)))
@@ -57,7 +57,7 @@ def prepare(workspace: Workspace, settings: Settings, layout: Layout | None = No
 
 
 def _prepare_pretraining(
-    workspace: Workspace, settings: Settings, shape: Shape, layout: Layout
+    workspace: Workspace, settings: Settings, shape: Shape, topology: Topology
 ) -> Workload:
     if settings.synthetic:
         log.info("The data is synthetic: random tokens, for measuring speed")
@@ -73,7 +73,7 @@ def _prepare_pretraining(
         log.warning(
             "Warning: the text is too short for max_steps, and will be read %d times", epochs
         )
-    check_before_training(workload := workload_of(shape, settings, layout, store), workspace)
+    check_before_training(workload := workload_of(shape, settings, topology, store), workspace)
     return workload
 
 
@@ -89,13 +89,15 @@ def _tokenize(preparation: Preparation, workspace: Workspace, cache: Cache | Non
 
 @cache_use.reported()
 def main(workspace: Workspace) -> None:
-    layout = Layout.from_environment()
+    topology = Topology.from_environment()
     check_destination(workspace)
     workload = None
-    if layout.engine is Engine.OTHER:
+    if topology.runs_own_code:
         log.info("The job runs a command of its own, so there is nothing to tokenize")
     else:
-        workload = prepare(workspace, settings_of(layout.engine, sys.argv[1:]), layout)
+        workload = prepare(
+            workspace, ENGINES[topology.engine].parse_settings(sys.argv[1:]), topology
+        )
     prepare_recovery(workspace, workload)
 
 

@@ -5,20 +5,20 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from shunter.api.cache import key_of
-from shunter.api.layout import Layout
-from shunter.api.model_files import LONGEST_HEADER
-from shunter.api.model_rules import check_config, check_family
-from shunter.api.settings import Settings
-from shunter.api.shape import is_tied
 from shunter.api.version import VERSION
-from shunter_steps.model_directory import stored_config
-from shunter_steps.prepare.preparation import WEIGHT_ENDINGS
-from shunter_steps.shared_cache import Cache
+from shunter.protocol.cache import key_of
+from shunter.training.engines import ENGINES
+from shunter.training.families import check_family, is_tied
+from shunter.training.model_files import LONGEST_HEADER
+from shunter.training.settings import Settings
+from shunter.training.topology import Topology
+from shunter_steps.core.cache import Cache
+from shunter_steps.data.preparation import WEIGHT_ENDINGS
+from shunter_steps.models.model_directory import stored_config
 
 
 def checked_config(
-    folder: Path, settings: Settings, cache: Cache | None, layout: Layout | None = None
+    folder: Path, settings: Settings, cache: Cache | None, topology: Topology | None = None
 ) -> dict[str, Any]:
     """The model's config.json, with transformers' defaults filled in."""
     check_family(stored := stored_config(folder))
@@ -28,12 +28,13 @@ def checked_config(
         config = _config_of_built_model(folder, settings)
         if cache and question:
             cache.remember(question, config)
-    check_config(config, settings, layout or Layout())
+    topology = topology or Topology()
+    ENGINES[topology.engine].validate_model(config, settings, topology)
     return config
 
 
 def _config_of_built_model(folder: Path, settings: Settings) -> dict[str, Any]:
-    from shunter_steps.architecture import check_trainable, empty_model
+    from shunter_steps.models.architecture import check_trainable, empty_model
 
     check_trainable(model := empty_model(folder), folder, settings)
     return dict(model.config.to_dict())

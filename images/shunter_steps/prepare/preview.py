@@ -6,16 +6,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-from shunter.api.addresses import FileAddress, parse_address
-from shunter.api.log_lines import parse_progress
-from shunter.api.settings import parse_settings
-from shunter.api.shape import Shape
-from shunter_steps.initialize.download import download
-from shunter_steps.prepare.preparation import Preparation, report
-from shunter_steps.shared_cache import Cache
-from shunter_steps.step import StepError, log, run_step
-from shunter_steps.token_store import TokenStore
-from shunter_steps.workspace import Workspace
+from shunter.api.uris import FileUri, parse_uri
+from shunter.protocol.logs import parse_progress
+from shunter.training.objectives import parse_settings
+from shunter.training.shape import Shape
+from shunter_steps.core.cache import Cache
+from shunter_steps.core.step import StepError, log, run_step
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.preparation import Preparation, report
+from shunter_steps.data.store import TokenStore
+from shunter_steps.storage.download import download
 
 
 def preview(data: str, model: str, entries: list[str]) -> None:
@@ -34,8 +34,8 @@ def preview(data: str, model: str, entries: list[str]) -> None:
 
 
 def _fetched(text: str, kind: str, workspace: Workspace) -> Path:
-    address = parse_address(text, "--model" if kind == "tokenizer" else "FILE")
-    if not isinstance(address, FileAddress):
+    address = parse_uri(text, "--model" if kind == "tokenizer" else "FILE")
+    if not isinstance(address, FileUri):
         download(text, kind, workspace.root / kind, Cache.from_environment(workspace))
         return workspace.root / kind
     if not address.path.exists():

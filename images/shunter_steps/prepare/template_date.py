@@ -15,14 +15,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shunter.api.annotations import RESUME_FROM
-from shunter.api.recovery import RESUME_VARIABLE
-from shunter_steps.prepare.chat_template import TEMPLATE_DATE, ChatTemplate
-from shunter_steps.prepare.tokenizing import load_tokenizer
-from shunter_steps.recovery.checkpoints import RECORD
-from shunter_steps.recovery.identity import data_digest
-from shunter_steps.recovery.remote import connected, held_checkpoints, patiently
-from shunter_steps.token_store import Example, TokenStore
-from shunter_steps.workspace import Workspace
+from shunter.protocol.termination import RESUME_VARIABLE
+from shunter_steps.checkpoint.checkpoints import RECORD
+from shunter_steps.checkpoint.fingerprint import data_digest
+from shunter_steps.checkpoint.remote import connected, held_checkpoints, patiently
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.chat_template import TEMPLATE_DATE, ChatTemplate
+from shunter_steps.data.store import Example, TokenStore
+from shunter_steps.data.tokenizing import load_tokenizer
 
 _DAYS_TRIED = 730
 

@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from shunter.api.settings import Settings
-from shunter.api.shape import Shape
-from shunter.api.tune_settings import TuneSettings
-from shunter_steps.adjustments import Adjustments
-from shunter_steps.model_directory import generation_config, output_rows, stop_tokens_in
-from shunter_steps.step import log
-from shunter_steps.token_store import TokenStore
-from shunter_steps.workspace import Workspace
+from shunter.training.engines.torchtune import TuneSettings
+from shunter.training.settings import Settings
+from shunter.training.shape import Shape
+from shunter_steps.core.step import log
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.adjustments import Adjustments
+from shunter_steps.data.store import TokenStore
+from shunter_steps.models.model_directory import generation_config, output_rows, stop_tokens_in
 
 Rows = NDArray[np.float64]
 

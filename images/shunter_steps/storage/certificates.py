@@ -8,7 +8,7 @@ from pathlib import Path
 
 import certifi
 
-from shunter_steps.step import StepError
+from shunter_steps.core.step import StepError
 from shunter_steps.storage.environment import environment_with
 
 _VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "AWS_CA_BUNDLE")

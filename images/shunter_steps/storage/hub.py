@@ -9,8 +9,8 @@ import httpx2
 from huggingface_hub import HfApi, errors, get_token
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from shunter.api.addresses import HubAddress
-from shunter_steps.step import StepError
+from shunter.api.uris import HubUri
+from shunter_steps.core.step import StepError
 from shunter_steps.storage.retries import Offline, TransientError, Unreachable
 
 # The runtimes fill the last from the Secret hf-token. Its own name lets a job's token win.
@@ -19,7 +19,7 @@ TOKEN_FIX = 'set HF_TOKEN, or key "token" of the Secret hf-token'
 
 
 class HubPlace:
-    def __init__(self, address: HubAddress, kind: str) -> None:
+    def __init__(self, address: HubUri, kind: str) -> None:
         disable_progress_bars()
         tokens = (os.environ.get(name, "").strip() for name in _TOKEN_VARIABLES)
         self._token = next(filter(None, tokens), None) or get_token()

@@ -12,7 +12,7 @@ from tenacity import (
     wait_exponential,
 )
 
-from shunter_steps.step import StepError, log
+from shunter_steps.core.step import StepError, log
 
 T = TypeVar("T")
 DOWNLOAD_RETRIES = "DOWNLOAD_RETRIES"

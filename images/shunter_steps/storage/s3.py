@@ -12,8 +12,8 @@ from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 from botocore.credentials import AssumeRoleCredentialFetcher, DeferredRefreshableCredentials
 
-from shunter.api.addresses import S3Address
-from shunter_steps.step import StepError
+from shunter.api.uris import S3Uri
+from shunter_steps.core.step import StepError
 from shunter_steps.storage.retries import TransientError, Unreachable
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _CREDENTIALS_FIX = (
 class S3Place:
     _attempts = 1  # of each request. The step retries too, and says so
 
-    def __init__(self, address: S3Address) -> None:
+    def __init__(self, address: S3Uri) -> None:
         self._address = address
         self._clients: dict[str | None, S3Client] = {}
         self._name = f"s3://{address.bucket}/{address.key}"

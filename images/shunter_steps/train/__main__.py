@@ -6,32 +6,33 @@ from typing import Any
 
 import torch
 
-from shunter.api.layout import Engine
-from shunter.api.settings import Settings, parse_settings
-from shunter.api.shape import Shape
-from shunter_steps.adjustments import Adjustments
-from shunter_steps.architecture import model_config
-from shunter_steps.recovery.attempt import Attempt, Peers
-from shunter_steps.recovery.checksums import hash_shards
-from shunter_steps.recovery.trainer import run_trainer
-from shunter_steps.step import StepError, log
-from shunter_steps.tensor_files import part_name, save_shards
-from shunter_steps.train.figures import notes_before_training
-from shunter_steps.train.loop import held_out_loss, optimizer_for, train_steps
-from shunter_steps.train.model import load_model
-from shunter_steps.train.parts import is_a_copy
-from shunter_steps.train.saved_state import SavedState, own_blocks
-from shunter_steps.train.saving import Saver
-from shunter_steps.train.set_up import SetUp
-from shunter_steps.train.tensor_parallel import cut_dimension
-from shunter_steps.train.world import World, joined_world
-from shunter_steps.workspace import Workspace
+from shunter.training.engines import LoopSpec
+from shunter.training.objectives import parse_settings
+from shunter.training.settings import Settings
+from shunter.training.shape import Shape
+from shunter_steps.checkpoint.saved_state import SavedState, own_blocks
+from shunter_steps.core.checksums import hash_shards
+from shunter_steps.core.step import StepError, log
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.adjustments import Adjustments
+from shunter_steps.models.architecture import model_config
+from shunter_steps.models.build import load_model
+from shunter_steps.models.parts import is_a_copy
+from shunter_steps.models.tensor_files import part_name, save_shards
+from shunter_steps.models.tensor_parallel import cut_dimension
+from shunter_steps.models.world import World, joined_world
+from shunter_steps.trainer.figures import notes_before_training
+from shunter_steps.trainer.loop import held_out_loss, optimizer_for, train_steps
+from shunter_steps.trainer.process import run_trainer
+from shunter_steps.trainer.saving import Saver
+from shunter_steps.trainer.session import Attempt, Peers
+from shunter_steps.trainer.set_up import SetUp
 
 
 def train(workspace: Workspace, settings: Settings, world: World) -> Any:
     """Returns the trained model."""
     shape = Shape.of(model_config(workspace.model).to_dict())
-    set_up = SetUp.checked(workspace, settings, shape, Engine.LOOP, world)
+    set_up = SetUp.checked(workspace, settings, shape, LoopSpec.name, world)
     world, workload, order, held_out = set_up.world, set_up.workload, set_up.order, set_up.held_out
     summary = set_up.summary(workload.dtype)
 

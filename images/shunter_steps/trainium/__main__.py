@@ -3,11 +3,11 @@
 import os
 import sys
 
-from shunter.api.settings import parse_settings
-from shunter_steps.recovery.trainer import reporting_failure, run_trainer
-from shunter_steps.step import exit_now, start_step
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.step import exit_now, start_step
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.trainer.process import reporting_failure, run_trainer
 from shunter_steps.trainium.loop import Run
-from shunter_steps.workspace import Workspace
 
 if __name__ == "__main__":
     workspace = Workspace.from_environment()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import psutil
 
-from shunter_steps.step import StepError
+from shunter_steps.core.step import StepError
 
 STOPPED = 128 + signal.SIGTERM
 _SHELLS = ("sh", "bash", "dash")

@@ -12,7 +12,7 @@ import torch_xla.distributed.xla_backend  # registers the "xla" backend
 from neuronx_distributed.parallel_layers import parallel_state
 from torch_xla import runtime
 
-from shunter_steps.step import StepError
+from shunter_steps.core.step import StepError
 
 
 @dataclass(frozen=True)

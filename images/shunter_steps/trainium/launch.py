@@ -14,15 +14,16 @@ from contextlib import nullcontext, suppress
 from importlib import metadata
 from pathlib import Path
 
-from shunter.api.layout import ENGINE_MODULES, Engine
-from shunter.api.recovery import STALL_VARIABLE, StallLimits
+from shunter.api.annotations import StallLimits
 from shunter.api.version import VERSION
-from shunter_steps.recovery.mirror import mirroring
-from shunter_steps.step import StepError, exit_now, failing_clearly, log, start_step
+from shunter.protocol.termination import STALL_VARIABLE
+from shunter.training.engines.trainium import TrainiumSpec
+from shunter_steps.checkpoint.mirror import mirroring
+from shunter_steps.core.step import StepError, exit_now, failing_clearly, log, start_step
+from shunter_steps.core.workspace import Workspace
 from shunter_steps.trainium.command import STOPPED, run_command
 from shunter_steps.trainium.nodes import Nodes
 from shunter_steps.trainium.set_aside import ASIDE, put_back, set_aside
-from shunter_steps.workspace import Workspace
 
 SWITCH_VARIABLE = "SHUNTER_PRECOMPILE"
 _COMPILER = "neuron_parallel_compile"
@@ -36,7 +37,7 @@ def launch(command: list[str], workspace: Workspace) -> int:
     if not command:
         raise StepError("there is nothing to run; set spec.trainer.command")
     wanted = _precompiling_is_wanted()
-    is_own_loop = any(ENGINE_MODULES.get(word) is Engine.TRAINIUM for word in command)
+    is_own_loop = TrainiumSpec.module in command
     nodes = Nodes.meet(StallLimits.of(os.environ.get(STALL_VARIABLE, "")).start)
     if nodes.rank == 0:
         put_back(workspace)

@@ -12,14 +12,14 @@ import torch
 import torch_xla
 from optimum.neuron.models.training.loss_utils import ForCausalLMLoss
 
-from shunter.api.memory import Workload
-from shunter.api.settings import Settings
-from shunter_steps.recovery.checkpoints import Checkpoint
-from shunter_steps.recovery.heartbeat import heartbeat
-from shunter_steps.token_store import Example, Examples
-from shunter_steps.train.data_order import micro_batches
-from shunter_steps.train.figures import count_targets
-from shunter_steps.train.saved_state import WEIGHT, SavedState
+from shunter.training.memory import Workload
+from shunter.training.settings import Settings
+from shunter_steps.checkpoint.checkpoints import Checkpoint
+from shunter_steps.checkpoint.saved_state import WEIGHT, SavedState
+from shunter_steps.data.sampler import micro_batches
+from shunter_steps.data.store import Example, Examples
+from shunter_steps.telemetry.heartbeat import heartbeat
+from shunter_steps.trainer.figures import count_targets
 from shunter_steps.trainium.cores import Cores
 from shunter_steps.trainium.model import Source, empty_model, fill_model, first_weights
 from shunter_steps.trainium.optimizer import MOMENTS, ShardedAdamW

@@ -7,25 +7,26 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from shunter.api.layout import Engine, Layout
-from shunter.api.memory import Workload
-from shunter.api.parallelism import check_devices, check_engine
-from shunter.api.settings import Settings
-from shunter.api.shape import Shape
-from shunter_steps.corpus_store import open_store
-from shunter_steps.recovery.attempt import Attempt, Peers, StepMetrics
-from shunter_steps.step import log
-from shunter_steps.token_store import Examples
-from shunter_steps.train.data_order import DataOrder
-from shunter_steps.train.figures import NOTES, check_finite, notes_before_training, step_metrics
-from shunter_steps.train.schedule import learning_rate
-from shunter_steps.train.world import real_layout
-from shunter_steps.trained_weights import describe_run
+from shunter.training.engines import estimate_workload
+from shunter.training.engines.trainium import TrainiumSpec
+from shunter.training.memory import Workload
+from shunter.training.parallelism import check_devices, check_shape
+from shunter.training.settings import Settings
+from shunter.training.shape import Shape
+from shunter.training.topology import Topology
+from shunter_steps.checkpoint.trained_weights import describe_run
+from shunter_steps.core.step import log
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.sampler import DataOrder
+from shunter_steps.data.store import Examples, open_store
+from shunter_steps.models.world import real_topology
+from shunter_steps.trainer.figures import NOTES, check_finite, notes_before_training, step_metrics
+from shunter_steps.trainer.schedule import learning_rate
+from shunter_steps.trainer.session import Attempt, Peers, StepMetrics
 from shunter_steps.trainium.cores import Cores, join_cores, on_neuron
 from shunter_steps.trainium.learner import Learner
 from shunter_steps.trainium.model import dtype_name, read_config
 from shunter_steps.trainium.saving import save_if_due, write_weights
-from shunter_steps.workspace import Workspace
 
 _STEPS_TRACED = 3
 # Dense bf16, for a physical core.
@@ -44,12 +45,16 @@ class Run:
     @classmethod
     def join(cls, workspace: Workspace, settings: Settings) -> "Run":
         shape = Shape.of(read_config(workspace.model).to_dict())
-        chip = {"device": Layout.from_environment().device if on_neuron() else None}
-        layout = real_layout(Engine.TRAINIUM, torch.device("cpu")).model_copy(update=chip)
-        check_engine(settings, Engine.TRAINIUM, shape)
-        check_devices(settings, layout)
+        chip = {"device": Topology.from_environment().device if on_neuron() else None}
+        topology = real_topology(TrainiumSpec.name, torch.device("cpu")).model_copy(update=chip)
+        TrainiumSpec().validate(settings, shape)
+        check_shape(settings, shape)
+        check_devices(settings, topology)
         examples, held_out = open_store(workspace.prepared, settings, shape).split(settings)
-        workload, order = Workload(shape, settings, layout), DataOrder(len(examples), settings)
+        workload, order = (
+            estimate_workload(shape, settings, topology),
+            DataOrder(len(examples), settings),
+        )
         return cls(workspace, workload, examples, held_out, order, join_cores(settings.tensor))
 
     def trace(self) -> None:
@@ -104,7 +109,7 @@ class Run:
 
 
 def _peak_tflops(workload: Workload) -> float | None:
-    chip = workload.layout.device
+    chip = workload.topology.device
     if chip not in _TFLOPS or dtype_name(workload.settings) != "bf16":
         return None
     paired = int(os.environ.get("NEURON_LOGICAL_NC_CONFIG", 2)) if chip == "trn2" else 1

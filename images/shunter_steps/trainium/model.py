@@ -10,16 +10,17 @@ from optimum.neuron.models.training import LlamaForCausalLM, TrainingNeuronConfi
 from transformers import LlamaConfig
 from transformers.modeling_utils import no_init_weights
 
-from shunter.api.memory import dtype_of
-from shunter.api.model_rules import NOT_ON_TRAINIUM
-from shunter.api.settings import Settings
-from shunter_steps.base_weights import BaseWeights, parameter_names
-from shunter_steps.model_directory import stored_config
-from shunter_steps.recovery.heartbeat import heartbeat
-from shunter_steps.step import StepError
-from shunter_steps.train.initial_weights import InitialWeights
-from shunter_steps.train.parts import Part, whole_names
-from shunter_steps.train.tensor_parallel import cut_dimension
+from shunter.training.engines.trainium import TrainiumSpec
+from shunter.training.families import check_family
+from shunter.training.memory import dtype_of
+from shunter.training.settings import Settings
+from shunter_steps.core.step import StepError
+from shunter_steps.models.base_weights import BaseWeights, parameter_names
+from shunter_steps.models.initial_weights import InitialWeights
+from shunter_steps.models.model_directory import stored_config
+from shunter_steps.models.parts import Part, whole_names
+from shunter_steps.models.tensor_parallel import cut_dimension
+from shunter_steps.telemetry.heartbeat import heartbeat
 from shunter_steps.trainium.cores import Cores, on_neuron
 
 Source = Callable[[str, Part], torch.Tensor]
@@ -30,8 +31,9 @@ _FUSED, _UNFUSED = "gate_up_proj", ("gate_proj", "up_proj")
 
 def read_config(folder: Path) -> Any:
     values = stored_config(folder)
-    for key in filter(values.get, NOT_ON_TRAINIUM):
-        raise StepError(f"the Trainium engine cannot train a model with {key}; use another model")
+    check_family(values)
+    for problem in TrainiumSpec().model_problems(values):
+        raise StepError(problem)
     # transformers 5 writes these under one name, which version 4 would pass over in silence.
     if rope := values.pop("rope_parameters", None):
         if "rope_theta" in rope:
@@ -50,13 +52,13 @@ def empty_model(folder: Path, settings: Settings, length: int) -> Any:
     config.dtype = torch.bfloat16 if in_bf16 else torch.float32
     has_kernel = on_neuron() and in_bf16 and not length % _FLASH_BLOCK
     config._attn_implementation = "flash_attention_2" if has_kernel else "eager"
-    layout = TrainingNeuronConfig(
+    topology = TrainingNeuronConfig(
         tensor_parallel_size=settings.tensor,
         sequence_parallel_enabled=settings.tensor > 1,
         gradient_checkpointing=settings.enable_activation_checkpointing,
     )
     with init_empty_weights(include_buffers=False), no_init_weights():
-        model = LlamaForCausalLM(config, layout)
+        model = LlamaForCausalLM(config, topology)
     model.tie_weights()
     return model
 

@@ -5,7 +5,7 @@ import socket
 import time
 from dataclasses import dataclass
 
-from shunter_steps.step import StepError
+from shunter_steps.core.step import StepError
 
 _YES, _NO = b"y", b"n"
 

@@ -14,10 +14,10 @@ from neuronx_distributed.optimizer import NeuronZero1Optimizer
 from neuronx_distributed.parallel_layers import parallel_state
 from neuronx_distributed.parallel_layers.grads import allreduce_sequence_parallel_gradients
 
-from shunter.api.settings import Settings
-from shunter_steps.train.parts import Part
-from shunter_steps.train.saved_state import WEIGHT
-from shunter_steps.train.tensor_parallel import cut_dimension
+from shunter.training.settings import Settings
+from shunter_steps.checkpoint.saved_state import WEIGHT
+from shunter_steps.models.parts import Part
+from shunter_steps.models.tensor_parallel import cut_dimension
 from shunter_steps.trainium.cores import Cores
 from shunter_steps.trainium.model import Source, parts_of, read_parts
 

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
-from shunter_steps.recovery.attempt import Attempt, Due, Stopped
-from shunter_steps.recovery.checkpoints import Checkpoint
-from shunter_steps.recovery.checksums import fsync, hashing
-from shunter_steps.recovery.heartbeat import heartbeat
-from shunter_steps.tensor_files import save_tensors
-from shunter_steps.train.figures import NOTES
-from shunter_steps.train.parts import Part
-from shunter_steps.train.saved_state import WEIGHT, SavedState, block_key, write_blocks
-from shunter_steps.trained_weights import VENDORS_FOLDER
+from shunter_steps.checkpoint.checkpoints import Checkpoint
+from shunter_steps.checkpoint.saved_state import WEIGHT, SavedState, block_key, write_blocks
+from shunter_steps.checkpoint.trained_weights import VENDORS_FOLDER
+from shunter_steps.core.checksums import fsync, hashing
+from shunter_steps.models.parts import Part
+from shunter_steps.models.tensor_files import save_tensors
+from shunter_steps.telemetry.heartbeat import heartbeat
+from shunter_steps.trainer.figures import NOTES
+from shunter_steps.trainer.session import Attempt, Due, Stopped
 from shunter_steps.trainium.learner import Learner
 from shunter_steps.trainium.model import parts_of
 from shunter_steps.trainium.optimizer import MOMENTS

@@ -7,7 +7,7 @@ its folder, and `put_back` completes whatever an earlier pod left half done.
 import shutil
 from pathlib import Path
 
-from shunter_steps.workspace import Workspace
+from shunter_steps.core.workspace import Workspace
 
 ASIDE = ".before-compiling"
 _ALL_MOVED = ".all-moved"

@@ -6,14 +6,14 @@ from typing import Any
 
 from torchtune import training
 
-from shunter.api.shape import Shape
-from shunter_steps.adjustments import Adjustments
-from shunter_steps.base_weights import put_new_rows, weight_files
-from shunter_steps.model_directory import stored_config
-from shunter_steps.trained_weights import TORCHTUNES_FOLDER
+from shunter.training.shape import Shape
+from shunter_steps.checkpoint.trained_weights import TORCHTUNES_FOLDER
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.adjustments import Adjustments
+from shunter_steps.models.base_weights import put_new_rows, weight_files
+from shunter_steps.models.model_directory import stored_config
 from shunter_steps.tune.recorder import Recorder
 from shunter_steps.tune.steps import StepLoader
-from shunter_steps.workspace import Workspace
 
 
 class Checkpointer(training.FullModelHFCheckpointer):  # type: ignore[misc]
@@ -26,7 +26,7 @@ class Checkpointer(training.FullModelHFCheckpointer):  # type: ignore[misc]
         super().__init__(
             checkpoint_dir=checkpoint_dir,
             checkpoint_files=[path.name for path in weight_files(folder)],
-            model_type="QWEN2" if self._shape.family == "qwen2" else "LLAMA3",
+            model_type="QWEN2" if self._shape.model_type == "qwen2" else "LLAMA3",
             output_dir=output_dir,
         )
         self._config["tie_word_embeddings"] = self._shape.tied

@@ -8,8 +8,8 @@ import numpy as np
 from torchtune.data import CROSS_ENTROPY_IGNORE_IDX
 from torchtune.datasets import PackedDataset
 
-from shunter_steps.adjustments import as_trained
-from shunter_steps.token_store import TokenStore
+from shunter_steps.data.adjustments import as_trained
+from shunter_steps.data.store import TokenStore
 
 
 class Padding:

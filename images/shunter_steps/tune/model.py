@@ -8,10 +8,10 @@ from torchtune.models import llama3_1, llama3_2, qwen2
 from torchtune.modules.common_utils import reparametrize_as_dtype_state_dict_post_hook
 from torchtune.modules.peft import DoRALinear
 
-from shunter.api.model_rules import rope_of
-from shunter.api.shape import Shape
-from shunter_steps.model_directory import stored_config
-from shunter_steps.workspace import Workspace
+from shunter.training.families import rope_of
+from shunter.training.shape import Shape
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.models.model_directory import stored_config
 
 
 def from_download(**given: Any) -> Any:
@@ -28,7 +28,7 @@ def from_download(**given: Any) -> Any:
         "norm_eps": config.get("rms_norm_eps", 1e-6),
         "rope_base": rope["rope_theta"],
     }
-    if shape.family == "qwen2":
+    if shape.model_type == "qwen2":
         builders = qwen2.qwen2, qwen2.lora_qwen2
         sizes["tie_word_embeddings"] = shape.tied
     else:

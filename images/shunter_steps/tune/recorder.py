@@ -12,23 +12,22 @@ import torch
 import tqdm
 from omegaconf import OmegaConf
 
-from shunter.api.layout import Engine
-from shunter.api.memory import GIB
-from shunter.api.shape import Shape
-from shunter.api.tune_settings import tune_settings
-from shunter_steps.device_memory import check_device, memory_figures
-from shunter_steps.fit import workload_of
-from shunter_steps.model_directory import stored_config
-from shunter_steps.recovery.attempt import Attempt, Peers
-from shunter_steps.recovery.heartbeat import heartbeat
-from shunter_steps.recovery.trainer import reporting_failure, start_trainer
-from shunter_steps.step import StepError
-from shunter_steps.token_store import TokenStore
-from shunter_steps.train.saving import Saver
-from shunter_steps.train.world import World, real_layout, settle_on_the_cpu
-from shunter_steps.trained_weights import describe_run
-from shunter_steps.tune.batches import step_size, steps_per_epoch
-from shunter_steps.workspace import Workspace
+from shunter.training.engines.torchtune import TorchtuneSpec, tune_settings
+from shunter.training.memory import GIB
+from shunter.training.shape import Shape
+from shunter_steps.checkpoint.trained_weights import describe_run
+from shunter_steps.core.step import StepError
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.store import TokenStore
+from shunter_steps.data.tune_batches import step_size, steps_per_epoch
+from shunter_steps.models.model_directory import stored_config
+from shunter_steps.models.world import World, real_topology, settle_on_the_cpu
+from shunter_steps.telemetry.heartbeat import heartbeat
+from shunter_steps.trainer.device_memory import check_device, memory_figures
+from shunter_steps.trainer.fit import workload_of
+from shunter_steps.trainer.process import reporting_failure, start_trainer
+from shunter_steps.trainer.saving import Saver
+from shunter_steps.trainer.session import Attempt, Peers
 
 # The config's keys that shape an update, and may change from one job to the next.
 _RECORDED = (
@@ -69,21 +68,21 @@ class Recorder:
         self._device = torch.device(config.device)
         if self._device.type == "cpu":
             settle_on_the_cpu()
-        layout = real_layout(Engine.TORCHTUNE, self._device)
+        topology = real_topology(TorchtuneSpec.name, self._device)
         store = TokenStore(self._workspace.prepared)
         shape = Shape.of(stored_config(self._workspace.model))
-        self._workload = workload_of(shape, settings, layout, store)
+        self._workload = workload_of(shape, settings, topology, store)
         check_device(self._workload, self._device)
 
         self._summary = describe_run(self._workload, config.dtype, store)
-        self._per_epoch = steps_per_epoch(store, settings, layout.processes)
+        self._per_epoch = steps_per_epoch(store, settings, topology.processes)
         self.steps, self._interval = self._per_epoch * config.epochs, settings.log_every_n_steps
         self.seed = settings.seed
         recorded = {
             k: settings.given.get(k, v) for k, v in values.items() if k.startswith(_RECORDED)
         }
-        recorded["global_batch_size"] = step_size(settings, layout.processes)
-        self.world = World(int(os.environ.get("RANK", 0)), layout.processes, self._device)
+        recorded["global_batch_size"] = step_size(settings, topology.processes)
+        self.world = World(int(os.environ.get("RANK", 0)), topology.processes, self._device)
         peers = Peers(self.world.rank, self.world.size, self.world.largest)
         begun = Attempt.begin(self._workspace, self._workload, self, peers, recorded)
         self.attempt = self._stack.enter_context(begun)

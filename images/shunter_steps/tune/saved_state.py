@@ -12,12 +12,12 @@ from torch.distributed.checkpoint.state_dict import _init_optim_state
 from torch.distributed.tensor import DTensor
 from torchtune import training
 
-from shunter_steps.recovery.checkpoints import Checkpoint
-from shunter_steps.recovery.heartbeat import heartbeat
-from shunter_steps.step import StepError
-from shunter_steps.train.parts import Part, local
-from shunter_steps.train.saved_state import WEIGHT, SavedState, block_key
-from shunter_steps.train.world import World
+from shunter_steps.checkpoint.checkpoints import Checkpoint
+from shunter_steps.checkpoint.saved_state import WEIGHT, SavedState, block_key
+from shunter_steps.core.step import StepError
+from shunter_steps.models.parts import Part, local
+from shunter_steps.models.world import World
+from shunter_steps.telemetry.heartbeat import heartbeat
 
 _GATHERED = "state.pt"
 

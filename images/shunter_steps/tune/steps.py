@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from shunter_steps.recovery.checkpoints import Checkpoint
-from shunter_steps.recovery.trainer import stop_at_once_on_sigterm
-from shunter_steps.step import StepError, log
-from shunter_steps.train.figures import NOTES
-from shunter_steps.train.saving import Saver
-from shunter_steps.tune.batches import fill_last_step
+from shunter_steps.checkpoint.checkpoints import Checkpoint
+from shunter_steps.core.step import StepError, log
+from shunter_steps.data.tune_batches import fill_last_step
+from shunter_steps.trainer.figures import NOTES
+from shunter_steps.trainer.process import stop_at_once_on_sigterm
+from shunter_steps.trainer.saving import Saver
 from shunter_steps.tune.recorder import Recorder
 from shunter_steps.tune.saved_state import RecipeState
 

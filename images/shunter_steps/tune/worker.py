@@ -6,9 +6,9 @@ import sys
 import torch.distributed
 from torchtune import training
 
-from shunter_steps.recovery.trainer import run_trainer
-from shunter_steps.train.world import patience, settle_on_the_cpu
-from shunter_steps.workspace import Workspace
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.models.world import patience, settle_on_the_cpu
+from shunter_steps.trainer.process import run_trainer
 
 
 def _run_recipe() -> None:

@@ -13,7 +13,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from shunter.api.reporting import CA_CONFIG_MAP, CA_KEY
+from shunter.protocol.progress import CA_CONFIG_MAP, CA_KEY
 from shunter_operator.api_server import TROUBLE, ApiServer
 from shunter_operator.kinds import Kind
 

@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from shunter.api.reporting import MAX_BODY, Rejected, check_size, read_update, route
-from shunter.lifecycle.projections import pod_state
+from shunter.lifecycle.observed import pod_state
+from shunter.protocol.progress import MAX_BODY, Rejected, check_size, read_update, route
 from shunter_operator.api_server import TROUBLE, ApiServer
 from shunter_operator.kinds import POD, TRAINJOB, is_object_name
 from shunter_operator.progress.authority import Authority

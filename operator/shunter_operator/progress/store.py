@@ -5,14 +5,12 @@ import logging
 import time
 from typing import NamedTuple
 
+from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
-from shunter.api.history import HISTORY_KEY, history_in, history_name
-from shunter.api.model import Manifest, parse
-from shunter.api.news import News
-from shunter.api.reporting import Update
 from shunter.api.status import TrainJobStatus
-from shunter.api.timeline import with_timeline
 from shunter.planning.children import owner_reference
+from shunter.protocol.history import HISTORY_KEY, history_in, history_name, with_timeline
+from shunter.protocol.progress import PendingProgress, Update
 from shunter_operator.api_server import TROUBLE, ApiError, ApiServer
 from shunter_operator.kinds import TRAINJOB
 from shunter_operator.progress.authority import CONFIG_MAP
@@ -32,13 +30,13 @@ class Reporter(NamedTuple):
 class Store:
     def __init__(self, api: ApiServer) -> None:
         self._api = api
-        self._waiting: dict[Reporter, News] = {}
+        self._waiting: dict[Reporter, PendingProgress] = {}
         self._writers: dict[Reporter, asyncio.Task[None]] = {}
         self._closing = asyncio.Event()
 
     def add(self, job: Reporter, update: Update) -> None:
         if update.trainer_status or update.shunter:
-            self._waiting.setdefault(job, News()).add(update, time.time())
+            self._waiting.setdefault(job, PendingProgress()).add(update, time.time())
             if job not in self._writers:
                 self._writers[job] = asyncio.create_task(self._keep_writing(job))
 
@@ -57,14 +55,14 @@ class Store:
                 except TROUBLE as error:
                     log.warning("%s/%s: cannot store its progress: %r", *job[:2], error)
                     if not self._closing.is_set() and not _is_final(error):
-                        self._waiting.setdefault(job, News()).follow(news)
+                        self._waiting.setdefault(job, PendingProgress()).follow(news)
                 closing = asyncio.create_task(self._closing.wait())
                 await asyncio.wait([closing], timeout=pause)
                 closing.cancel()
         finally:
             del self._writers[job]
 
-    async def _write(self, job: Reporter, news: News) -> int:
+    async def _write(self, job: Reporter, news: PendingProgress) -> int:
         """Returns the size of the history. The reconciler and other replicas write too."""
         path, size = TRAINJOB.path(job.namespace, job.name), None
         for attempt in range(_CONFLICTS):
@@ -86,7 +84,7 @@ class Store:
         return size or 0
 
     async def _write_history(
-        self, job: Reporter, news: News, status: TrainJobStatus
+        self, job: Reporter, news: PendingProgress, status: TrainJobStatus
     ) -> tuple[int, bool]:
         name = history_name(job.name)
         path = CONFIG_MAP.path(job.namespace, name)

@@ -10,8 +10,8 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa, utils
 
-from shunter.api.model import Manifest
-from shunter.api.reporting import Rejected, audience
+from shunter.api.base import Manifest
+from shunter.protocol.progress import Rejected, audience
 from shunter_operator.api_server import ApiServer
 
 _SHORTEST_KEEP, _LONGEST_KEEP, _CLOCK_SKEW = 10, 600, 60

@@ -1,22 +1,55 @@
 """The `shunter/` annotations: settings for the operator. A runtime's are defaults for its jobs."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
-from shunter.api.addresses import HubAddress, checked_address, parse_address
+from shunter.api.base import parse
+from shunter.api.core import amount
 from shunter.api.errors import InvalidInput, suggestion
-from shunter.api.model import parse
 from shunter.api.names import OBJECT_NAME
-from shunter.api.quantity import amount
-from shunter.api.recovery import StallLimits
+from shunter.api.uris import HubUri, checked_uri, parse_uri
 
 PREFIX = "shunter/"
 EXPORT_TO, EXPORT_REPLACE = f"{PREFIX}export-to", f"{PREFIX}export-replace"
 CHECKPOINTS_TO, RESUME_FROM = f"{PREFIX}checkpoints-to", f"{PREFIX}resume-from"
 CLAIM, KEEP_CLAIM = f"{PREFIX}claim", f"{PREFIX}keep-claim"
 _FAULTS_EXPLAINED = 10  # a job may have thousands of annotations
+_DURATION = re.compile(r"(?:(\d{1,6})h)?(?:(\d{1,6})m(?:in)?)?(?:(\d{1,8})s?)?")
+_STALL_FORM = "must be a time such as 10m, or several such as start=2h,step=5m,save=30m"
+
+
+class StallLimits(BaseModel):
+    """Seconds without progress."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    start: int = 3600
+    step: int | None = None
+    """If not given: ten minutes, or ten of the slowest step."""
+    save: int = 1800
+
+    @classmethod
+    def of(cls, text: str) -> "StallLimits":
+        limits: dict[str, int] = {}
+        for part in filter(None, re.split("[,;]", "".join(text.lower().split()))):
+            name, _, duration = part.rpartition("=")
+            if (name or "step") not in cls.model_fields.keys() - limits.keys():
+                raise ValueError(_STALL_FORM)
+            limits[name or "step"] = _seconds(duration)
+        for name in ("start", "save"):
+            limits.setdefault(name, max(cls.model_fields[name].default, limits.get("step", 0)))
+        return cls(**limits)
+
+
+def _seconds(text: str) -> int:
+    found = _DURATION.fullmatch(text)
+    hours, minutes, seconds = (int(n or 0) for n in found.groups()) if found else (0, 0, 0)
+    if not (total := hours * 3600 + minutes * 60 + seconds):
+        raise ValueError(_STALL_FORM)
+    return total
 
 
 def _positive(size: str) -> str:
@@ -26,7 +59,7 @@ def _positive(size: str) -> str:
 
 
 def _for_checkpoints(text: str) -> str:
-    if isinstance(parse_address(text, ""), HubAddress):
+    if isinstance(parse_uri(text, ""), HubUri):
         raise ValueError("must be an s3:// or file:// address; the Hub keeps no checkpoints")
     return text
 
@@ -36,8 +69,8 @@ def _stall_limits(text: str) -> str:
     return text
 
 
-Address = Annotated[str, Field(max_length=2048), AfterValidator(checked_address)]
-CheckpointAddress = Annotated[Address, AfterValidator(_for_checkpoints)]
+Uri = Annotated[str, Field(max_length=2048), AfterValidator(checked_uri)]
+CheckpointUri = Annotated[Uri, AfterValidator(_for_checkpoints)]
 
 
 class Annotations(BaseModel):
@@ -49,10 +82,10 @@ class Annotations(BaseModel):
     storage_class: str | None = Field(None, pattern=f"^$|{OBJECT_NAME}", max_length=253)
     storage_size: Annotated[str, AfterValidator(_positive)] | None = None
     keep_claim: bool | None = None
-    export_to: Address | None = None
+    export_to: Uri | None = None
     export_replace: bool | None = None
-    checkpoints_to: CheckpointAddress | None = None
-    resume_from: CheckpointAddress | None = None
+    checkpoints_to: CheckpointUri | None = None
+    resume_from: CheckpointUri | None = None
     max_restarts: int | None = Field(None, ge=0, le=10**6)
     stall_timeout: Annotated[str, Field(max_length=99), AfterValidator(_stall_limits)] | None = None
     credentials: str | None = Field(None, pattern=OBJECT_NAME, max_length=253)

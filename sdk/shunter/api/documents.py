@@ -8,9 +8,8 @@ from typing import Any
 
 import yaml
 
+from shunter.api.base import MAX_DEPTH, TOO_DEEP, parse
 from shunter.api.errors import InvalidInput, suggestion
-from shunter.api.model import parse
-from shunter.api.nesting import MAX_DEPTH, TOO_DEEP
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import TrainJob
 

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from pydantic import Field
 
+from shunter.api.base import Manifest, Model, immutable, keyed_by
 from shunter.api.core import Affinity, EnvVar, NameRef, Toleration, Volume, VolumeMount
-from shunter.api.model import Manifest, Model, immutable, keyed_by
 
 
 class MetadataPatch(Model):

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, model_validator
 
+from shunter.api.base import Manifest, Model, keyed_by
 from shunter.api.core import ClaimTemplate, JobTemplate, Metadata, ObjectMeta
-from shunter.api.model import Manifest, Model, keyed_by
 from shunter.api.size_limits import check_spec_size
 from shunter.api.trainjob import DNS_LABEL, MAX_NODES, ProcessCount, RuntimeKind
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from shunter.api.model import Model, keyed_by
+from shunter.api.base import Model, keyed_by
 
 Timestamp = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
 Outcome = Literal["succeeded", "failed", "stopped"]

@@ -6,9 +6,9 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema, model_validator
 
 from shunter.api import names
+from shunter.api.base import Model, cel, immutable, keyed_by, refuse_repeats
 from shunter.api.core import EnvVar, NameRef, ObjectMeta, Resources
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Model, cel, immutable, keyed_by, refuse_repeats
 from shunter.api.patches import PodSpecOverride, PodTemplateOverride, RuntimePatch
 from shunter.api.size_limits import check_spec_size
 from shunter.api.status import TrainJobStatus

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from shunter.api.base import Manifest, parse
 from shunter.api.errors import BackendError as BackendError
 from shunter.api.errors import InvalidInput, suggestion
-from shunter.api.history import History
-from shunter.api.holdings import Holding
-from shunter.api.model import Manifest, parse
 from shunter.api.runtime import Runtime
 from shunter.api.status import ClaimChoice, Phase, TrainJobStatus
 from shunter.api.trainjob import RuntimeRef, TrainJob
 from shunter.lifecycle.observed import ClaimState, PodState
 from shunter.planning.plan import Step
+from shunter.protocol.cache import Holding
+from shunter.protocol.history import History
 
 
 class Refused(InvalidInput, RuntimeError):

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
 from pathlib import PurePosixPath
 
-from shunter.api.log_lines import attempt_mark
 from shunter.backends.base import Backend, NotFound, Pod, StoredJob
 from shunter.backends.outputs import open_outputs
+from shunter.protocol.logs import attempt_mark
 
 Lines = Generator[tuple[str, str], None, None]
 """Whose each is, and its text."""

@@ -1,7 +1,7 @@
 """The runtimes that a machine has without a cluster."""
 
-from shunter.api import catalogue
 from shunter.api.runtime import Runtime
+from shunter.training import catalogue
 
 
 class ShippedRuntimes:

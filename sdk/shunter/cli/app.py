@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 
 from shunter.api.errors import BackendError, InvalidInput
-from shunter.api.instances import DEVICES
-from shunter.api.secrecy import redact_text
+from shunter.api.redaction import redact_text
 from shunter.api.version import VERSION
 from shunter.cli import watching
 from shunter.cli.chat import chat
 from shunter.cli.flags import Files, Form, Local, Name, Namespace, Output, Yes, chosen_backend
 from shunter.cli.output import complain, escape_unencodable_output, print_table, say
+from shunter.training.hardware import DEVICES
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -11,8 +11,8 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 from rich.table import Column
 from rich.text import Text
 
-from shunter.api import log_lines
 from shunter.cli.figures import BAR_WIDTH, plain_bar
+from shunter.protocol import logs
 
 _PLAIN_INTERVAL = 5.0
 
@@ -60,7 +60,7 @@ class Board:
             self._bars.stop()
 
     def say(self, text: str) -> None:
-        self._console.print(log_lines.escaped(text))
+        self._console.print(logs.escaped(text))
 
     def set_figures(self, figures: Mapping[str, str]) -> None:
         """Under the bars. A plain line has the step's own note, and the time left."""
@@ -69,7 +69,7 @@ class Board:
         lines = (
             f"{label + ':':<{width}} {' '.join(text.split())}" for label, text in figures.items()
         )
-        self._bars.footer = tuple(map(log_lines.escaped, lines))
+        self._bars.footer = tuple(map(logs.escaped, lines))
 
     def set_state(self, step: str, state: str) -> None:
         task = self._task(step)
@@ -88,7 +88,7 @@ class Board:
         if not self._console.is_terminal and state not in ("waiting", "unfinished"):
             self.say(f"{step}: {state}")
 
-    def set_progress(self, step: str, progress: log_lines.Progress) -> None:
+    def set_progress(self, step: str, progress: logs.Progress) -> None:
         self._notes[step] = note = _describe(progress)
         if self._states.get(step) == "running":
             self._bars.update(self._task(step), total=progress.total, completed=progress.done)
@@ -104,12 +104,12 @@ class Board:
     def _task(self, step: str) -> TaskID:
         if step not in self._tasks:
             self._tasks[step] = self._bars.add_task(
-                log_lines.escaped(step), start=False, total=1, note="waiting"
+                logs.escaped(step), start=False, total=1, note="waiting"
             )
         return self._tasks[step]
 
 
-def _describe(progress: log_lines.Progress) -> str:
+def _describe(progress: logs.Progress) -> str:
     amounts = [n for n in (progress.done, progress.total) if n is not None]
     if progress.unit == "bytes":
         count = " of ".join(map(decimal, amounts))
@@ -117,4 +117,4 @@ def _describe(progress: log_lines.Progress) -> str:
         count = f"{progress.done}%"
     else:
         count = f"{'/'.join(map(str, amounts))} {progress.unit}"
-    return log_lines.escaped(f"{count}, {progress.note}" if progress.note else count)
+    return logs.escaped(f"{count}, {progress.note}" if progress.note else count)

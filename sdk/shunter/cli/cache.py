@@ -8,11 +8,11 @@ from datetime import UTC, datetime
 
 from rich.filesize import decimal
 
-from shunter.api.holdings import Holding
 from shunter.backends.base import Backend, BackendError, NotFound, Refused, StoredJob
 from shunter.backends.outputs import open_outputs
 from shunter.cli.output import age, complain, confirm, print_table, say
 from shunter.lifecycle.retention import keep_setting
+from shunter.protocol.cache import Holding
 
 _DAY = 86_400
 _KINDS = {"downloads": "download", "tokens": "tokens", "job": "deleted job"}

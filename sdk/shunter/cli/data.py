@@ -6,15 +6,15 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from shunter.api.cache import CACHE_FOLDER
 from shunter.api.errors import InvalidInput
-from shunter.api.log_lines import ERROR_PREFIX, FORMAT_VARIABLE
 from shunter.api.names import CACHE_VARIABLE, PREPARE_MODULE
-from shunter.api.settings import parse_settings
 from shunter.backends.base import BackendError
 from shunter.backends.local.preflight import absolute_address, check_libraries
 from shunter.backends.local.run_folder import shunter_home
 from shunter.cli.output import say
+from shunter.protocol.cache import CACHE_FOLDER
+from shunter.protocol.logs import ERROR_PREFIX, FORMAT_VARIABLE
+from shunter.training.objectives import parse_settings
 
 _ASCII_MARKS = str.maketrans({"«": "[[", "»": "]]"})
 

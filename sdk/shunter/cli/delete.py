@@ -3,7 +3,7 @@
 from shunter.api.errors import InvalidInput
 from shunter.backends.base import Backend, StoredJob, as_deleted
 from shunter.cli.output import confirm, say
-from shunter.client.custody import delete_job, find_job, only_copy
+from shunter.client.deletion_guard import delete_job, find_job, only_copy
 
 
 def delete_command(backend: Backend, name: str, *, agreed: bool, keep: bool) -> None:

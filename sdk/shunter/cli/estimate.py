@@ -4,10 +4,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shunter.api.addresses import FileAddress, HubAddress, parse_address
-from shunter.api.catalogue import known_config
+from shunter.api.core import amount
 from shunter.api.errors import InvalidInput
-from shunter.api.fit import (
+from shunter.api.names import Role
+from shunter.api.uris import FileUri, HubUri, parse_uri
+from shunter.cli.output import print_table, say
+from shunter.planning.draft import env_value
+from shunter.planning.initializers import STORAGE_URI
+from shunter.planning.plan import Plan
+from shunter.training.catalogue import known_config
+from shunter.training.engines import ENGINES, estimate_workload
+from shunter.training.fit import (
     Device,
     Verdict,
     chosen_device,
@@ -15,17 +22,9 @@ from shunter.api.fit import (
     misfit,
     named_device,
 )
-from shunter.api.instances import CHIPS, DEVICES, WITHOUT_FP8
-from shunter.api.layout import Engine
-from shunter.api.memory import GIB, Workload
-from shunter.api.model_files import read_config
-from shunter.api.model_rules import check_config
-from shunter.api.names import Role
-from shunter.api.quantity import amount
-from shunter.cli.output import print_table, say
-from shunter.planning.draft import env_value
-from shunter.planning.initializers import STORAGE_URI
-from shunter.planning.plan import Plan
+from shunter.training.hardware import CHIPS, DEVICES, WITHOUT_FP8
+from shunter.training.memory import GIB, Workload
+from shunter.training.model_files import read_config
 
 _NO_SHAPE = "the model's sizes are not known offline; pass --model-config with its config.json"
 
@@ -43,7 +42,7 @@ class Estimate:
 
 def estimate(plan: Plan, device: str | None, config: Path | None) -> Estimate | None:
     """None if the job's trainer, or its model, is not one that Shunter knows."""
-    if not plan.training or plan.training.layout.engine is Engine.OTHER:
+    if not plan.training or plan.training.topology.runs_own_code:
         if device:
             raise InvalidInput("--device", "the job runs code whose needs Shunter cannot know")
         return None
@@ -51,58 +50,59 @@ def estimate(plan: Plan, device: str | None, config: Path | None) -> Estimate | 
         if device:
             raise InvalidInput("--device", _NO_SHAPE)
         return None
-    layout, settings = plan.training.layout, plan.training.parsed
-    workload = Workload(check_config(model, settings, layout), settings, layout)
+    topology, settings = plan.training.topology, plan.training.parsed
+    shape = ENGINES[topology.engine].validate_model(model, settings, topology)
+    workload = estimate_workload(shape, settings, topology)
     sizes = (claim["spec"]["resources"]["requests"]["storage"] for claim in plan.claims[:1])
     storage = float(amount(next(sizes))) if plan.claim and plan.claim.created else None
 
-    if device and layout.device in CHIPS:
-        problem = f"the job runs on {layout.device}, by its node selector"
+    if device and topology.device in CHIPS:
+        problem = f"the job runs on {topology.device}, by its node selector"
         raise InvalidInput("--device", f"{problem}; leave this out, or use a pretrain runtime")
     if device and device.strip().lower() != "cpu":
         # A job that asks for no GPU is taken to get one on each node.
-        processes = layout.processes_per_node if layout.on_gpus else 1
-        layout = layout.model_copy(update={"on_gpus": True, "processes_per_node": processes})
+        processes = topology.processes_per_node if topology.on_gpus else 1
+        topology = topology.model_copy(update={"on_gpus": True, "processes_per_node": processes})
         card = named_device(device, "--device")
         if workload.settings.dtype == "fp8" and card.name in WITHOUT_FP8:
             raise InvalidInput("--device", f"{card.name} has no fp8; use dtype=bf16, or an h100")
-        return Estimate(replace(workload, layout=layout), card, storage)
-    if layout.accelerated and not device:
-        return Estimate(workload, chosen_device(layout), storage)
-    share = layout.memory and Device(
-        "its share of the limit", layout.memory / layout.processes_per_node
+        return Estimate(replace(workload, topology=topology), card, storage)
+    if topology.accelerated and not device:
+        return Estimate(workload, chosen_device(topology), storage)
+    share = topology.memory and Device(
+        "its share of the limit", topology.memory / topology.processes_per_node
     )
-    layout = layout.model_copy(update={"on_gpus": False, "device": None})
-    return Estimate(replace(workload, layout=layout), share or None, storage)
+    topology = topology.model_copy(update={"on_gpus": False, "device": None})
+    return Estimate(replace(workload, topology=topology), share or None, storage)
 
 
 def print_estimate(plan: Plan, found: Estimate | None) -> None:
     if not found:
-        if plan.training and plan.training.layout.engine is not Engine.OTHER:
+        if plan.training and not plan.training.topology.runs_own_code:
             say(f"\nNo estimate: {_NO_SHAPE}")
         return
-    workload, layout = found.workload, found.workload.layout
+    workload, topology = found.workload, found.workload.topology
     say(
         f"\nEstimate for {workload.shape.parameters / 1e9:.3g}B parameters, "
-        f"{workload.settings.method}, {layout.processes} process(es), "
+        f"{workload.settings.method}, {topology.processes} process(es), "
         f"if every example has {workload.length:,} tokens"
     )
     rows = [
         ("Device memory", workload.device, "in each process", found.device and found.device.memory),
-        ("Host memory", workload.host, "on each node", layout.memory),
+        ("Host memory", workload.host, "on each node", topology.memory),
         ("Disk", workload.disk, "and the data", found.storage),
     ]
     print_table(
         (f"{name}:", gib(need), scope, f"of {gib(have)}" if have else "")
         for name, need, scope, have in rows
     )
-    if not found.device and layout.on_gpus:
+    if not found.device and topology.on_gpus:
         large_enough = [name for name, size in DEVICES.items() if workload.device <= size * GIB]
         say(f"It fits {', '.join(large_enough) or 'no GPU'}. Choose one with --device")
     elif found.device:
         verdict = found.verdict
         say(f"Warning: {verdict.message}" if verdict else f"It fits {found.device.name}")
-    if layout.accelerated and layout.memory and workload.host > layout.memory:
+    if topology.accelerated and topology.memory and workload.host > topology.memory:
         say("Warning: the host memory may not suffice; raise it in resourcesPerNode")
     if found.storage and workload.disk > found.storage:
         say("Warning: the claim is too small; raise the annotation shunter/storage-size")
@@ -111,10 +111,10 @@ def print_estimate(plan: Plan, found: Estimate | None) -> None:
 def _config_of(plan: Plan) -> dict[str, Any] | None:
     step = plan.step(Role.MODEL)
     text = env_value(step.main, STORAGE_URI) if step else None
-    match parse_address(text, "spec.initializer.model.storageUri") if text else None:
-        case HubAddress(repository, _, ""):
+    match parse_uri(text, "spec.initializer.model.storageUri") if text else None:
+        case HubUri(repository, _, ""):
             return known_config(repository)
-        case FileAddress(path) if path.name == "config.json" or (path / "config.json").is_file():
+        case FileUri(path) if path.name == "config.json" or (path / "config.json").is_file():
             return _config_at(path)
     return None
 

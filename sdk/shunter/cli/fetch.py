@@ -7,7 +7,6 @@ from pathlib import Path, PurePosixPath
 from rich.filesize import decimal
 
 from shunter.api.errors import InvalidInput
-from shunter.api.log_lines import Progress
 from shunter.api.status import ClaimChoice, Contents, TrainJobStatus
 from shunter.backends.base import Backend, Refused, StoredJob, as_deleted
 from shunter.backends.delivery import check_destination, deliver
@@ -16,6 +15,7 @@ from shunter.backends.outputs import Transfer, open_outputs
 from shunter.cli.board import Board
 from shunter.cli.output import complain, say
 from shunter.lifecycle.retention import contents
+from shunter.protocol.logs import Progress
 
 _FIELD = "DIR"
 

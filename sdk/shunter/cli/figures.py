@@ -5,9 +5,9 @@ import math
 from collections.abc import Sequence
 
 from shunter.api.errors import InvalidInput
-from shunter.api.history import History, Point
 from shunter.api.status import TrainJobStatus
 from shunter.backends.base import Backend, BackendError, StoredJob
+from shunter.protocol.history import History, Point
 
 BAR_WIDTH, _CURVE_WIDTH = 20, 40
 _LEVELS = "▁▂▃▄▅▆▇█"

@@ -7,20 +7,20 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from shunter.api.history import History
-from shunter.api.log_lines import (
+from shunter.api.redaction import redact_text, secret_values, secrets_in
+from shunter.api.status import Reason
+from shunter.backends.base import Backend, BackendError, NotFound, Pod, StoredJob
+from shunter.cli.board import Board
+from shunter.cli.figures import history_of, training_figures
+from shunter.cli.summary import step_state
+from shunter.protocol.history import History
+from shunter.protocol.logs import (
     ERROR_PREFIX,
     LAUNCHER_REPORT,
     Progress,
     message_of,
     parse_progress,
 )
-from shunter.api.secrecy import redact_text, secret_values, secrets_in
-from shunter.api.status import Reason
-from shunter.backends.base import Backend, BackendError, NotFound, Pod, StoredJob
-from shunter.cli.board import Board
-from shunter.cli.figures import history_of, training_figures
-from shunter.cli.summary import step_state
 
 _POLL_SECONDS, _HISTORY_SECONDS = 0.5, 2
 _OUTAGE_SECONDS = 120

@@ -9,7 +9,7 @@ from shunter.backends.following import Lines, file_lines, pod_lines
 from shunter.backends.local.backend import LocalBackend
 from shunter.backends.step_logs import check_step, is_named
 from shunter.cli.output import complain, say
-from shunter.client.custody import plan_of
+from shunter.client.deletion_guard import plan_of
 
 
 def print_logs(
@@ -55,7 +55,7 @@ def _step_lines(
     if whole != "node":
         return file_lines(backend, job, whole, follow=follow)
     planned, node = plan_of(backend, job), step.rpartition("-")[2]
-    each = planned.training.layout.processes_per_node if planned and planned.training else 1
+    each = planned.training.topology.processes_per_node if planned and planned.training else 1
     first = each * int(node) if node.isdecimal() else 0
     return file_lines(backend, job, "rank-*" if every else f"rank-{first}", follow=follow)
 

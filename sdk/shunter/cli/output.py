@@ -10,8 +10,8 @@ from typing import Any
 
 import yaml
 
-from shunter.api.log_lines import escaped
-from shunter.api.secrecy import redact
+from shunter.api.redaction import redact
+from shunter.protocol.logs import escaped
 
 
 class Format(StrEnum):

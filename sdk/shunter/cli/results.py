@@ -4,17 +4,17 @@ import contextlib
 from pathlib import Path
 
 from shunter.api.annotations import EXPORT_REPLACE, EXPORT_TO
-from shunter.api.log_lines import ERROR_PREFIX, message_of, parse_progress
-from shunter.api.model import parse
+from shunter.api.base import parse
 from shunter.api.names import Role
 from shunter.api.trainjob import TrainJob
 from shunter.backends.base import Backend, BackendError, Refused
 from shunter.backends.local.backend import LocalBackend
 from shunter.backends.local.preflight import absolute_address
 from shunter.cli.output import say
-from shunter.client.custody import find_job, has_trained
+from shunter.client.deletion_guard import find_job, has_trained
 from shunter.lifecycle.retention import EXPORTED_PREFIX
 from shunter.planning.plan import helper_plan
+from shunter.protocol.logs import ERROR_PREFIX, message_of, parse_progress
 
 
 def export_again(backend: Backend, name: str, address: str | None, replace: bool) -> None:

@@ -7,7 +7,7 @@ from shunter.backends.base import Backend
 from shunter.backends.local.backend import LocalBackend
 from shunter.cli.output import say
 from shunter.cli.run import checked_output, follow_job
-from shunter.client.custody import find_job
+from shunter.client.deletion_guard import find_job
 from shunter.client.resumption import resumption
 
 

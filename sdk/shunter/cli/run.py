@@ -8,7 +8,6 @@ from pathlib import Path
 
 from shunter.api.errors import InvalidInput
 from shunter.api.names import OUTPUT_PATH
-from shunter.api.recovery import resume_command
 from shunter.api.status import Phase, Reason
 from shunter.backends.base import Backend, NotFound, Output, StoredJob, Submission
 from shunter.backends.delivery import check_destination
@@ -18,7 +17,8 @@ from shunter.cli.board import Board
 from shunter.cli.delete import say_kept
 from shunter.cli.follow import Follower
 from shunter.cli.output import complain, say
-from shunter.client.custody import replace_job
+from shunter.client.deletion_guard import replace_job
+from shunter.protocol.termination import resume_command
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 

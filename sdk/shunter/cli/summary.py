@@ -4,11 +4,9 @@ import sys
 from datetime import timedelta
 from time import time
 
-from shunter.api.history import History
-from shunter.api.instances import EFA
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import IN_PLACE_VARIABLE, Role
-from shunter.api.secrecy import redact
+from shunter.api.redaction import redact
 from shunter.api.status import StepStatus
 from shunter.backends.base import Backend, StoredJob
 from shunter.cli.figures import history_of, progress_text, training_figures
@@ -17,6 +15,8 @@ from shunter.planning.draft import env_value
 from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.plan import Plan
 from shunter.planning.resources import count_of
+from shunter.protocol.history import History
+from shunter.training.hardware import EFA
 
 _COMMAND_WIDTH = 160
 
@@ -50,11 +50,11 @@ def _devices(plan: Plan) -> str | None:
     """Where the runtime's name and numNodes do not say what a node gets."""
     if not (trainer := plan.step(Role.TRAINER)) or not plan.training:
         return None
-    layout, efa = plan.training.layout, count_of(trainer.main, EFA)
-    if not layout.device and not efa:
+    topology, efa = plan.training.topology, count_of(trainer.main, EFA)
+    if not topology.device and not efa:
         return None
-    on = f" on {layout.device}" if layout.device else ""
-    return f"Each node: {layout.processes_per_node} process(es){on}, {efa} EFA interface(s)"
+    on = f" on {topology.device}" if topology.device else ""
+    return f"Each node: {topology.processes_per_node} process(es){on}, {efa} EFA interface(s)"
 
 
 def _work(container: Manifest, role: Role | None) -> str:

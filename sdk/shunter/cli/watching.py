@@ -45,7 +45,7 @@ def status(
 ) -> None:
     """Show what a job is doing, or how it ended."""
     from shunter.cli.summary import print_status
-    from shunter.client.custody import find_job
+    from shunter.client.deletion_guard import find_job
 
     backend = chosen_backend(local, namespace)
     job = find_job(backend, name)
@@ -91,7 +91,7 @@ def results(
 ) -> None:
     """Copy a job's results from its volume to this machine."""
     from shunter.cli.fetch import fetch_results, job_on_claim
-    from shunter.client.custody import find_job
+    from shunter.client.deletion_guard import find_job
 
     backend = chosen_backend(local, namespace)
     _clear_up_on_signals()

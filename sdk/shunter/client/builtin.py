@@ -2,16 +2,16 @@
 
 from enum import Enum
 
-from shunter.api.addresses import HubAddress, parse_address
 from shunter.api.names import DATASET_PATH
+from shunter.api.uris import HubUri, parse_uri
 from shunter.client.inputs import Initializer, TorchTuneConfig
 
 
 def setting_words(config: TorchTuneConfig, initializer: Initializer | None) -> list[str]:
     values = {key: vars(config)[key] for key in ("dtype", "batch_size", "epochs", "loss")}
     if initializer and initializer.dataset:
-        address = parse_address(initializer.dataset.storage_uri, "initializer.dataset.storage_uri")
-        if isinstance(address, HubAddress):
+        address = parse_uri(initializer.dataset.storage_uri, "initializer.dataset.storage_uri")
+        if isinstance(address, HubUri):
             key = "dataset.data_files" if "." in address.path else "dataset.data_dir"
             values[key] = f"{DATASET_PATH}/{address.path or '.'}"
     if config.peft_config:

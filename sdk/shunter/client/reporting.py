@@ -6,8 +6,8 @@ import time
 from collections.abc import Mapping
 from functools import cache
 
-from shunter.api.courier import Courier
-from shunter.api.reporting import URL_VARIABLE, encoded, trainer_status
+from shunter.protocol.progress import URL_VARIABLE, encoded, trainer_status
+from shunter.protocol.progress_client import ProgressClient
 
 _PATIENCE_SECONDS, _PATIENCE_AT_EXIT = 1, 3
 
@@ -16,7 +16,7 @@ class _Outbox:
     def __init__(self) -> None:
         self._latest: bytes | None = None
         self._next_time, self._was_done = 0.0, False
-        self._courier = Courier(self._undelivered)
+        self._courier = ProgressClient(self._undelivered)
         atexit.register(self._empty, os.getpid())
 
     def put(self, body: bytes, is_done: bool) -> bool:

@@ -9,13 +9,13 @@ from functools import partial
 from itertools import count
 
 from shunter.api.annotations import CLAIM, RESUME_FROM
+from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest
-from shunter.api.secrecy import HIDDEN
+from shunter.api.redaction import HIDDEN
 from shunter.api.status import Phase, Reason
 from shunter.backends.base import Backend, Output, Refused, StoredJob
 from shunter.backends.local.backend import LocalBackend
-from shunter.client.custody import has_trained, plan_of
+from shunter.client.deletion_guard import has_trained, plan_of
 from shunter.lifecycle.retention import EXPORTED_PREFIX, holds_work
 from shunter.planning.kueue import without_admission
 

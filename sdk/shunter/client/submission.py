@@ -8,11 +8,11 @@ from copy import deepcopy
 from secrets import token_hex
 from typing import Any
 
+from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest, parse
 from shunter.api.names import API_VERSION
+from shunter.api.redaction import is_secret_name, redact_text
 from shunter.api.runtime import Runtime
-from shunter.api.secrecy import is_secret_name, redact_text
 from shunter.api.trainjob import TrainJob
 from shunter.backends.base import Submission
 from shunter.client.builtin import setting_words

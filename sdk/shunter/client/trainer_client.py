@@ -9,7 +9,7 @@ from shunter.api.runtime import Runtime as StoredRuntime
 from shunter.backends.base import Backend, Refused, unknown_runtime
 from shunter.backends.choice import has_cluster
 from shunter.backends.step_logs import step_logs
-from shunter.client.custody import delete_job
+from shunter.client.deletion_guard import delete_job
 from shunter.client.inputs import (
     CustomTrainer,
     Initializer,

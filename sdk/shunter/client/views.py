@@ -3,8 +3,7 @@
 from datetime import datetime
 
 from shunter.api import names
-from shunter.api.layout import ENGINE_MODULES
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.runtime import ReplicatedJob
 from shunter.api.runtime import Runtime as StoredRuntime
 from shunter.backends.base import Backend, StoredJob
@@ -22,6 +21,7 @@ from shunter.client.results import (
 from shunter.planning.draft import env_value, role_of
 from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.tune_command import TUNE_RUN
+from shunter.training.engines import ENGINE_MODULES
 
 _DEVICES = ("nvidia.com/", "amd.com/", "aws.amazon.com/neuron", "google.com/tpu", "cpu")
 

@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 
 from shunter.api.status import Phase, Reason, TrainJobStatus, timestamp
-from shunter.lifecycle.decision import Note, noted
+from shunter.lifecycle.actions import Note, noted
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 10, 300
 # A pod that vanished says nothing of its steps, and nor does a job's own code.

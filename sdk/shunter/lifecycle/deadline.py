@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 
 from shunter.api.status import Phase, Reason, TrainJobStatus
 from shunter.api.trainjob import TrainJob
-from shunter.lifecycle.decision import Note
+from shunter.lifecycle.actions import Note
 from shunter.lifecycle.ending import ended
 
 _LONGEST = 100 * 365 * 86_400  # an int64 of seconds overflows a date

@@ -4,11 +4,11 @@ from datetime import datetime
 
 from shunter.api.errors import InvalidInput, Unsupported
 from shunter.api.names import Role
-from shunter.api.secrecy import redact_text, secrets_in
+from shunter.api.redaction import redact_text, secrets_in
 from shunter.api.status import Phase, Reason, TrainJobStatus
+from shunter.lifecycle.actions import Decision, Note, SuspendJob, changed, noted
 from shunter.lifecycle.back_off import backing_off, pause_ends
 from shunter.lifecycle.deadline import deadline, expired
-from shunter.lifecycle.decision import Decision, Note, SuspendJob, changed, noted
 from shunter.lifecycle.ending import clean_up, ended
 from shunter.lifecycle.failure_policy import after_failure
 from shunter.lifecycle.groundwork import lost_claim
@@ -19,8 +19,8 @@ from shunter.lifecycle.progress import with_reports, with_the_way_on
 from shunter.lifecycle.recovery import recover
 from shunter.lifecycle.retention import tracked_claim
 from shunter.lifecycle.sidecars import sidecar_wait, with_ended_jobs
+from shunter.lifecycle.step_states import Tally
 from shunter.lifecycle.suspension import follow_suspension
-from shunter.lifecycle.tally import Tally
 from shunter.lifecycle.waiting import describe
 from shunter.planning.plan import Plan
 

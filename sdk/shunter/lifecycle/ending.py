@@ -3,7 +3,7 @@
 from datetime import datetime, timedelta
 
 from shunter.api.status import Phase, StepStatus, TrainJobStatus, timestamp
-from shunter.lifecycle.decision import Decision, Delete, Note, changed, with_condition
+from shunter.lifecycle.actions import Decision, Delete, Note, changed, with_condition
 from shunter.lifecycle.observed import Child, Observed
 
 

@@ -8,11 +8,11 @@ from pydantic_core import SchemaError
 
 from shunter.api.runtime import FailurePolicy, FailureRule
 from shunter.api.status import Phase, Reason, TrainJobStatus
-from shunter.lifecycle.decision import Note, changed, noted
-from shunter.lifecycle.diagnosis import job_error
+from shunter.lifecycle.actions import Note, changed, noted
 from shunter.lifecycle.ending import ended
+from shunter.lifecycle.failure import job_error
 from shunter.lifecycle.observed import JobState
-from shunter.lifecycle.tally import Tally
+from shunter.lifecycle.step_states import Tally
 
 
 def after_failure(tally: Tally, status: TrainJobStatus, now: datetime) -> TrainJobStatus:

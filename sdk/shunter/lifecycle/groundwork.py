@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from shunter.api.annotations import CHECKPOINTS_TO, RESUME_FROM
+from shunter.api.base import Manifest
+from shunter.api.core import amount
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest
-from shunter.api.quantity import amount
 from shunter.api.status import Reason
-from shunter.lifecycle.decision import Create, Note
+from shunter.lifecycle.actions import Create, Note
 from shunter.lifecycle.observed import Child, ClaimState, Observed
 from shunter.planning.plan import Plan
 

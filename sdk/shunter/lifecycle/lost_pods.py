@@ -2,10 +2,10 @@
 
 from datetime import datetime, timedelta
 
-from shunter.api.recovery import LOST_NODE_SECONDS
-from shunter.lifecycle.decision import Delete
+from shunter.lifecycle.actions import Delete
 from shunter.lifecycle.observed import PodState
-from shunter.lifecycle.tally import Tally
+from shunter.lifecycle.step_states import Tally
+from shunter.protocol.termination import LOST_NODE_SECONDS
 
 _KUBELETS_DELAY = timedelta(seconds=15)
 # Without a DisruptionTarget condition, these are the kubelet's words for a pod's own excess.

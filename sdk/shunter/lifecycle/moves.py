@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.status import Phase, Reason
-from shunter.lifecycle.decision import Action, Apply, Create, Delete, Note, SuspendJob
+from shunter.lifecycle.actions import Action, Apply, Create, Delete, Note, SuspendJob
 from shunter.lifecycle.groundwork import lay_groundwork, name_in_use
-from shunter.lifecycle.tally import Tally
+from shunter.lifecycle.step_states import Tally
 from shunter.planning.jobs import for_attempt
 from shunter.planning.plan import Step
 

@@ -1,13 +1,16 @@
 """What exists now, cut down to what the rules read. The operator caches these, not bodies."""
 
-from collections.abc import Mapping, Sequence
+import sys
+import zlib
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
-from shunter.api.model import Manifest
-from shunter.api.recovery import Report
+from shunter.api import names
+from shunter.api.base import Manifest
 from shunter.api.status import Reason, TrainJobStatus
 from shunter.planning.initializer_claim import RETAINED_LABEL
+from shunter.protocol.termination import Report, read_report
 
 T = TypeVar("T", covariant=True)
 
@@ -161,3 +164,196 @@ class Observed:
     refusal: Refusal | None = None
     storage_classes: Sequence[Manifest] = ()
     is_local: bool = False
+
+
+# Before a job's UID, as the key of an annotation on its PVC.
+RECORD_PREFIX = "jobs.shunter/"
+STOPPED_ANNOTATION = "shunter/stopped"
+_SECRET_SOURCES = {"secret", "secretRef", "secretKeyRef", "csi"}
+
+
+def child_state(body: Manifest) -> Child:
+    return Child(**_identity(body))
+
+
+def job_state(body: Manifest) -> JobState:
+    labels, spec, status = _labels(body), body["spec"], body.get("status", {})
+    conditions = {c["type"]: c for c in status.get("conditions", []) if c["status"] == "True"}
+    # FailureTarget is as final as Failed, and comes while the pods' logs can still be read.
+    failed = conditions.get("FailureTarget") or conditions.get("Failed")
+    wanted = min(spec.get("parallelism", 1), spec.get("completions", spec.get("parallelism", 1)))
+    # Until the Job controller confirms a suspension, it may have made a pod that nobody has seen.
+    has_run = body["metadata"].get("generation", 1) > 1
+    stopping = has_run and spec.get("suspend") and "Suspended" not in conditions
+    return JobState(
+        **_identity(body),
+        step=labels.get(names.STEP_LABEL, ""),
+        attempt=_number(labels, names.ATTEMPT_LABEL),
+        size=spec.get("parallelism", 1),
+        has_retries=spec.get("backoffLimit") != 0,
+        suspended=spec.get("suspend", False),
+        active=bool(status.get("active") or status.get("terminating") or stopping),
+        ready=status.get("ready", 0) + status.get("succeeded", 0) >= wanted,
+        complete="Complete" in conditions,
+        failure=failed
+        and JobFailure(
+            reason=failed.get("reason", ""),
+            message=failed.get("message", ""),
+            time=failed.get("lastTransitionTime", ""),
+        ),
+    )
+
+
+def pod_state(body: Manifest) -> PodState:
+    labels, status = _labels(body), body.get("status", {})
+    # A sidecar is killed when its pod ends, which says nothing of why that ended.
+    sidecars = {c["name"] for c in body["spec"].get("initContainers", []) if c.get("restartPolicy")}
+    containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+    workers = [container for container in containers if container["name"] not in sidecars]
+    main_names = (names.TRAINER_CONTAINER, labels.get(names.STEP_LABEL))
+    main = next((c for c in status.get("containerStatuses", []) if c["name"] in main_names), None)
+    phase = status.get("phase", "Pending")
+    stopped = STOPPED_ANNOTATION in body["metadata"].get("annotations", {})
+    if stopped and main:  # how the others ended, and why the pod did, is the operator's doing
+        workers, status = [main], {"conditions": status.get("conditions", [])}
+        phase = "Succeeded" if phase == "Failed" and not _bad_exit(main) else phase
+    waits = [
+        *(c for c in status.get("conditions", []) if c["type"] == "PodScheduled"),
+        *(container.get("state", {}).get("waiting", {}) for container in containers),
+    ]
+    causes = [status] if status.get("phase") == "Failed" else waits
+    cause: Manifest = next((cause for cause in causes if cause.get("reason")), {})
+    return PodState(
+        **_identity(body),
+        job=labels.get("batch.kubernetes.io/job-name", ""),
+        step=labels.get(names.STEP_LABEL, ""),
+        job_index=_number(labels, names.JOB_INDEX_LABEL),
+        index=_number(labels, names.POD_INDEX_LABEL),
+        phase=phase,
+        reason=cause.get("reason", ""),
+        message=cause.get("message", ""),
+        exit=next(filter(None, map(_bad_exit, workers)), None),
+        report=next(
+            filter(None, (read_report(_ended(c).get("message", "")) for c in workers)), None
+        ),
+        attempt=_number(labels, names.ATTEMPT_LABEL),
+        trainjob_uid=labels.get(names.JOBSET_UID_LABEL, ""),
+        grace_ends=body["metadata"].get("deletionTimestamp", ""),
+        forgotten=body["metadata"].get("deletionGracePeriodSeconds") == 0,
+        lingering=_lingering(body, main) if main and phase in ("Pending", "Running") else None,
+        stopped=stopped,
+        has_secrets=_has_secrets(body["spec"]),
+        **_disturbances(body),
+    )
+
+
+def _lingering(pod: Manifest, main: Manifest) -> Lingering | None:
+    ended, spec = main.get("state", {}).get("terminated"), pod["spec"]
+    if not ended or "deletionTimestamp" in pod["metadata"]:
+        return None
+    if ended["exitCode"] and spec.get("restartPolicy") != "Never":  # the kubelet starts it again
+        return None
+    states = pod["status"]["containerStatuses"]
+    if not (others := [c["name"] for c in states if "terminated" not in c.get("state", {})]):
+        return None
+    since = ended.get("finishedAt") or pod["metadata"]["creationTimestamp"]
+    shares = shares_files(spec, main["name"], others)
+    return Lingering(code=ended["exitCode"], since=since, other=others[0], shares_files=shares)
+
+
+def shares_files(pod_spec: Manifest, main: str, others: Collection[str]) -> bool:
+    """Whether one of the other containers mounts a volume that the main one can write to."""
+    mounts = [(c["name"], m) for c in pod_spec["containers"] for m in c.get("volumeMounts", [])]
+    written = {m["name"] for name, m in mounts if name == main and not m.get("readOnly")}
+    return any(name in others and mount["name"] in written for name, mount in mounts)
+
+
+def _has_secrets(spec: Manifest) -> bool:
+    containers = [*spec.get("initContainers", []), *spec.get("containers", [])]
+    volumes = spec.get("volumes", [])
+    sources = [
+        *volumes,
+        *(source for v in volumes for source in v.get("projected", {}).get("sources") or []),
+        *(source for c in containers for source in c.get("envFrom", [])),
+        *(variable.get("valueFrom", {}) for c in containers for variable in c.get("env", [])),
+    ]
+    return any(source.keys() & _SECRET_SOURCES for source in sources)
+
+
+def _disturbances(pod: Manifest) -> dict[str, Any]:
+    conditions = {(c["type"], c["status"]): c for c in pod.get("status", {}).get("conditions", [])}
+    taken, unready = (
+        conditions.get(("DisruptionTarget", "True")),
+        conditions.get(("Ready", "False")),
+    )
+    # A kubelet changes the two together. The node controller changes Ready alone.
+    is_lost = ("ContainersReady", "True") in conditions and not pod["spec"].get("readinessGates")
+    return {
+        "disruption": f"{taken.get('reason', '')}: {taken.get('message', '')}" if taken else "",
+        "lost_since": unready.get("lastTransitionTime") or "" if unready and is_lost else "",
+    }
+
+
+def claim_state(body: Manifest) -> ClaimState:
+    bound = body.get("status", {}).get("phase") == "Bound"
+    metadata = body["metadata"]
+    annotations, owners = metadata.get("annotations", {}), metadata.get("ownerReferences", [])
+    return ClaimState(
+        **_identity(body),
+        bound=bound,
+        labels=_labels(body),
+        spec=body["spec"],
+        version=metadata.get("resourceVersion", ""),
+        other_owners=tuple(owner for owner in owners if owner["kind"] != "TrainJob"),
+        records={k: digest(v) for k, v in annotations.items() if k.startswith(RECORD_PREFIX)},
+    )
+
+
+def digest(text: str) -> tuple[int, int]:
+    return len(text), zlib.crc32(text.encode())
+
+
+def snapshot_state(body: Manifest) -> SnapshotState:
+    text = sys.intern(body.get("data", {}).get("runtime", ""))  # jobs of one runtime share it
+    return SnapshotState(**_identity(body), runtime=text)
+
+
+def _ended(container: Manifest) -> Manifest:
+    states = (container.get(key, {}).get("terminated") for key in ("state", "lastState"))
+    return next(filter(None, states), {})
+
+
+def _bad_exit(container: Manifest) -> Exit | None:
+    if not (ended := _ended(container)).get("exitCode"):
+        return None
+    message = ended.get("message", "")
+    return Exit(
+        container=container["name"],
+        code=ended["exitCode"],
+        reason=ended.get("reason", ""),
+        message="" if "shunter_report" in message else message,  # even one that was cut short
+        time=ended.get("finishedAt") or "",
+        restarted="terminated" not in container.get("state", {}),
+    )
+
+
+def _identity(body: Manifest) -> dict[str, Any]:
+    metadata = body["metadata"]
+    owners = metadata.get("ownerReferences", [])
+    owner: Manifest = max(owners, key=lambda owner: owner.get("controller", False), default={})
+    return {
+        "name": metadata["name"],
+        "uid": metadata["uid"],
+        "owner_uid": owner.get("uid", ""),
+        "owner_kind": owner.get("kind", ""),
+        "terminating": "deletionTimestamp" in metadata,
+    }
+
+
+def _labels(body: Manifest) -> dict[str, str]:
+    labels: dict[str, str] = body["metadata"].get("labels", {})
+    return labels
+
+
+def _number(labels: dict[str, str], key: str) -> int:
+    return int(labels[key]) if labels.get(key, "").isdecimal() else 0

@@ -1,11 +1,11 @@
 """What a trainer's report adds to the status: the last checkpoint, and the cost of failures."""
 
 from shunter.api.names import Role
-from shunter.api.recovery import Report, resume_command
 from shunter.api.status import Contents, Phase, Reason, TrainJobStatus
-from shunter.lifecycle.decision import changed
+from shunter.lifecycle.actions import changed
 from shunter.lifecycle.observed import PodState
-from shunter.lifecycle.tally import Tally
+from shunter.lifecycle.step_states import Tally
+from shunter.protocol.termination import Report, resume_command
 
 _LONGEST_CAUSE = 800
 _ROUNDING = 1.001

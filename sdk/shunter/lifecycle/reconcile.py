@@ -4,16 +4,13 @@ from dataclasses import replace
 from datetime import datetime
 
 from shunter.api.annotations import read_annotations, without_faulty
+from shunter.api.base import Manifest, check_depth, parse
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest, parse
 from shunter.api.names import CONTROLLER
-from shunter.api.nesting import check_depth
 from shunter.api.runtime import Runtime
 from shunter.api.status import Phase, Reason, TrainJobStatus
 from shunter.api.trainjob import TrainJob
-from shunter.lifecycle.deadline import deadline, expired
-from shunter.lifecycle.decide import decide, presentable, refused
-from shunter.lifecycle.decision import (
+from shunter.lifecycle.actions import (
     Create,
     Decision,
     Note,
@@ -21,6 +18,8 @@ from shunter.lifecycle.decision import (
     changed,
     noted,
 )
+from shunter.lifecycle.deadline import deadline, expired
+from shunter.lifecycle.decide import decide, presentable, refused
 from shunter.lifecycle.ending import clean_up
 from shunter.lifecycle.groundwork import is_leftover, missing_claim, name_in_use
 from shunter.lifecycle.observed import Observed

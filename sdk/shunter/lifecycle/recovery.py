@@ -5,15 +5,15 @@ import zlib
 from datetime import datetime
 
 from shunter.api.names import Role
-from shunter.api.recovery import Trouble
 from shunter.api.status import LastFailure, Phase, Reason, TrainJobStatus, timestamp
+from shunter.lifecycle.actions import Note, changed, noted
 from shunter.lifecycle.back_off import failures_in_a_row
 from shunter.lifecycle.blame import Blame, Verdict, judge
-from shunter.lifecycle.decision import Note, changed, noted
 from shunter.lifecycle.ending import ended
 from shunter.lifecycle.failure_policy import restarted
-from shunter.lifecycle.tally import Tally
+from shunter.lifecycle.step_states import Tally
 from shunter.lifecycle.waiting import describe
+from shunter.protocol.termination import ErrorKind
 
 
 def recover(tally: Tally, status: TrainJobStatus, now: datetime) -> TrainJobStatus:
@@ -57,13 +57,16 @@ def _is_lasting(tally: Tally, verdict: Verdict) -> bool:
     if not (cause := verdict.cause):
         return False
     is_trainer = tally.steps[verdict.job.step].role is Role.TRAINER
-    return cause.trouble is Trouble.LASTING or (cause.is_explained and not is_trainer)
+    return cause.trouble is ErrorKind.LASTING or (cause.is_explained and not is_trainer)
 
 
 def _signature(tally: Tally, verdict: Verdict, status: TrainJobStatus) -> str | None:
     """Equal for the same error at the same place. None if a repeat would prove nothing."""
     cause, step = verdict.cause, tally.steps[verdict.job.step]
-    if not cause or cause.trouble in (Trouble.KILLED, Trouble.ECHO):  # anyone may kill it twice
+    if not cause or cause.trouble in (
+        ErrorKind.KILLED,
+        ErrorKind.PEER_ERROR,
+    ):  # anyone may kill it twice
         return None
     if step.role is Role.TRAINER and not tally.plan.has_checkpoints:  # it names no step
         return None

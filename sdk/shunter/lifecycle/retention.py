@@ -8,14 +8,13 @@ import json
 from dataclasses import replace
 
 from shunter.api.annotations import KEEP_CLAIM, read_annotations, without_faulty
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import TRAINJOB_LABEL, Role
-from shunter.api.secrecy import HIDDEN, redact
+from shunter.api.redaction import HIDDEN, redact
 from shunter.api.status import ClaimChoice, Contents, Phase, TrainJobStatus
-from shunter.lifecycle.decision import Action, Apply, Create, Decision, PatchClaim
-from shunter.lifecycle.observed import ClaimState, Observed
-from shunter.lifecycle.projections import RECORD_PREFIX, claim_state, digest
-from shunter.lifecycle.tally import Tally
+from shunter.lifecycle.actions import Action, Apply, Create, Decision, PatchClaim
+from shunter.lifecycle.observed import RECORD_PREFIX, ClaimState, Observed, claim_state, digest
+from shunter.lifecycle.step_states import Tally
 from shunter.planning.children import owner_reference
 from shunter.planning.initializer_claim import KEPT_LABEL, RETAINED_LABEL
 from shunter.planning.kueue import without_admission

@@ -5,7 +5,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from shunter.api.status import Reason, TrainJobStatus, timestamp
-from shunter.lifecycle.decision import Action, Delete, Note, StopPod
+from shunter.lifecycle.actions import Action, Delete, Note, StopPod
 from shunter.lifecycle.observed import JobState, Observed, PodState
 from shunter.planning.plan import Plan
 

@@ -6,7 +6,7 @@ from datetime import datetime
 from shunter.api.errors import InvalidInput
 from shunter.api.status import Phase, Reason, TrainJobStatus, timestamp
 from shunter.api.trainjob import TrainJob
-from shunter.lifecycle.decision import Decision, Note, SuspendJob, changed, with_condition
+from shunter.lifecycle.actions import Decision, Note, SuspendJob, changed, with_condition
 from shunter.lifecycle.observed import Observed
 from shunter.planning.plan import Plan
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from shunter.api.model import Manifest
-from shunter.lifecycle.decision import Action, SetProcessCount
+from shunter.api.base import Manifest
+from shunter.lifecycle.actions import Action, SetProcessCount
 from shunter.lifecycle.observed import Observed
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from shunter.api.names import Role
 from shunter.api.status import Phase, Reason
-from shunter.lifecycle.decision import Note
-from shunter.lifecycle.diagnosis import job_error
+from shunter.lifecycle.actions import Note
+from shunter.lifecycle.failure import job_error
 from shunter.lifecycle.observed import ClaimState, JobState, PodState
-from shunter.lifecycle.tally import Tally
+from shunter.lifecycle.step_states import Tally
 from shunter.planning.initializer_claim import SHARED
 from shunter.planning.plan import Step
 

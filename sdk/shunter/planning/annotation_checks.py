@@ -6,11 +6,10 @@ A runtime's annotations are defaults for all its jobs, so they apply only where 
 from collections.abc import Iterator, Sequence
 
 from shunter.api.annotations import KEYS, Annotations, annotation_field, read_annotations
+from shunter.api.base import Manifest
+from shunter.api.core import amount
 from shunter.api.errors import InvalidInput
-from shunter.api.layout import Engine
-from shunter.api.model import Manifest
 from shunter.api.names import Role
-from shunter.api.quantity import amount
 from shunter.api.runtime import Runtime
 from shunter.api.status import ClaimChoice
 from shunter.api.trainjob import TrainJob
@@ -18,12 +17,13 @@ from shunter.planning.companions import COMPANIONS
 from shunter.planning.draft import StepDraft
 from shunter.planning.neuron import is_trainium
 from shunter.planning.storage import KnownClaim
+from shunter.training.topology import OWN_CODE
 
 _OTHER_RUNTIME = "remove this, or use a runtime such as finetune"
 
 
 def check_annotations(
-    job: TrainJob, runtime: Runtime, steps: Sequence[StepDraft], engine: Engine
+    job: TrainJob, runtime: Runtime, steps: Sequence[StepDraft], engine: str
 ) -> None:
     own, roles = read_annotations(job.metadata.annotations or {}), {step.role for step in steps}
     named = f'runtime "{runtime.name}"'
@@ -40,7 +40,7 @@ def check_annotations(
         problem = "a PVC that shunter/claim names is not deleted with the job"
         raise _refusal("keep_claim", problem, "remove this")
     # Around a job's own command, Trainium's launcher awaits the nodes and mirrors what it compiles.
-    if engine is not Engine.OTHER or is_trainium(runtime):
+    if engine != OWN_CODE or is_trainium(runtime):
         return
     if own.stall_timeout:
         fix = "remove this, or set spec.activeDeadlineSeconds"

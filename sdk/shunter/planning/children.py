@@ -1,7 +1,7 @@
 """The metadata of every object that a TrainJob gets."""
 
 from shunter.api import names
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.trainjob import TrainJob
 
 

@@ -4,13 +4,13 @@ from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 
 from shunter.api import names
-from shunter.api.cache import CACHE_FOLDER
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import CLAIM_TOP, INITIALIZER_VOLUME, Role
 from shunter.api.status import ClaimChoice
 from shunter.planning.companions import COMPANIONS
 from shunter.planning.draft import StepDraft, set_defaults, set_env, step_with_role
 from shunter.planning.merge import merge_into
+from shunter.protocol.cache import CACHE_FOLDER
 
 _WORKSPACE_VOLUME = "shunter-workspace"
 

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from shunter.api.base import Manifest, refuse_repeats
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest, refuse_repeats
 from shunter.api.names import INITIALIZER_VOLUME
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import TrainJob

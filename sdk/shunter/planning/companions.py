@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import Role
 from shunter.planning.draft import StepDraft
 from shunter.planning.merge import merge_into

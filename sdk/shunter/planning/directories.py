@@ -7,10 +7,10 @@ not apply, as on FSx and most other ReadWriteMany volumes, the pod could not wri
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from shunter.api.log_lines import ERROR_PREFIX
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import STEPS_MODULE_PREFIX
 from shunter.planning.draft import StepDraft, completed_before
+from shunter.protocol.logs import ERROR_PREFIX
 
 CONTAINER = "shunter-mkdir"
 _MOUNTS = "/shunter/volumes"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from graphlib import TopologicalSorter
 from itertools import pairwise
 
+from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest
 from shunter.api.names import ANCESTOR_LABEL, Role
 from shunter.api.runtime import Dependency, ReplicatedJob, Runtime
 from shunter.planning.merge import merge_into

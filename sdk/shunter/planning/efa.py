@@ -2,9 +2,7 @@
 
 import math
 
-from shunter.api.instances import CHIPS, EFA, HUGE_PAGES, NEURON, NEURON_CORE
-from shunter.api.layout import Engine, Layout
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import EFA_VARIABLE, OUTPUT_PATH, STEP_LABEL, TRAINJOB_LABEL
 from shunter.api.trainjob import Trainer
 from shunter.planning.draft import StepDraft, keep_together, set_defaults
@@ -15,6 +13,9 @@ from shunter.planning.resources import (
     own_resources,
     set_resource,
 )
+from shunter.training.engines.megatron import MegatronSpec
+from shunter.training.hardware import CHIPS, EFA, HUGE_PAGES, NEURON, NEURON_CORE
+from shunter.training.topology import Topology
 
 _ZONE_LABEL = "topology.kubernetes.io/zone"
 _LIBFABRIC = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1"}
@@ -46,31 +47,31 @@ def share_efa(step: StepDraft, before: Manifest, trainer: Trainer) -> None:
         set_resource(step.main, HUGE_PAGES, pages and f"{2 * pages}Mi")
 
 
-def configure_efa(job_name: str, step: StepDraft, layout: Layout) -> None:
+def configure_efa(job_name: str, step: StepDraft, topology: Topology) -> None:
     if not (interfaces := count_of(step.main, EFA)):
         return
     settings = dict(_LIBFABRIC)
     if not count_of(step.main, HUGE_PAGES):
         settings["FI_EFA_USE_HUGE_PAGE"] = "0"
-    if layout.device in CHIPS:
+    if topology.device in CHIPS:
         settings["FI_EFA_FORK_SAFE"] = "1"
-    if layout.on_gpus:
-        settings |= _NCCL | _reports(step, layout, interfaces)
-    if layout.engine is Engine.MEGATRON:
+    if topology.on_gpus:
+        settings |= _NCCL | _reports(step, topology, interfaces)
+    if topology.engine == MegatronSpec.name:
         settings["NCCL_NET_PLUGIN"] = "ofi"  # NVIDIA's image chooses the one for its own network
     set_defaults(step.main, settings)
-    if layout.nodes > 1:
+    if topology.nodes > 1:
         # EFA's traffic does not cross zones.
         keep_together(step, {TRAINJOB_LABEL: job_name, STEP_LABEL: step.name}, _ZONE_LABEL)
 
 
-def _reports(step: StepDraft, layout: Layout, interfaces: int) -> dict[str, str]:
+def _reports(step: StepDraft, topology: Topology, interfaces: int) -> dict[str, str]:
     """NCCL names its network only in its log. Shunter's engines read that, and others print it."""
-    ours, settings = layout.engine is not Engine.OTHER, {}
+    ours, settings = not topology.runs_own_code, {}
     if ours:
         settings["TORCH_FR_DUMP_TEMP_FILE"] = f"{OUTPUT_PATH}/logs/nccl-trace-"
         settings["TORCH_NCCL_DEBUG_INFO_PIPE_FILE"] = "/tmp/nccl-dump-"  # for the watchdog
-    if layout.nodes == 1:
+    if topology.nodes == 1:
         return settings
     settings[EFA_VARIABLE] = str(interfaces)
     if all(entry["name"] != "NCCL_DEBUG" for entry in step.main.get("env", [])):

@@ -4,21 +4,21 @@ import posixpath
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from shunter.api.addresses import FileAddress, HubAddress, parse_address
 from shunter.api.annotations import EXPORT_TO, Annotations
+from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
-from shunter.api.export import (
+from shunter.api.names import CREDENTIALS_PREFIX, EXPORT_VARIABLE, JOB_VARIABLE, WORKSPACE, Role
+from shunter.api.trainjob import TrainJob
+from shunter.api.uris import FileUri, HubUri, parse_uri
+from shunter.planning.companions import COMPANIONS
+from shunter.planning.draft import StepDraft, set_env, step_with_role
+from shunter.planning.merge import merge_into
+from shunter.protocol.export import (
     EXPORTER_LABEL,
     JOB_UID_VARIABLE,
     REPLACE_VARIABLE,
     TEMPORARY_MOUNT_VARIABLE,
 )
-from shunter.api.model import Manifest
-from shunter.api.names import CREDENTIALS_PREFIX, EXPORT_VARIABLE, JOB_VARIABLE, WORKSPACE, Role
-from shunter.api.trainjob import TrainJob
-from shunter.planning.companions import COMPANIONS
-from shunter.planning.draft import StepDraft, set_env, step_with_role
-from shunter.planning.merge import merge_into
 
 _FIELD = f"metadata.annotations.{EXPORT_TO}"
 DEFAULT_TOKEN = {
@@ -37,18 +37,18 @@ def configure_export(job: TrainJob, annotations: Annotations, steps: Sequence[St
     if not (exporter := step_with_role(steps, Role.EXPORTER)):
         problem = f'runtime "{job.spec.runtime_ref.name}" has no exporter step'
         raise InvalidInput(_FIELD, f"{problem}; remove this, or use a runtime such as finetune")
-    address = parse_address(annotations.export_to, _FIELD)
-    if isinstance(address, FileAddress) and not address.path.is_absolute():
+    address = parse_uri(annotations.export_to, _FIELD)
+    if isinstance(address, FileUri) and not address.path.is_absolute():
         problem = "a relative file:// address works only with --local"
         raise InvalidInput(_FIELD, f"{problem}; on a cluster use the path of a mounted volume")
-    if isinstance(address, HubAddress) and "/" not in address.repository:
+    if isinstance(address, HubUri) and "/" not in address.repository:
         raise InvalidInput(_FIELD, "must name the owner too, as in hf://owner/name")
     variables: list[Manifest] = [
         {"name": EXPORT_VARIABLE, "value": annotations.export_to.replace("$", "$$")},
         {"name": JOB_VARIABLE, "value": f"{job.metadata.namespace}/{job.name}"},
         {"name": JOB_UID_VARIABLE, "value": job.metadata.uid},
         {"name": REPLACE_VARIABLE, "value": "true" if annotations.export_replace else "false"},
-        *([DEFAULT_TOKEN] if isinstance(address, HubAddress) else []),
+        *([DEFAULT_TOKEN] if isinstance(address, HubUri) else []),
     ]
     for step in companions:
         set_env(step.main, variables)
@@ -63,8 +63,8 @@ def mark_temporary_export(
     Planning cannot refuse it, since in a local run the same path may be the machine's own.
     """
     exporter = step_with_role(steps, Role.EXPORTER)
-    address = annotations.export_to and parse_address(annotations.export_to, _FIELD)
-    if not exporter or not isinstance(address, FileAddress):
+    address = annotations.export_to and parse_uri(annotations.export_to, _FIELD)
+    if not exporter or not isinstance(address, FileUri):
         return
     path = PurePosixPath(posixpath.normpath(address.path))
     mounts = [

@@ -4,9 +4,9 @@ import posixpath
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
-from shunter.api.addresses import FileAddress, parse_address
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import IN_PLACE_VARIABLE, INITIALIZER_MODULE, WORKSPACE, Role
+from shunter.api.uris import FileUri, parse_uri
 from shunter.planning.draft import StepDraft, env_value, set_defaults, step_with_role
 from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.merge import merge_into
@@ -36,7 +36,7 @@ def _path_of(step: StepDraft) -> PurePosixPath | None:
     text = env_value(step.main, STORAGE_URI)
     if not text or INITIALIZER_MODULE not in step.main.get("command", []):
         return None
-    if not isinstance(address := parse_address(text, STORAGE_URI), FileAddress):
+    if not isinstance(address := parse_uri(text, STORAGE_URI), FileUri):
         return None
     path = PurePosixPath(posixpath.normpath(address.path))
     return None if path.is_relative_to(WORKSPACE) else path

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shunter.api.annotations import KEEP_CLAIM, Annotations
+from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest
 from shunter.api.names import INITIALIZER_VOLUME
 from shunter.api.status import ClaimChoice
 from shunter.api.trainjob import TrainJob

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from shunter.api.addresses import FileAddress, parse_address
 from shunter.api.errors import InvalidInput, Unsupported
 from shunter.api.names import INITIALIZER_MODULE, Role
 from shunter.api.trainjob import Download, Initializer, TrainJob
+from shunter.api.uris import FileUri, parse_uri
 from shunter.planning.draft import StepDraft, env_value, set_env, step_with_role
 
 STORAGE_URI = "STORAGE_URI"
@@ -39,8 +39,8 @@ def _configure(step: StepDraft, download: Download, field: str) -> None:
         raise Unsupported(field, "cache:// is not supported; use hf://, s3:// or file://")
     # Someone else's initializer may know other schemes.
     if address and INITIALIZER_MODULE in container.get("command", []):
-        parsed = parse_address(address, field)
-        if isinstance(parsed, FileAddress) and not parsed.path.is_absolute():
+        parsed = parse_uri(address, field)
+        if isinstance(parsed, FileUri) and not parsed.path.is_absolute():
             raise InvalidInput(
                 field,
                 "a relative file:// address works only with --local; on a cluster use s3://, "

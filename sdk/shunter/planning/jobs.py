@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from copy import deepcopy
 
 from shunter.api import names
+from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest
-from shunter.api.recovery import ATTEMPT_VARIABLE, RESTARTS_VARIABLE
 from shunter.api.runtime import JobSetSpec, Network
 from shunter.api.size_limits import check_plan_size
 from shunter.api.trainjob import TrainJob
@@ -16,6 +15,7 @@ from shunter.planning.children import child
 from shunter.planning.draft import StepDraft
 from shunter.planning.kueue import QUEUE_LABEL
 from shunter.planning.merge import merge_into
+from shunter.protocol.termination import ATTEMPT_VARIABLE, RESTARTS_VARIABLE
 
 MAX_JOBS = 1000
 _MAX_NAME = 63

@@ -2,8 +2,8 @@
 
 from copy import deepcopy
 
+from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest
 from shunter.api.trainjob import TrainJob
 from shunter.planning.resources import is_device, requested
 

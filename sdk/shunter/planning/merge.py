@@ -3,7 +3,7 @@
 from copy import deepcopy
 from typing import Any
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 
 _LIST_KEYS = {
     "containers": "name",

@@ -3,16 +3,16 @@
 import math
 from dataclasses import replace
 
+from shunter.api.base import Manifest
+from shunter.api.core import amount
 from shunter.api.errors import InvalidInput
-from shunter.api.instances import CHIPS, INSTANCE_LABEL, INSTANCES, NEURON, NEURON_CORE, Chip
-from shunter.api.model import Manifest
 from shunter.api.names import COMPILE_CACHE_PATH, FRAMEWORK_LABEL, NEURON_LAUNCHER
-from shunter.api.parallelism import either
-from shunter.api.quantity import amount
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import Trainer
 from shunter.planning.draft import StepDraft, env_value, set_defaults, set_env
 from shunter.planning.resources import count_of, instance_of, own_resources, set_resource
+from shunter.training.hardware import CHIPS, INSTANCE_LABEL, INSTANCES, NEURON, NEURON_CORE, Chip
+from shunter.training.parallelism import either
 
 _RESOURCES = "spec.trainer.resourcesPerNode"
 _PAIRING = "NEURON_LOGICAL_NC_CONFIG"

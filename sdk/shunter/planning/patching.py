@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from shunter.api.base import Manifest, refuse_repeats
 from shunter.api.errors import InvalidInput, suggestion
-from shunter.api.model import Manifest, refuse_repeats
 from shunter.api.names import Role
 from shunter.api.runtime import Runtime
 from shunter.api.size_limits import check_plan_size

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Collection, Sequence
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import Role
 from shunter.api.size_limits import check_plan_size
 from shunter.planning.draft import (

@@ -11,9 +11,8 @@ from shunter.api.annotations import (
     read_annotations,
     without_faulty,
 )
+from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
-from shunter.api.layout import ENGINE_MODULES, LAYOUT_VARIABLE, Engine, Layout
-from shunter.api.model import Manifest, parse
 from shunter.api.names import GPUS_VARIABLE, INITIALIZER_VOLUME, Role
 from shunter.api.runtime import Dependency, JobSetSpec, Runtime
 from shunter.api.status import ClaimChoice
@@ -54,6 +53,7 @@ from shunter.planning.secret_variables import mark_secret_variables
 from shunter.planning.storage import BoundClaim, Storage
 from shunter.planning.torch_policy import add_shared_memory, process_count
 from shunter.planning.trainer import TIDY_HEAP, Training, configure_trainer
+from shunter.training.topology import OWN_CODE, TOPOLOGY_VARIABLE, Topology
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Plan:
 
     @property
     def has_checkpoints(self) -> bool:
-        return bool(self.training and self.training.layout.engine is not Engine.OTHER)
+        return bool(self.training and not self.training.topology.runs_own_code)
 
     def step(self, role: Role) -> Step | None:
         return next((step for step in self.steps if step.role is role), None)
@@ -174,7 +174,7 @@ def _plan(
     steps = draft_steps(runtime)
     declared = declared_claims(runtime, steps)
     training = _apply_job(job, runtime, steps, accepted=accepted)
-    check_annotations(job, runtime, steps, training.layout.engine if training else Engine.OTHER)
+    check_annotations(job, runtime, steps, training.topology.engine if training else OWN_CODE)
     configure_export(job, annotations, steps)
     for step in steps:
         attach_volumes(job, step, declared)
@@ -266,28 +266,29 @@ def _apply_job(
     training = configure_trainer(job, runtime, trainer, steps, accepted=accepted)
     if companions:
         set_env(
-            trainer.main, [{"name": LAYOUT_VARIABLE, "value": training.layout.model_dump_json()}]
+            trainer.main,
+            [{"name": TOPOLOGY_VARIABLE, "value": training.topology.model_dump_json()}],
         )
     for step in companions:
         follow_trainer(step, trainer, training.settings)
         apply_patches(step, patches)
     read_in_place(steps)
-    if training.layout.engine in ENGINE_MODULES.values() and training.parsed.pretrain:
+    if not training.topology.runs_own_code and training.parsed.reads_corpus:
         configure_pretraining(job, training.parsed, steps)
-    _equip(job, runtime, trainer, training.layout)
+    _equip(job, runtime, trainer, training.topology)
     return training
 
 
-def _equip(job: TrainJob, runtime: Runtime, trainer: StepDraft, layout: Layout) -> None:
+def _equip(job: TrainJob, runtime: Runtime, trainer: StepDraft, topology: Topology) -> None:
     """What concerns devices comes last, so that `prepare` and `exporter` inherit none of it."""
     if is_trainium(runtime):
         configure_neuron(trainer)
-    elif layout.engine is not Engine.OTHER:
+    elif not topology.runs_own_code:
         # With the count, the trainer fails if CUDA does not start, and does not train on the CPU.
         gpus = gpu_count(trainer.main)
         for name, value in ({GPUS_VARIABLE: str(gpus)} if gpus else TIDY_HEAP).items():
             set_env(trainer.main, [{"name": name, "value": env_value(trainer.main, name) or value}])
-    configure_efa(job.name, trainer, layout)
+    configure_efa(job.name, trainer, topology)
     if runtime.spec.ml_policy and runtime.spec.ml_policy.torch:
         add_shared_memory(trainer)
 

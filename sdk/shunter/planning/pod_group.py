@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from decimal import Decimal
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import Role
 from shunter.api.runtime import PodGroupPolicy
 from shunter.api.trainjob import TrainJob

@@ -7,7 +7,7 @@ and a new block volume belongs to root. So they are added to a planned Job last,
 import re
 from collections.abc import Mapping
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import DEFAULT_USER_LABEL
 
 _IMAGES_USER = 1000

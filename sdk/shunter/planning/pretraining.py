@@ -4,16 +4,16 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from shunter.api.addresses import HubAddress, parse_address
-from shunter.api.catalogue import known_config
 from shunter.api.errors import InvalidInput
 from shunter.api.names import CORPUS_PREFIX, FETCH_VARIABLE, Role
-from shunter.api.settings import Settings
 from shunter.api.trainjob import Trainer, TrainJob
+from shunter.api.uris import HubUri, parse_uri
 from shunter.planning.draft import StepDraft, env_value, set_env, step_with_role
 from shunter.planning.export import DEFAULT_TOKEN
 from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.merge import merge_into
+from shunter.training.catalogue import known_config
+from shunter.training.settings import Settings
 
 _SYNTHETIC = "USE_SYNTHETIC_DATA"
 _REFERENCE = re.compile(r"(?<!\$)\$\(")
@@ -84,9 +84,9 @@ def _stream_in(prepare: StepDraft, dataset: StepDraft) -> None:
 def _shipped_config(model: StepDraft) -> str | None:
     """With it, a benchmark needs neither the Hub nor a token."""
     text = env_value(model.main, STORAGE_URI) or ""
-    address = parse_address(text, "spec.initializer.model.storageUri") if text else None
+    address = parse_uri(text, "spec.initializer.model.storageUri") if text else None
     if (
-        isinstance(address, HubAddress)
+        isinstance(address, HubUri)
         and not address.path
         and (config := known_config(address.repository))
     ):

@@ -6,10 +6,11 @@ It is added to a planned Job last, since only whoever creates that knows the end
 from copy import deepcopy
 from urllib.parse import urlsplit
 
-from shunter.api import names, reporting
-from shunter.api.model import Manifest
-from shunter.api.recovery import REPORT_VARIABLE
+from shunter.api import names
+from shunter.api.base import Manifest
 from shunter.planning.draft import set_defaults, set_env
+from shunter.protocol import progress
+from shunter.protocol.termination import REPORT_VARIABLE
 
 DEFAULT_ADDRESS = "https://shunter-operator.kubeflow-system.svc:10443"
 NO_PROXY = ("no_proxy", "NO_PROXY")
@@ -45,19 +46,19 @@ def _with_endpoint(job: Manifest, address: str) -> Manifest:
     if _FOLDER in paths or any(volume["name"] == _VOLUME for volume in volumes):
         return job  # the runtime has made its own arrangements
     owner = job["metadata"]["namespace"], job["metadata"]["labels"][names.TRAINJOB_LABEL]
-    token = {"audience": reporting.audience(*owner), "expirationSeconds": 3600, "path": "token"}
+    token = {"audience": progress.audience(*owner), "expirationSeconds": 3600, "path": "token"}
     # Optional, or a missing CA would keep the pod from starting.
     authority = {
-        "name": reporting.CA_CONFIG_MAP,
-        "items": [{"key": reporting.CA_KEY, "path": reporting.CA_KEY}],
+        "name": progress.CA_CONFIG_MAP,
+        "items": [{"key": progress.CA_KEY, "path": progress.CA_KEY}],
         "optional": True,
     }
     sources = [{"serviceAccountToken": token}, {"configMap": authority}]
     volumes.append({"name": _VOLUME, "projected": {"sources": sources}})
     variables = {
-        reporting.URL_VARIABLE: address + reporting.route(*owner),
-        reporting.CA_VARIABLE: f"{_FOLDER}/{reporting.CA_KEY}",
-        reporting.TOKEN_VARIABLE: f"{_FOLDER}/token",
+        progress.URL_VARIABLE: address + progress.route(*owner),
+        progress.CA_VARIABLE: f"{_FOLDER}/{progress.CA_KEY}",
+        progress.TOKEN_VARIABLE: f"{_FOLDER}/token",
     }
     for container in containers:
         set_defaults(container, variables)

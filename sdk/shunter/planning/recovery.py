@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shunter.api import recovery
-from shunter.api.addresses import FileAddress, parse_address
 from shunter.api.annotations import CHECKPOINTS_TO, RESUME_FROM, Annotations
 from shunter.api.errors import InvalidInput
-from shunter.api.layout import Engine
 from shunter.api.names import CREDENTIALS_PREFIX, JOB_VARIABLE, Role
 from shunter.api.runtime import JobSetSpec
 from shunter.api.trainjob import TrainJob
+from shunter.api.uris import FileUri, parse_uri
 from shunter.planning.draft import StepDraft, set_env, step_with_role
 from shunter.planning.trainer import Training
+from shunter.protocol import termination
 
 _RESTARTS, _PRETRAINING_RESTARTS = 10, 100
 _GRACE_SECONDS = 300
@@ -38,10 +37,10 @@ def configure_recovery(
     steps: Sequence[StepDraft],
 ) -> Recovery | None:
     """None if the runtime's `failurePolicy` decides, as it does in JobSet even by its absence."""
-    is_ours = bool(training and training.layout.engine is not Engine.OTHER)
+    is_ours = bool(training and not training.topology.runs_own_code)
     budget = annotations.max_restarts
     if training and is_ours and budget is None:
-        budget = _PRETRAINING_RESTARTS if training.parsed.pretrain else _RESTARTS
+        budget = _PRETRAINING_RESTARTS if training.parsed.reads_corpus else _RESTARTS
     _configure_addresses(job, annotations, steps)
     if trainer := step_with_role(steps, Role.TRAINER):
         if budget is not None:
@@ -49,7 +48,7 @@ def configure_recovery(
         if is_ours:
             _let_it_save_and_report(job, trainer)
         if annotations.stall_timeout:
-            _offer(trainer, {recovery.STALL_VARIABLE: annotations.stall_timeout})
+            _offer(trainer, {termination.STALL_VARIABLE: annotations.stall_timeout})
     return None if spec.failure_policy or budget is None else Recovery(budget)
 
 
@@ -60,7 +59,7 @@ def _mind_the_nodes(trainer: StepDraft) -> None:
             own.get("key", taint) == taint and own.get("effect", "NoExecute") == "NoExecute"
             for own in tolerations
         ):
-            brief = {"effect": "NoExecute", "tolerationSeconds": recovery.LOST_NODE_SECONDS}
+            brief = {"effect": "NoExecute", "tolerationSeconds": termination.LOST_NODE_SECONDS}
             tolerations.append({"key": taint, "operator": "Exists", **brief})
     metadata = trainer.pod_template.setdefault("metadata", {})
     metadata["annotations"] = _NO_CONSOLIDATION | metadata.get("annotations", {})
@@ -77,10 +76,10 @@ def _let_it_save_and_report(job: TrainJob, trainer: StepDraft) -> None:
     variables = {
         "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(grace),
         JOB_VARIABLE: f"{job.metadata.namespace}/{job.name}",
-        recovery.ATTEMPT_VARIABLE: "0",
-        recovery.RESTARTS_VARIABLE: "0",
-        recovery.REPORT_VARIABLE: report,
-        recovery.COMMAND_VARIABLE: recovery.resume_command(job.name, job.metadata.namespace),
+        termination.ATTEMPT_VARIABLE: "0",
+        termination.RESTARTS_VARIABLE: "0",
+        termination.REPORT_VARIABLE: report,
+        termination.COMMAND_VARIABLE: termination.resume_command(job.name, job.metadata.namespace),
     }
     _offer(trainer, variables)
 
@@ -89,11 +88,11 @@ def _configure_addresses(
     job: TrainJob, annotations: Annotations, steps: Sequence[StepDraft]
 ) -> None:
     wanted = [
-        (RESUME_FROM, annotations.resume_from, recovery.RESUME_VARIABLE, [Role.PREPARE]),
+        (RESUME_FROM, annotations.resume_from, termination.RESUME_VARIABLE, [Role.PREPARE]),
         (
             CHECKPOINTS_TO,
             annotations.checkpoints_to,
-            recovery.MIRROR_VARIABLE,
+            termination.MIRROR_VARIABLE,
             [Role.PREPARE, Role.TRAINER, Role.EXPORTER],
         ),
     ]
@@ -113,8 +112,8 @@ def _check_address(job: TrainJob, field: str, text: str, steps: Sequence[StepDra
     if not step_with_role(steps, Role.PREPARE):
         problem = f'runtime "{job.spec.runtime_ref.name}" keeps no checkpoints'
         raise InvalidInput(field, f"{problem}; remove this, or use a runtime such as finetune")
-    address = parse_address(text, field)
-    if isinstance(address, FileAddress) and not address.path.is_absolute():
+    address = parse_uri(text, field)
+    if isinstance(address, FileUri) and not address.path.is_absolute():
         problem = "a relative file:// address works only with --local"
         raise InvalidInput(field, f"{problem}; on a cluster use the path of a mounted volume")
 

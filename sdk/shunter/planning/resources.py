@@ -3,14 +3,13 @@
 import math
 from decimal import Decimal
 
-from shunter.api.core import Resources
+from shunter.api.base import Manifest
+from shunter.api.core import Resources, amount
 from shunter.api.errors import InvalidInput
-from shunter.api.instances import INSTANCE_LABEL, INSTANCES, Instance
-from shunter.api.model import Manifest
-from shunter.api.quantity import amount
 from shunter.api.trainjob import Trainer
 from shunter.planning.draft import StepDraft
 from shunter.planning.merge import merge_into
+from shunter.training.hardware import INSTANCE_LABEL, INSTANCES, Instance
 
 _HUGE_PAGES = "hugepages-"
 _TAINTS = {

@@ -2,8 +2,8 @@
 
 from graphlib import CycleError, TopologicalSorter
 
+from shunter.api.base import refuse_repeats
 from shunter.api.errors import InvalidInput, Unsupported, suggestion
-from shunter.api.model import refuse_repeats
 from shunter.api.runtime import JobSetSpec, Runtime
 from shunter.planning.draft import role_of, runtime_field
 

@@ -6,9 +6,9 @@ under a prefix instead.
 
 from collections.abc import Sequence
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import STEPS_MODULE_PREFIX
-from shunter.api.secrecy import SECRET_PREFIX, is_secret_name
+from shunter.api.redaction import SECRET_PREFIX, is_secret_name
 from shunter.planning.draft import StepDraft
 
 

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import yaml
 
+from shunter.api.base import Manifest, parse
 from shunter.api.documents import load_yaml
-from shunter.api.model import Manifest, parse
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import TrainJob
 from shunter.planning.children import child

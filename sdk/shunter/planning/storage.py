@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 
 _DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
 # Network file systems. Any node reaches them, whatever the binding mode and the access mode.

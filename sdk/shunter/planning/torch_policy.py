@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput, suggestion
-from shunter.api.model import Manifest
 from shunter.api.names import MASTER_PORT, POD_INDEX_LABEL, Role
 from shunter.api.runtime import Runtime, TorchPolicy
 from shunter.api.trainjob import Trainer

@@ -5,16 +5,11 @@ from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 
+from shunter.api.core import amount
 from shunter.api.errors import InvalidInput
-from shunter.api.instances import NEURON, NEURON_CORE, WITHOUT_FP8
-from shunter.api.layout import ENGINE_MODULES, Engine, Layout
 from shunter.api.names import DEFAULT_RESOURCES_LABEL, HOME, Role
-from shunter.api.parallelism import check_devices, check_engine
-from shunter.api.quantity import amount
 from shunter.api.runtime import Runtime
-from shunter.api.settings import Settings
 from shunter.api.trainjob import Trainer, TrainJob
-from shunter.api.tune_settings import settings_of
 from shunter.planning.draft import StepDraft, set_env, step_with_role
 from shunter.planning.efa import share_efa
 from shunter.planning.jobs import pod_address
@@ -36,6 +31,12 @@ from shunter.planning.tune_command import (
     reads_prepared_data,
     split_config_word,
 )
+from shunter.training.engines import ENGINE_MODULES, ENGINES
+from shunter.training.engines.torchtune import TorchtuneSpec
+from shunter.training.hardware import NEURON, NEURON_CORE, WITHOUT_FP8
+from shunter.training.parallelism import check_devices
+from shunter.training.settings import Settings
+from shunter.training.topology import OWN_CODE, Topology
 
 _FIELD = "spec.trainer.args"
 # glibc's caches of small blocks keep the holes between freed tensors from joining. On a CPU that
@@ -45,7 +46,7 @@ TIDY_HEAP = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=
 
 @dataclass(frozen=True)
 class Training:
-    layout: Layout
+    topology: Topology
     settings: Sequence[str] = ()
     """The checked `key=value` words, if the engine is one of Shunter's."""
 
@@ -53,7 +54,7 @@ class Training:
     def parsed(self) -> Settings:
         # Kubernetes fills in $(VARIABLE) later, and `prepare` checks the result.
         known = [word for word in self.settings if "$(" not in word]
-        return settings_of(self.layout.engine, known, _FIELD)
+        return ENGINES[self.topology.engine].parse_settings(known, _FIELD)
 
 
 def configure_trainer(
@@ -76,12 +77,12 @@ def configure_trainer(
     set_env(step.main, (variable.manifest() for variable in trainer.env or []))
 
     if tune and tune.settings is not None:
-        return Training(_layout(step, Engine.TORCHTUNE, _is_single_device(step)), tune.settings)
+        return Training(_topology(step, TorchtuneSpec.name, _is_single_device(step)), tune.settings)
     words = [*step.main.get("command", []), *step.main.get("args", [])]
     if module := next((word for word in words if word in ENGINE_MODULES), None):
         settings = _settings_after(module, step)
-        return _checked(Training(_layout(step, ENGINE_MODULES[module]), settings))
-    return Training(_layout(step, Engine.OTHER))
+        return _checked(Training(_topology(step, ENGINE_MODULES[module].name), settings))
+    return Training(_topology(step, OWN_CODE))
 
 
 def _apply_torch_policy(
@@ -105,7 +106,7 @@ def _apply_torch_policy(
     command, args = step.main.get("command", []), step.main.pop("args", [])
     single = _is_single_device(step)
     launch = TuneLaunch(
-        runtime.name, command, args, _layout(step, Engine.TORCHTUNE), single, master
+        runtime.name, command, args, _topology(step, TorchtuneSpec.name), single, master
     )
     has_dataset = step_with_role(steps, Role.DATASET) is not None
     tune = launch.on_shunters_runtime() if ours else launch.on_kubeflows_runtime(has_dataset)
@@ -119,12 +120,12 @@ def _is_single_device(step: StepDraft) -> bool:
     return step.pods_per_job == 1 and 1 in (process_count(step), gpu_count(step.main))
 
 
-def _layout(step: StepDraft, engine: Engine, single: bool = False) -> Layout:
+def _topology(step: StepDraft, engine: str, single: bool = False) -> Topology:
     limit = step.main.get("resources", {}).get("limits", {}).get("memory")
     instance, on_gpus = instance_of(step), gpu_count(step.main) > 0
     # A job may run on such an instance and leave its devices alone.
     on_chips = count_of(step.main, NEURON) or count_of(step.main, NEURON_CORE)
-    return Layout(
+    return Topology(
         engine=engine,
         nodes=step.pods_per_job,
         processes_per_node=1 if single else process_count(step) or 1,
@@ -167,17 +168,17 @@ def _settings_after(module: str, step: StepDraft) -> list[str]:
 
 
 def _checked(training: Training) -> Training:
-    settings, layout = training.parsed, training.layout
+    settings, topology = training.parsed, training.topology
     for key, _, value in (word.partition("=") for word in training.settings):
-        if "$(" in value and key in ("pretrain", "dataset", "model.init"):
+        if "$(" in value and key in ("objective", "pretrain", "dataset", "model.init"):
             raise InvalidInput(_FIELD, f"{key} decides what is fetched, so it cannot be a variable")
-    check_engine(settings, layout.engine, None)
+    ENGINES[topology.engine].validate(settings, None)
     if not any(
         "$(" in word and word.startswith(("parallel.", "global_")) for word in training.settings
     ):
-        check_devices(settings, layout)
-    if settings.dtype == "fp8" and not layout.on_gpus:
+        check_devices(settings, topology)
+    if settings.dtype == "fp8" and not topology.on_gpus:
         raise InvalidInput(_FIELD, "dtype=fp8 needs a GPU such as the H100; use bf16 or fp32")
-    if settings.dtype == "fp8" and layout.device in WITHOUT_FP8:
-        raise InvalidInput(_FIELD, f"{layout.device} has no fp8; use dtype=bf16, or p5 nodes")
+    if settings.dtype == "fp8" and topology.device in WITHOUT_FP8:
+        raise InvalidInput(_FIELD, f"{topology.device} has no fp8; use dtype=bf16, or p5 nodes")
     return training

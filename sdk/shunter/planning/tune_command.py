@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shunter.api.errors import InvalidInput, Unsupported
-from shunter.api.layout import Layout
 from shunter.api.names import DATASET_PATH, MASTER_PORT, TUNE_COMPONENTS
-from shunter.api.settings import split_entries
 from shunter.planning.tune_configs import CONFIGS, MODELS, config_for
 from shunter.planning.tune_overrides import (
     FIELD,
@@ -16,6 +14,8 @@ from shunter.planning.tune_overrides import (
     checked,
     in_torchtunes_terms,
 )
+from shunter.training.settings import split_entries
+from shunter.training.topology import Topology
 
 TUNE_RUN = ["tune", "run"]
 WORKER = "shunter-tune-worker"
@@ -63,7 +63,7 @@ class TuneLaunch:
     command: Sequence[str]
     """The runtime's."""
     args: Sequence[str]
-    layout: Layout
+    topology: Topology
     single: bool
     master: str
 
@@ -78,13 +78,13 @@ class TuneLaunch:
         given = canonical(preferred) | asked
         method = checked(given).method
         config = self._config(method)
-        if not self.layout.on_gpus:
+        if not self.topology.on_gpus:
             fixed |= _ON_A_CPU
         if method != "full":
             # Only torchtune knows its 4-bit weights. Otherwise the exporter merges, on a CPU.
             fixed["save_adapter_weights_only"] = str(not method.startswith("q"))
-        defaults = CONFIGS.get(config, {}) | ({} if self.layout.on_gpus else _ON_A_CPU)
-        processes = 1 if self.single else self.layout.processes
+        defaults = CONFIGS.get(config, {}) | ({} if self.topology.on_gpus else _ON_A_CPU)
+        processes = 1 if self.single else self.topology.processes
         overrides = in_torchtunes_terms(given, defaults, processes)
         data = {key: value for key, value in given.items() if key.startswith("dataset")}
         # Only PyTorch's own optimizers take the config's `fused`.
@@ -117,7 +117,7 @@ class TuneLaunch:
         return [*TUNE_RUN, *endpoint, recipe, "--config", config]
 
     def _config(self, method: str) -> str:
-        return config_for(self._model(), method, self.layout.nodes, self.single)
+        return config_for(self._model(), method, self.topology.nodes, self.single)
 
     def _model(self) -> str:
         if found := next(filter(None, map(_CONFIG.fullmatch, self.command)), None):

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 
 from shunter.api.errors import InvalidInput, Unsupported
-from shunter.api.settings import check_known
-from shunter.api.tune_settings import NULL, TuneSettings, tune_settings
+from shunter.training.engines.torchtune import NULL, TuneSettings, tune_settings
+from shunter.training.settings import check_known
 
 FIELD = "spec.trainer.args"
 _COMPONENTS = ("model", "optimizer", "lr_scheduler", "loss", "profiler")
@@ -23,7 +23,14 @@ _OTHER_KEYS = [
 _LACKING = (
     *("dataset.held_out", "run_val_every_n_steps", "lr_scheduler.type"),
     *("parallel.tensor", "parallel.pipeline", "tensor_parallel_dim"),
-    *("pretrain", "model.init", "dataset.max_tokens", "dataset.cache", "device_tflops"),
+    *(
+        "objective",
+        "pretrain",
+        "model.init",
+        "dataset.max_tokens",
+        "dataset.cache",
+        "device_tflops",
+    ),
 )
 _DECIDE_THE_COMMAND = ("model.lora", "model.apply", "model.quantize", "model.use", "global_batch")
 _OWNED = (

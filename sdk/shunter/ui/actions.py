@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from pydantic import Field
 
-from shunter.api.model import Manifest, Model
+from shunter.api.base import Manifest, Model
 from shunter.api.trainjob import MAX_NODES, Words
 from shunter.backends.base import Backend, StoredJob
-from shunter.client.custody import delete_job, only_copy
+from shunter.client.deletion_guard import delete_job, only_copy
 from shunter.client.resumption import resumption
 from shunter.client.trainer_client import set_suspended
 from shunter.ui.destinations import check_destinations

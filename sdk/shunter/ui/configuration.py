@@ -4,13 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from shunter.api.annotations import RESUME_FROM
-from shunter.api.layout import Engine
-from shunter.api.memory import DEFAULT_MAX_LENGTH, dtype_of
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import Role
+from shunter.api.redaction import redact
 from shunter.api.runtime import Runtime
-from shunter.api.secrecy import redact
-from shunter.api.settings import Settings
 from shunter.backends.base import Backend, StoredJob
 from shunter.backends.local.backend import LocalBackend
 from shunter.backends.local.devices import gpus_per_node
@@ -18,6 +15,9 @@ from shunter.planning.draft import env_value
 from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.plan import Plan, job_annotations
 from shunter.planning.trainer import Training
+from shunter.training.engines.torchtune import TorchtuneSpec
+from shunter.training.memory import DEFAULT_MAX_LENGTH, dtype_of
+from shunter.training.settings import Settings
 from shunter.ui.shown import secrets_of, shown
 
 _INITIALIZERS = {"model": Role.MODEL, "dataset": Role.DATASET}
@@ -33,14 +33,14 @@ def configuration(
     secrets = secrets_of(job, runtime)  # hidden first: one with "=" would be split in two
     trainer = planned.step(Role.TRAINER) if planned else None
     if planned and planned.training and runtime and trainer:
-        layout, container = planned.training.layout, shown(trainer.main, secrets)
+        topology, container = planned.training.topology, shown(trainer.main, secrets)
         for kind, role in _INITIALIZERS.items():
             general[kind] = (step := planned.step(role)) and env_value(step.main, STORAGE_URI)
         general[RESUME_FROM] = job_annotations(planned.job, runtime).resume_from
         sizes: Manifest = {
-            "nodes": layout.nodes,
+            "nodes": topology.nodes,
             "processes per node": planned.processes_per_node,
-            "device": layout.device,
+            "device": topology.device,
         }
         resources = container.get("resources", {})
         settings = _settings(backend, planned.training, container)
@@ -71,17 +71,17 @@ def configuration(
 
 
 def _settings(backend: Backend, training: Training, container: Manifest) -> Manifest:
-    layout = training.layout
-    if layout.engine is Engine.OTHER:
+    topology = training.topology
+    if topology.runs_own_code:
         return _arguments(container)
     settings, written = training.parsed, _pairs(list(training.settings))
-    if layout.engine is Engine.TORCHTUNE:
+    if topology.engine == TorchtuneSpec.name:
         # The defaults of Shunter's loop do not apply. The config has the rest.
         command = container["command"]
         config = command[command.index("--config") + 1]
         return {"method": settings.method, "config": config} | written | settings.given
     is_local = isinstance(backend, LocalBackend)
-    accelerated = gpus_per_node(layout.nodes) > 0 if is_local else layout.accelerated
+    accelerated = gpus_per_node(topology.nodes) > 0 if is_local else topology.accelerated
     variable = {key: value for key, value in written.items() if "$(" in value}
     return _with_defaults(settings, accelerated) | variable
 
@@ -96,10 +96,10 @@ def _with_defaults(settings: Settings, accelerated: bool) -> Manifest:
         "tokenizer.max_seq_len": DEFAULT_MAX_LENGTH,
         "run_val_every_n_steps": "each epoch" if settings.held_out else None,
         "model.lora_alpha": 2 * settings.lora_rank,
-        "model.init": "random" if settings.pretrain else None,
-        "dataset.max_tokens": "what max_steps reads once" if settings.pretrain else None,
+        "model.init": "random" if settings.reads_corpus else None,
+        "dataset.max_tokens": "what max_steps reads once" if settings.reads_corpus else None,
         "dataset.source": "by the files' endings",
-        "dataset.skip_unanswered": None if settings.pretrain else "true only for hf://",
+        "dataset.skip_unanswered": None if settings.reads_corpus else "true only for hf://",
     }
     values |= {key: value for key, value in derived.items() if values[key] is None}
     if settings.save_every_n_steps:

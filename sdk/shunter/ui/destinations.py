@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from shunter.api.addresses import Address, FileAddress, S3Address, parse_address
 from shunter.api.annotations import CHECKPOINTS_TO, EXPORT_REPLACE, EXPORT_TO, RESUME_FROM
+from shunter.api.base import parse
 from shunter.api.errors import InvalidInput
-from shunter.api.model import parse
 from shunter.api.trainjob import TrainJob
+from shunter.api.uris import FileUri, S3Uri, Uri, parse_uri
 from shunter.backends.base import Backend, StoredJob, Submission, runtime_for
 from shunter.backends.local.backend import LocalBackend
 from shunter.backends.local.preflight import absolute_address
@@ -25,18 +25,18 @@ def check_destinations(backend: Backend, first: StoredJob, submission: Submissio
     new = job_annotations(submission.job, runtime_for(submission, backend))
     status, is_local = first.status, isinstance(backend, LocalBackend)
 
-    def place(uri: str | None) -> Address | None:
+    def place(uri: str | None) -> Uri | None:
         if not uri:
             return None
-        address = parse_address(absolute_address(uri, submission.folder) if is_local else uri, "")
-        if isinstance(address, S3Address):
-            return S3Address(address.bucket, address.key.strip("/"))
+        address = parse_uri(absolute_address(uri, submission.folder) if is_local else uri, "")
+        if isinstance(address, S3Uri):
+            return S3Uri(address.bucket, address.key.strip("/"))
         return address
 
-    def holder(destination: Address | None, what: str) -> str | None:
+    def holder(destination: Uri | None, what: str) -> str | None:
         if not first.is_over:
             return f'is where "{first.name}" sends its {what}'
-        if is_local and isinstance(destination, FileAddress) and _is_empty(destination.path):
+        if is_local and isinstance(destination, FileUri) and _is_empty(destination.path):
             return None
         return f'holds the {what} of "{first.name}"'
 

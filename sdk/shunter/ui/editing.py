@@ -7,10 +7,10 @@ from typing import Any
 import yaml
 
 from shunter.api.annotations import CHECKPOINTS_TO, EXPORT_REPLACE, EXPORT_TO, RESUME_FROM
+from shunter.api.base import Manifest
 from shunter.api.documents import load_yaml
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest
-from shunter.api.secrecy import HIDDEN, redact
+from shunter.api.redaction import HIDDEN, redact
 from shunter.backends.base import Backend, StoredJob
 from shunter.client.resumption import copy_of, free_name
 

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from secrets import token_hex
 
+from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest
 from shunter.backends.base import Backend, BackendError, NotFound, StoredJob
 from shunter.backends.following import file_lines
 from shunter.ui.shown import secrets_of, shown

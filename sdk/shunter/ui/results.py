@@ -5,15 +5,15 @@ import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from shunter.api.addresses import Address, FileAddress, HubAddress, parse_address
 from shunter.api.annotations import EXPORT_TO
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import OUTPUT_PATH, Role
 from shunter.api.status import Phase, Reason
+from shunter.api.uris import FileUri, HubUri, Uri, parse_uri
 from shunter.backends.base import Backend, BackendError, StoredJob
 from shunter.backends.delivery import holds_results
 from shunter.backends.local.backend import LocalBackend
-from shunter.client.custody import has_trained
+from shunter.client.deletion_guard import has_trained
 from shunter.lifecycle.retention import exported_to
 from shunter.planning.plan import Plan
 
@@ -35,14 +35,14 @@ def locations(backend: Backend, job: StoredJob, planned: Plan | None) -> list[Ma
         note = f"None were kept. The job has no volume for {OUTPUT_PATH}."
         return [asdict(_Location("Results", note=note))]
     uri = exported_to(job.body, job.status)
-    address = parse_address(uri, EXPORT_TO) if uri else None
+    address = parse_uri(uri, EXPORT_TO) if uri else None
     if isinstance(backend, LocalBackend):
         has_model = _holds_model(Path(results))
         found = _on_this_machine(backend, job, Path(results))
     else:
         has_model = _makes_model(planned)
         found = _on_the_cluster(job, results, has_model)
-    if isinstance(backend, LocalBackend) and isinstance(address, FileAddress):
+    if isinstance(backend, LocalBackend) and isinstance(address, FileUri):
         found.append(_local_export(address.path, Path(results)))
     elif uri and address:
         found.append(_Location("Exported to", uri, _model_under(uri, address) if has_model else ""))
@@ -111,8 +111,8 @@ def _local_export(directory: Path, results: Path) -> _Location:
     return _Location("Exported to", str(_model_or_all(directory)))
 
 
-def _model_under(uri: str, address: Address) -> str:
-    if not isinstance(address, HubAddress):
+def _model_under(uri: str, address: Uri) -> str:
+    if not isinstance(address, HubUri):
         return f"The model is in {uri.rstrip('/')}/model."
     given = {"revision": address.revision, "subfolder": address.path}
     arguments = [f'"{address.repository}"', *(f'{k}="{v}"' for k, v in given.items() if v)]

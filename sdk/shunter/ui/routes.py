@@ -3,11 +3,11 @@
 import threading
 from collections.abc import Mapping, Sequence
 
+from shunter.api.base import parse
 from shunter.api.errors import InvalidInput, suggestion
-from shunter.api.model import parse
 from shunter.backends.base import Backend, NotFound, Refused, StoredJob
 from shunter.backends.local.backend import LocalBackend
-from shunter.client.custody import find_job
+from shunter.client.deletion_guard import find_job
 from shunter.ui import views
 from shunter.ui.actions import ACTIONS, Request
 from shunter.ui.editing import editable

@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from shunter.api.errors import InvalidInput
-from shunter.api.secrecy import redact_text
+from shunter.api.redaction import redact_text
 from shunter.backends.base import Backend, BackendError, NotFound
 from shunter.ui.guard import HEADERS, LOOPBACK, Denied, Guard, body_length
 from shunter.ui.routes import Routes

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from shunter.api.log_lines import as_plain_text
+from shunter.api.redaction import redact_text, secret_values, secrets_in
 from shunter.api.runtime import Runtime
-from shunter.api.secrecy import redact_text, secret_values, secrets_in
 from shunter.backends.base import StoredJob
+from shunter.protocol.logs import as_plain_text
 
 
 def secrets_of(job: StoredJob, runtime: Runtime | None = None) -> list[str]:

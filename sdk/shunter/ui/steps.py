@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from shunter.api.annotations import CHECKPOINTS_TO, RESUME_FROM
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.api.names import Role
 from shunter.backends.base import StoredJob
 from shunter.planning.draft import env_value

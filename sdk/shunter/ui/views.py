@@ -2,13 +2,13 @@
 
 import os
 
+from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest, parse
-from shunter.api.secrecy import secret_values, secrets_in
+from shunter.api.redaction import secret_values, secrets_in
 from shunter.api.status import Phase, TrainJobStatus
 from shunter.backends.base import Backend, BackendError, StoredJob
 from shunter.backends.following import with_attempts
-from shunter.client.custody import plan_of
+from shunter.client.deletion_guard import plan_of
 from shunter.ui.configuration import configuration
 from shunter.ui.results import locations
 from shunter.ui.shown import secrets_of, shown
@@ -48,7 +48,7 @@ def detail(backend: Backend, job: StoredJob) -> object:
             }
             for pod, attempt, _ in with_attempts(job, backend.pods(job))
         ],
-        "ranks": training.layout.processes if training else 0,
+        "ranks": training.topology.processes if training else 0,
         "history": _history(backend, job),
     }
     return shown(view, secrets_of(job, runtime))

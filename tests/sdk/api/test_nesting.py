@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from shunter.api.base import check_depth, read_answer
 from shunter.api.errors import InvalidInput
-from shunter.api.nesting import check_depth, read_answer
 
 BRACKETS = '] \\" } \\\\'
 

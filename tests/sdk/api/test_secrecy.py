@@ -4,7 +4,7 @@ from urllib.parse import quote
 
 import pytest
 
-from shunter.api.secrecy import HIDDEN, redact_text, secret_values
+from shunter.api.redaction import HIDDEN, redact_text, secret_values
 
 VALUE = 'Zq7/x"K9+wLm2\\Rt5vBn8YcD4'
 KEY = "-----BEGIN KEY-----\nMIIEvQIBADANBgkqhkiG9w0B\nAQEFAASCBKcwggSjAgEAAoIB\n-----END KEY-----\n"

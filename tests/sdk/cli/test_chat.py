@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shunter.api.log_lines import escaped
+from shunter.protocol.logs import escaped
 from shunter_steps import chat
 from tests.support.commands import shunter
 from tests.support.tiny import save_tokenizer

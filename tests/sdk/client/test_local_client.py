@@ -9,9 +9,9 @@ from kubeflow.trainer.backends.kubernetes.utils import get_args_using_torchtune_
 
 import shunter
 from shunter import CustomTrainer, Runtime, TrainerClient, options
-from shunter.api.catalogue import shipped_runtime
 from shunter.client.builtin import setting_words
 from shunter.client.submission import build_submission
+from shunter.training.catalogue import shipped_runtime
 from tests.support.builders import pod_patch
 from tests.support.commands import BIN, run
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.sdk.lifecycle.world import ECHO, shipped, training
+from tests.sdk.lifecycle.world import PEER_ERROR, shipped, training
 from tests.support.rehearsal import report
 
 # A survivor's error need not look like an echo.
@@ -26,7 +26,9 @@ def test_eviction_and_preemption(reason, survivor_first):
 
 
 @pytest.mark.parametrize("by_force", [False, True])
-@pytest.mark.parametrize("last_words", [None, ECHO, report(trouble="stopped", message="SIGTERM")])
+@pytest.mark.parametrize(
+    "last_words", [None, PEER_ERROR, report(trouble="stopped", message="SIGTERM")]
+)
 def test_a_deleted_pod(last_words, by_force):
     world = training(max_restarts="0")
     if last_words:
@@ -83,7 +85,7 @@ def test_a_lasting_fault_is_not_excused_by_an_eviction():
 
 def test_a_culprit_that_ends_after_its_peer_is_still_the_cause():
     world = training()
-    world.end(world.pod(0), message=ECHO).settle()
+    world.end(world.pod(0), message=PEER_ERROR).settle()
     world.end(world.pod(1), message=report(**OWN_FAULT)).settle()
     assert world.restarts == (1, 1)
     assert world.causes == ["node-1 failed: rank 1, in step 8: CUDA error"]
@@ -93,7 +95,7 @@ def test_echoes_with_no_culprit_in_sight_do_not_restart_for_ever():
     world = training(max_restarts="1")
     while not world.status.ending:
         assert world.status.restarts < 10
-        world.end(world.pod(0), message=ECHO).drain().wait(300)
+        world.end(world.pod(0), message=PEER_ERROR).drain().wait(300)
     assert (world.restarts, world.status.reason) == ((6, 1), "ReachedMaxRestarts")
 
 

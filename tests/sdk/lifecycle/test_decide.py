@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shunter.lifecycle.observed import ClaimState, JobState, PodState, Refusal
-from shunter.lifecycle.projections import job_state
+from shunter.lifecycle.observed import ClaimState, JobState, PodState, Refusal, job_state
 from tests.support.builders import chain, claim, runtime, step, train_job
 from tests.support.rehearsal import Rehearsal
 

@@ -1,8 +1,7 @@
 import pytest
 
-from shunter.lifecycle.diagnosis import job_error
-from shunter.lifecycle.observed import Exit, JobState, PodState
-from shunter.lifecycle.projections import pod_state
+from shunter.lifecycle.failure import job_error
+from shunter.lifecycle.observed import Exit, JobState, PodState, pod_state
 
 JOB = JobState(name="job-node-0", step="node")
 TRACEBACK = "Traceback (most recent call last):\n  File x\n"

@@ -3,8 +3,8 @@
 import pytest
 
 from shunter.api.status import timestamp
-from shunter.lifecycle.announcements import public_message
-from shunter.lifecycle.decision import StopPod
+from shunter.lifecycle.actions import StopPod
+from shunter.lifecycle.events import public_message
 from tests.sdk.lifecycle.world import World, training
 from tests.support.builders import WORKSPACE, runtime, step, train_job
 from tests.support.rehearsal import report

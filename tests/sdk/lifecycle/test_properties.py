@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shunter.api.names import STEP_LABEL
-from shunter.lifecycle.decision import Create
+from shunter.lifecycle.actions import Create
 from tests.sdk.lifecycle.world import World
 from tests.support.builders import chain, runtime, step, train_job
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.sdk.lifecycle.world import ECHO, starting, training
+from tests.sdk.lifecycle.world import PEER_ERROR, starting, training
 from tests.support.rehearsal import report
 
 COMMAND = "shunter resume job -n team"
@@ -86,7 +86,7 @@ def test_a_pause_that_outlasts_a_suspension_does_not_speak_of_it():
 
 def test_the_first_cause_has_its_rank_and_step():
     world = training()
-    world.end(world.pod(0), message=ECHO).crash(1, **error(8))
+    world.end(world.pod(0), message=PEER_ERROR).crash(1, **error(8))
     assert world.causes == ["node-1 failed: rank 1, in step 8: CUDA error"]
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from shunter.api.status import TrainJobStatus
-from shunter.lifecycle.decision import Create, PatchClaim, SuspendJob
+from shunter.lifecycle.actions import Create, PatchClaim, SuspendJob
 from shunter.lifecycle.retention import EXPORTED_PREFIX
 from tests.sdk.lifecycle.world import World, shipped, starting, training
 from tests.support.builders import runtime, step, train_job

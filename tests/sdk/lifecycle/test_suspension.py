@@ -2,7 +2,7 @@
 
 import pytest
 
-from shunter.api.recovery import ATTEMPT_VARIABLE
+from shunter.protocol.termination import ATTEMPT_VARIABLE
 from tests.sdk.lifecycle.world import shipped, starting, training
 from tests.support.builders import runtime, step
 from tests.support.rehearsal import report

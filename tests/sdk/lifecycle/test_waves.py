@@ -1,4 +1,4 @@
-from shunter.lifecycle.decision import Apply, Create, Delete, waves
+from shunter.lifecycle.actions import Apply, Create, Delete, waves
 
 
 def test_only_creations_that_do_not_depend_on_each_other_go_together():

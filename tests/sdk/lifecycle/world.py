@@ -5,13 +5,13 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import count
 
-from shunter.api.catalogue import shipped_runtime
 from shunter.api.status import TrainJobStatus, timestamp
-from shunter.lifecycle import projections
-from shunter.lifecycle.announcements import announcements
-from shunter.lifecycle.decision import Create, Delete, PatchClaim, StopPod, SuspendJob
+from shunter.lifecycle import observed as projections
+from shunter.lifecycle.actions import Create, Delete, PatchClaim, StopPod, SuspendJob
+from shunter.lifecycle.events import announcements
 from shunter.lifecycle.observed import JobFailure, Observed
 from shunter.lifecycle.reconcile import reconcile
+from shunter.training.catalogue import shipped_runtime
 from tests.support.builders import train_job
 from tests.support.rehearsal import EVICTED, ended_pod, report
 
@@ -22,7 +22,9 @@ _STATES = {
     "ConfigMap": projections.snapshot_state,
 }
 _GAVE_UP = JobFailure(reason="BackoffLimitExceeded", message="gave up")
-ECHO = report(trouble="echo", rank=0, activity="in step 8", message="Connection reset by peer")
+PEER_ERROR = report(
+    trouble="echo", rank=0, activity="in step 8", message="Connection reset by peer"
+)
 
 
 def merge_patched(value, patch):

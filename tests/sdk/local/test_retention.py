@@ -13,7 +13,7 @@ from shunter.api.documents import read_job_files
 from shunter.backends.base import Refused, Submission
 from shunter.backends.local.backend import LocalBackend
 from shunter.backends.local.output import output_to
-from shunter.client.custody import delete_job, find_job, only_copy, replace_job
+from shunter.client.deletion_guard import delete_job, find_job, only_copy, replace_job
 from shunter.client.resumption import resumption
 from tests.support.builders import runtime, step, train_job
 from tests.support.commands import BIN, eventually, shunter, write_yaml

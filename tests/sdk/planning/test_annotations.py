@@ -2,9 +2,9 @@ import pytest
 
 from shunter.api.annotations import KEYS
 from shunter.api.errors import InvalidInput
-from shunter.api.recovery import STALL_VARIABLE
 from shunter.planning.initializer_claim import ExistingClaim
 from shunter.planning.storage import BoundClaim, Storage
+from shunter.protocol.termination import STALL_VARIABLE
 from tests.support.builders import STARTED, container_of, env_of, planned, runtime, step, train_job
 
 SHARED = {"data": ExistingClaim(["ReadWriteMany"], {})}

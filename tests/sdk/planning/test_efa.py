@@ -1,10 +1,10 @@
 import pytest
 import yaml
 
-from shunter.api.catalogue import shipped_names
 from shunter.api.errors import InvalidInput
-from shunter.api.instances import EFA, HUGE_PAGES
 from shunter.cli.estimate import estimate
+from shunter.training.catalogue import shipped_names
+from shunter.training.hardware import EFA, HUGE_PAGES
 from tests.support.builders import container_of, env_of, planned, pod_of, train_job
 from tests.support.commands import ROOT, TOOLS, run
 from tests.support.overlays import overlaid
@@ -43,7 +43,7 @@ def test_an_overlay_reaches_the_gpu_runtimes_and_no_other():
     for name in shipped_names():
         plan = planned(train_job(runtime=name), overlaid("p5", name))
         selected = "p5.48xlarge" in pod_of(plan, "node").get("nodeSelector", {}).values()
-        assert selected == plan.training.layout.on_gpus, name
+        assert selected == plan.training.topology.on_gpus, name
 
 
 def test_the_trainer_alone_gets_the_settings_and_one_zone():

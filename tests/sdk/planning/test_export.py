@@ -1,11 +1,11 @@
 import pytest
 
-from shunter.api.catalogue import shipped_runtime
-from shunter.api.export import JOB_UID_VARIABLE, REPLACE_VARIABLE, TEMPORARY_MOUNT_VARIABLE
-from shunter_steps.export.delivery import check_destination
-from shunter_steps.step import StepError
+from shunter.protocol.export import JOB_UID_VARIABLE, REPLACE_VARIABLE, TEMPORARY_MOUNT_VARIABLE
+from shunter.training.catalogue import shipped_runtime
+from shunter_steps.core.step import StepError
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.storage.delivery import check_destination
 from shunter_steps.storage.environment import environment_with
-from shunter_steps.workspace import Workspace
 from tests.support.builders import claim, env_of, planned, train_job
 
 

@@ -1,9 +1,9 @@
 import pytest
 
-from shunter.api.catalogue import shipped_runtime
 from shunter.planning.initializer_claim import ExistingClaim
 from shunter.planning.plan import helper_plan
 from shunter.planning.storage import BoundClaim, Storage
+from shunter.training.catalogue import shipped_runtime
 from tests.support.builders import STARTED, planned, pod_of, pod_patch, train_job
 
 GPU = {"pool": "gpu"}

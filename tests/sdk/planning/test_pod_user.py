@@ -1,8 +1,8 @@
 import pytest
 import yaml
 
-from shunter.api.catalogue import shipped_names, shipped_runtime
 from shunter.planning.pod_user import with_default_user
+from shunter.training.catalogue import shipped_names, shipped_runtime
 from tests.support.builders import job_of, planned, pod_patch, train_job
 from tests.support.commands import ROOT
 

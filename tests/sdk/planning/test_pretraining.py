@@ -70,7 +70,7 @@ def test_the_benchmark_needs_no_download_and_takes_its_variables():
         ({"args": ["model.init=$(A)"]}, "cannot be a variable"),
         ({"args": ["dataset.cache=s3://"]}, "dataset.cache must look like s3://bucket/prefix"),
         ({"args": ["dtype=fp8"]}, "dtype=fp8 needs a GPU"),
-        ({"args": ["model.lora_rank=8"]}, "LoRA goes with neither"),
+        ({"args": ["model.lora_rank=8"]}, "LoRA cannot be combined"),
         ({"args": ["dataset.max_tokens=many"]}, "must be a number of tokens"),
         ({"runtime": "finetune", "args": ["dataset=synthetic"]}, "is for pre-training"),
         ({"env": {"USE_SYNTHETIC_DATA": "maybe"}}, "must be true or false"),

@@ -2,8 +2,8 @@ import re
 
 import pytest
 
+from shunter.api.annotations import StallLimits
 from shunter.api.errors import InvalidInput
-from shunter.api.recovery import StallLimits
 from shunter.planning.jobs import for_attempt
 from tests.support.builders import (
     container_of,

@@ -3,13 +3,13 @@ import re
 import pytest
 
 import shunter
-from shunter.api.catalogue import shipped_names, shipped_runtime
 from shunter.api.errors import InvalidInput
-from shunter.api.instances import EFA, INSTANCE_LABEL, NEURON, NEURON_CORE
 from shunter.backends.local.programs import command_of
 from shunter.cli.estimate import estimate
 from shunter.client.submission import build_submission
 from shunter.planning.plan import preview
+from shunter.training.catalogue import shipped_names, shipped_runtime
+from shunter.training.hardware import EFA, INSTANCE_LABEL, NEURON, NEURON_CORE
 from tests.support import commands
 from tests.support.builders import container_of, env_of, planned, pod_patch, train_job
 from tests.support.overlays import overlaid
@@ -32,7 +32,9 @@ def test_a_megatron_runtime_is_its_twin_with_another_engine(name):
         planned(train_job(runtime=n)) for n in (name, name.replace("megatron", "pretrain"))
     )
     assert plan.training.settings == [w for w in twin.training.settings if w != "compile=true"]
-    assert plan.training.layout == twin.training.layout.model_copy(update={"engine": "megatron"})
+    assert plan.training.topology == twin.training.topology.model_copy(
+        update={"engine": "megatron"}
+    )
     assert env_of(plan, "model-initializer") == env_of(twin, "model-initializer")
     assert "fineweb" in env_of(plan, "prepare")["SHUNTER_CORPUS_STORAGE_URI"]
     assert env_of(plan, "node")["SHUNTER_MEGATRON_RECIPE"].endswith("_pretrain_config")

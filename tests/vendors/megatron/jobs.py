@@ -12,19 +12,19 @@ import torch
 import torch.distributed as dist
 from megatron.bridge.training.config import runtime_config_update
 
-from shunter.api.layout import Engine, Layout
-from shunter.api.memory import Workload
-from shunter.api.settings import parse_settings
-from shunter.api.shape import Shape
-from shunter_steps.corpus_store import open_store, write_shards
+from shunter.training.engines import estimate_workload
+from shunter.training.engines.megatron import MegatronSpec
+from shunter.training.objectives import parse_settings
+from shunter.training.shape import Shape
+from shunter.training.topology import Topology
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.sampler import DataOrder
+from shunter_steps.data.store import finish_store, open_store, write_shards
 from shunter_steps.megatron.config import configure
 from shunter_steps.megatron.data import Samples
 from shunter_steps.megatron.recipes import load_recipe, model_bridge
-from shunter_steps.token_store import finish_store
+from shunter_steps.models.world import World
 from shunter_steps.train.__main__ import train
-from shunter_steps.train.data_order import DataOrder
-from shunter_steps.train.world import World
-from shunter_steps.workspace import Workspace
 from tests.support.tiny import save_model
 
 RECIPE_OF = {"qwen3": "qwen3_8b_pretrain_config", "llama": "llama31_8b_pretrain_config"}
@@ -68,10 +68,10 @@ def validated_config(workspace, *args, recipe=None, processes=1):
     """As it is when `pretrain` has checked it, and starts to build."""
     settings, shape = settings_of(*args), shape_of(workspace)
     examples, _, order = data_of(workspace, settings)
-    layout = Layout(engine=Engine.MEGATRON, processes_per_node=processes, on_gpus=True)
-    config = plain_recipe(recipe or RECIPE_OF[shape.family], model_bridge(workspace.model))
+    topology = Topology(engine=MegatronSpec.name, processes_per_node=processes, on_gpus=True)
+    config = plain_recipe(recipe or RECIPE_OF[shape.model_type], model_bridge(workspace.model))
     samples = Samples.for_training(examples, order)
-    configure(config, Workload(shape, settings, layout), samples, order.steps)
+    configure(config, estimate_workload(shape, settings, topology), samples, order.steps)
     os.environ["WORLD_SIZE"] = str(processes)
     runtime_config_update(config)
     return config

@@ -12,8 +12,8 @@ import torch
 from megatron.bridge.training.config import apply_environment_variables
 from transformers import AutoModelForCausalLM
 
-from shunter.api.megatron import RECIPE_VARIABLE
-from shunter.api.recovery import ATTEMPT_VARIABLE
+from shunter.protocol.termination import ATTEMPT_VARIABLE
+from shunter.training.engines.megatron import RECIPE_VARIABLE
 from shunter_steps.megatron.recipes import load_recipe, model_bridge
 from tests.vendors.megatron.jobs import (
     ARGS,
@@ -36,7 +36,7 @@ def launch(workspace, *args, processes=1, attempt=0):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command += ["--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
     variables = {"SHUNTER_WORKSPACE": str(workspace.root), ATTEMPT_VARIABLE: str(attempt)}
-    variables[RECIPE_VARIABLE] = RECIPE_OF[shape_of(workspace).family]
+    variables[RECIPE_VARIABLE] = RECIPE_OF[shape_of(workspace).model_type]
     command += ["-m", "shunter_steps.megatron", *ARGS, *args]
     return subprocess.Popen(command, env=os.environ | variables)
 

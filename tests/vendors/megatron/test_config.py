@@ -12,12 +12,12 @@ from megatron.bridge.training.setup import _validate_and_set_vocab_size
 from megatron.bridge.training.tokenizers.tokenizer import build_tokenizer
 from megatron.bridge.training.utils.checkpoint_utils import read_run_config
 
-from shunter.api.catalogue import known_config
+from shunter.training.catalogue import known_config
+from shunter_steps.core.step import StepError
+from shunter_steps.core.workspace import Workspace
 from shunter_steps.megatron.config import override
 from shunter_steps.megatron.data import Samples
 from shunter_steps.megatron.recipes import RECIPES, load_recipe, model_bridge
-from shunter_steps.step import StepError
-from shunter_steps.workspace import Workspace
 from tests.vendors.megatron.jobs import small_workspace, validated_config
 
 pytestmark = pytest.mark.vendors

@@ -12,14 +12,14 @@ from megatron.bridge.training.state import GlobalState
 from megatron.core import parallel_state
 from transformers import AutoModelForCausalLM
 
-from shunter.api.recovery import ATTEMPT_VARIABLE
+from shunter.protocol.termination import ATTEMPT_VARIABLE
+from shunter_steps.checkpoint.trained_weights import training_summary
+from shunter_steps.core.step import StepError
 from shunter_steps.megatron.recipes import model_bridge
 from shunter_steps.megatron.reporter import Reporter
 from shunter_steps.megatron.run import train
-from shunter_steps.recovery.attempt import Due, Stopped
-from shunter_steps.step import StepError
-from shunter_steps.train.world import World
-from shunter_steps.trained_weights import training_summary
+from shunter_steps.models.world import World
+from shunter_steps.trainer.session import Due, Stopped
 from tests.vendors.megatron import cpu_loop
 from tests.vendors.megatron.jobs import (
     RECIPE_OF,
@@ -56,7 +56,7 @@ def run(workspace, *args, ranks=1, attempt=0, before_step=lambda step, rank: Non
 
         megatrons_loop.train_step = step
         bridge = model_bridge(workspace.model)
-        config = plain_recipe(RECIPE_OF[shape_of(workspace).family], bridge)
+        config = plain_recipe(RECIPE_OF[shape_of(workspace).model_type], bridge)
         train(
             workspace, settings_of(*args), bridge, config, World(rank, ranks, torch.device("cpu"))
         )

@@ -3,10 +3,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from shunter_steps.base_weights import BaseWeights
+from shunter_steps.core.step import StepError
 from shunter_steps.megatron import weights
 from shunter_steps.megatron.recipes import model_bridge
-from shunter_steps.step import StepError
+from shunter_steps.models.base_weights import BaseWeights
 from tests.vendors.megatron.cpu_model import cpu_model
 from tests.vendors.megatron.jobs import on_ranks, small_workspace, validated_config
 

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from transformers import LlamaForCausalLM
 
-from shunter.api.settings import parse_settings
-from shunter_steps.corpus_store import write_shards
-from shunter_steps.token_store import finish_store
-from shunter_steps.train.data_order import DataOrder
-from shunter_steps.train.schedule import learning_rate
-from shunter_steps.workspace import Workspace
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.sampler import DataOrder
+from shunter_steps.data.store import finish_store, write_shards
+from shunter_steps.trainer.schedule import learning_rate
 from tests.support.commands import BIN, free_ports, run
 from tests.support.tiny import save_model
 

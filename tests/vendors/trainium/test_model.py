@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from shunter.api.catalogue import known_config
-from shunter.api.settings import parse_settings
-from shunter_steps.step import StepError
+from shunter.training.catalogue import known_config
+from shunter.training.objectives import parse_settings
+from shunter_steps.core.step import StepError
 from tests.support.commands import ROOT
 from tests.vendors.trainium import absent
 
@@ -65,7 +65,7 @@ def test_the_names_that_we_take_from_nxd_are_those_that_the_pinned_wheel_takes()
 
 
 def test_the_ranks_of_a_trn1_hold_llama_8b_once_between_them(engine, tmp_path):
-    from shunter_steps.train.tensor_parallel import cut_dimension
+    from shunter_steps.models.tensor_parallel import cut_dimension
     from shunter_steps.trainium.cores import Cores
 
     model = engine.empty_model(folder_with(tmp_path, LLAMA), parse_settings([]), 4096)

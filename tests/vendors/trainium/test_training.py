@@ -12,8 +12,8 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from shunter_steps.base_weights import BaseWeights
-from shunter_steps.trained_weights import VENDORS_FOLDER, training_summary
+from shunter_steps.checkpoint.trained_weights import VENDORS_FOLDER, training_summary
+from shunter_steps.models.base_weights import BaseWeights
 from tests.support.commands import BIN, free_ports, read_metrics
 from tests.vendors.trainium.absent import NXD_FOLDER
 from tests.vendors.trainium.compiler import with_a_compiler

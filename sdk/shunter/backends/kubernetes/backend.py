@@ -8,15 +8,12 @@ from urllib.parse import quote
 
 from shunter.api import names
 from shunter.api.annotations import CLAIM, KEEP_CLAIM, RESUME_FROM
+from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
-from shunter.api.history import History, history_in, history_name
-from shunter.api.holdings import Holding
-from shunter.api.model import Manifest, parse
 from shunter.api.names import CLAIM_TOP
+from shunter.api.redaction import redact_text, secrets_in
 from shunter.api.runtime import Runtime
-from shunter.api.secrecy import redact_text, secrets_in
 from shunter.api.status import ClaimChoice
-from shunter.api.timeline import with_timeline
 from shunter.api.trainjob import TrainJob
 from shunter.backends.base import (
     BackendError,
@@ -32,16 +29,17 @@ from shunter.backends.base import (
     runtime_for,
 )
 from shunter.backends.kubernetes.connection import ApiError, Connection
-from shunter.backends.kubernetes.errand import holdings_pod, run_errand
+from shunter.backends.kubernetes.helper_pod import holdings_pod, run_errand
 from shunter.backends.kubernetes.kept_claims import recorded_jobs
 from shunter.backends.kubernetes.pod_logs import pod_log
-from shunter.lifecycle.observed import ClaimState
-from shunter.lifecycle.projections import RECORD_PREFIX, claim_state, pod_state
+from shunter.lifecycle.observed import RECORD_PREFIX, ClaimState, claim_state, pod_state
 from shunter.lifecycle.retention import SHARED_LABEL, holds_work, outlives, released
 from shunter.planning.children import child
 from shunter.planning.initializer_claim import KEPT_LABEL
 from shunter.planning.plan import Step, preview
 from shunter.planning.snapshot import read_snapshot, snapshot_name
+from shunter.protocol.cache import Holding
+from shunter.protocol.history import History, history_in, history_name, with_timeline
 
 _CLAIM = "PersistentVolumeClaim"
 _BY_REQUEST = "by-request"

@@ -9,13 +9,13 @@ from functools import partial
 from pathlib import PurePosixPath
 
 from shunter.api import names
+from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest, parse
 from shunter.api.names import CLAIM_TOP
 from shunter.api.trainjob import TrainJob
 from shunter.backends.base import Backend, NotFound, StoredJob
 from shunter.backends.kubernetes.backend import KubernetesBackend
-from shunter.backends.kubernetes.errand import errand, pod_on_claim
+from shunter.backends.kubernetes.helper_pod import errand, pod_on_claim
 from shunter.backends.kubernetes.pod_exec import python_in
 from shunter.planning.plan import helper_plan
 

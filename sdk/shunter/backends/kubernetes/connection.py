@@ -7,8 +7,7 @@ from urllib.parse import urlencode
 
 import urllib3
 
-from shunter.api.model import Manifest
-from shunter.api.nesting import read_answer
+from shunter.api.base import Manifest, read_answer
 from shunter.api.version import VERSION
 from shunter.backends.base import BackendError
 from shunter.kubeconfig import ClusterAccess

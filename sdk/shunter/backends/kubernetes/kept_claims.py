@@ -4,13 +4,13 @@ import contextlib
 import json
 from collections.abc import Iterable, Iterator
 
+from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest, parse
 from shunter.api.names import API_VERSION
 from shunter.api.status import ClaimChoice, TrainJobStatus
 from shunter.api.trainjob import RuntimeRef
 from shunter.backends.base import StoredJob, as_deleted
-from shunter.lifecycle.projections import RECORD_PREFIX
+from shunter.lifecycle.observed import RECORD_PREFIX
 from shunter.lifecycle.retention import RECORD_VERSION
 
 

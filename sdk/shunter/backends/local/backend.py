@@ -12,16 +12,12 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from shunter.api import holdings
 from shunter.api.annotations import RESUME_FROM
+from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
-from shunter.api.history import History
-from shunter.api.holdings import Holding
-from shunter.api.model import Manifest, parse
 from shunter.api.names import CHECKPOINTS_FOLDER, MASTER_PORT
 from shunter.api.runtime import Runtime
 from shunter.api.status import ClaimChoice, Contents, TrainJobStatus, timestamp
-from shunter.api.timeline import with_timeline
 from shunter.api.trainjob import DNS_LABEL, TrainJob
 from shunter.backends.base import (
     BackendError,
@@ -61,6 +57,9 @@ from shunter.backends.shipped import ShippedRuntimes
 from shunter.lifecycle.observed import ClaimState
 from shunter.lifecycle.retention import INPUT_STEPS, contents, holds_work
 from shunter.planning.plan import Plan, Step, preview
+from shunter.protocol import cache
+from shunter.protocol.cache import Holding
+from shunter.protocol.history import History, with_timeline
 
 _TIME_TO_SAVE = 600
 _PODS = TypeAdapter(list[Pod])
@@ -262,7 +261,7 @@ class LocalBackend(ShippedRuntimes):
         if claim:
             raise Refused("--claim", "is for a cluster; drop it, or set KUBECONFIG")
         home = self._runs.parent
-        return holdings.remove(home, remove) if remove else holdings.holdings(home)
+        return cache.remove(home, remove) if remove else cache.holdings(home)
 
     def successor(self, job: StoredJob, body: Manifest) -> Submission:
         request = read_stored((run := self._run_of(job)).request)

@@ -8,14 +8,19 @@ from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
 from shunter.api.errors import InvalidInput
-from shunter.api.history import HISTORY_KEY, History
-from shunter.api.news import News
-from shunter.api.reporting import Rejected, check_size, encoded, read_update, route
 from shunter.api.status import TrainJobStatus
-from shunter.api.timeline import with_timeline
 from shunter.backends.base import BackendError
 from shunter.backends.local.programs import LOOPBACK
 from shunter.backends.local.run_folder import RunFolder, write_stored
+from shunter.protocol.history import HISTORY_KEY, History, with_timeline
+from shunter.protocol.progress import (
+    PendingProgress,
+    Rejected,
+    check_size,
+    encoded,
+    read_update,
+    route,
+)
 
 _PAUSE_SECONDS = 0.5
 
@@ -30,7 +35,7 @@ class LocalEndpoint(ThreadingTCPServer):
         self._run, self._route, self._token = run, route(namespace, name), secrets.token_urlsafe()
         run.token.touch(mode=0o600)
         run.token.write_text(self._token)
-        self._news: News | None = None
+        self._news: PendingProgress | None = None
         self._lock, self._next_write = threading.Lock(), 0.0
         try:
             self._history = run.stored_history()
@@ -48,7 +53,7 @@ class LocalEndpoint(ThreadingTCPServer):
     def receive(self, body: bytes) -> None:
         update = read_update(body)
         with self._lock:
-            self._news = self._news or News()
+            self._news = self._news or PendingProgress()
             self._news.add(update, time.time())
 
     def store(self, status: TrainJobStatus, *, at_once: bool = False) -> TrainJobStatus:

@@ -2,14 +2,14 @@
 
 from datetime import UTC, datetime
 
-from shunter.api.model import Manifest
-from shunter.api.recovery import resume_command
+from shunter.api.base import Manifest
 from shunter.api.status import Phase, Reason, TrainJobStatus, timestamp
-from shunter.api.timeline import stamped
-from shunter.lifecycle.decision import Note, changed, noted, with_condition
+from shunter.lifecycle.actions import Note, changed, noted, with_condition
 from shunter.lifecycle.ending import ended, without_activity
 from shunter.lifecycle.retention import holds_work
 from shunter.lifecycle.suspension import SUSPENDED
+from shunter.protocol.history import stamped
+from shunter.protocol.termination import resume_command
 
 
 def interrupted(status: TrainJobStatus, job: Manifest) -> TrainJobStatus:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.backends.local.run_folder import RunFolder
 from shunter.planning.torch_policy import SHARED_MEMORY
 

@@ -12,17 +12,16 @@ from pathlib import Path
 from secrets import token_hex
 
 from shunter.api import names
-from shunter.api.log_lines import ERROR_PREFIX
-from shunter.api.model import Manifest
-from shunter.api.recovery import read_report
-from shunter.api.secrecy import redact_text
+from shunter.api.base import Manifest
+from shunter.api.redaction import redact_text
 from shunter.api.status import timestamp
 from shunter.backends.local.mounts import plain_path
 from shunter.backends.local.processes import GRACE_SECONDS, MARK, end_marked
 from shunter.backends.local.programs import Program, Translator
-from shunter.lifecycle.diagnosis import LOG_BYTES, LOG_LINES
-from shunter.lifecycle.observed import Exit, JobFailure, JobState, Lingering, PodState
-from shunter.lifecycle.projections import shares_files
+from shunter.lifecycle.failure import LOG_BYTES, LOG_LINES
+from shunter.lifecycle.observed import Exit, JobFailure, JobState, Lingering, PodState, shares_files
+from shunter.protocol.logs import ERROR_PREFIX
+from shunter.protocol.termination import read_report
 
 _CANNOT_START = 127
 _LINK_SECONDS = 600

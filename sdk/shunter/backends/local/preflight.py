@@ -8,10 +8,8 @@ from pathlib import Path
 
 from shunter.api import names
 from shunter.api.annotations import CHECKPOINTS_TO, EXPORT_TO, RESUME_FROM
-from shunter.api.catalogue import shipped_names
+from shunter.api.base import parse
 from shunter.api.errors import InvalidInput
-from shunter.api.layout import Engine
-from shunter.api.model import parse
 from shunter.api.trainjob import TrainJob
 from shunter.backends.local.devices import gpus_per_node
 from shunter.backends.local.programs import command_of
@@ -19,6 +17,9 @@ from shunter.planning.merge import merge_into
 from shunter.planning.neuron import without_launcher
 from shunter.planning.plan import Plan
 from shunter.planning.resources import gpu_count, requested
+from shunter.training.catalogue import shipped_names
+from shunter.training.engines import ENGINES
+from shunter.training.engines.torchtune import TorchtuneSpec
 
 MAX_PODS = 64
 _LIBRARIES = {
@@ -26,10 +27,6 @@ _LIBRARIES = {
     names.PREPARE_MODULE: ("train", ["torch", "transformers", "peft", "tensorboard"]),
     "torchrun": ("train", ["torch"]),
     names.INITIALIZER_MODULE: ("initializer", ["huggingface_hub", "boto3", "tenacity"]),
-}
-_VENDOR_LIBRARIES = {
-    Engine.MEGATRON: ["megatron.bridge"],
-    Engine.TRAINIUM: ["torch_xla", "neuronx_distributed"],
 }
 
 
@@ -55,13 +52,13 @@ def absolute_address(address: str, folder: Path) -> str:
 def with_the_gpus_here(plan: Plan) -> TrainJob:
     """torchtune's command depends on the devices, and a model in parts needs a process for each."""
     trainer, training = plan.step(names.Role.TRAINER), plan.training
-    if not trainer or not training or training.layout.engine is Engine.OTHER:
+    if not trainer or not training or training.topology.runs_own_code:
         return plan.job
-    if (here := gpus_per_node(nodes := training.layout.nodes)) >= gpu_count(trainer.main):
+    if (here := gpus_per_node(nodes := training.topology.nodes)) >= gpu_count(trainer.main):
         return plan.job
     body = plan.job.manifest()
     wanted = body["spec"].setdefault("trainer", {})
-    if training.layout.engine is Engine.TORCHTUNE:
+    if training.topology.engine == TorchtuneSpec.name:
         gpus = {
             name: here for name in requested(trainer.main["resources"]) if "gpu" in name.lower()
         }
@@ -107,7 +104,8 @@ def _check_vendor_libraries(plan: Plan) -> None:
     if not (trainer := plan.step(names.Role.TRAINER)) or not plan.training:
         return
     runtime, command = plan.job.spec.runtime_ref.name, trainer.main.get("command", [])
-    if libraries := _VENDOR_LIBRARIES.get(plan.training.layout.engine):
+    engine = ENGINES.get(plan.training.topology.engine)
+    if libraries := list(engine.requirements if engine else ()):
         twin = f"pretrain-{runtime.partition('-')[2]}"
         other = f"{twin}, or pretrain for a CPU" if twin in shipped_names() else "pretrain"
     else:

@@ -8,13 +8,11 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
-from shunter.api import names, recovery, reporting
-from shunter.api.cache import CACHE_FOLDER
+from shunter.api import names
+from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
-from shunter.api.layout import LAYOUT_VARIABLE, Layout
-from shunter.api.model import Manifest
 from shunter.api.names import Role
-from shunter.api.secrecy import secret_values
+from shunter.api.redaction import secret_values
 from shunter.backends.local.devices import device_variables
 from shunter.backends.local.lone_rank import without_torchrun
 from shunter.backends.local.mounts import mount_folders, plain_path, rewrite_paths
@@ -26,13 +24,16 @@ from shunter.planning.progress import NO_PROXY
 from shunter.planning.resources import gpu_count
 from shunter.planning.secret_variables import with_secret_copies
 from shunter.planning.trainer import TIDY_HEAP
+from shunter.protocol import progress, termination
+from shunter.protocol.cache import CACHE_FOLDER
+from shunter.training.topology import TOPOLOGY_VARIABLE, Topology
 
 LOOPBACK = "127.0.0.1"
 # Those of the machine stay, so that ~/.aws and a saved Hub token are found.
 _KEPT_FROM_SHELL = ("HOME", "USER")
 _ADDRESSES = (
     *(STORAGE_URI, names.CORPUS_PREFIX + STORAGE_URI, names.EXPORT_VARIABLE),
-    *(recovery.MIRROR_VARIABLE, recovery.RESUME_VARIABLE),
+    *(termination.MIRROR_VARIABLE, termination.RESUME_VARIABLE),
 )
 _OWN_MODULE = re.compile(r"shunter_steps(\.\w+)+")
 _INITIALIZERS = {Role.DATASET.container: names.DATASET_PATH, Role.MODEL.container: names.MODEL_PATH}
@@ -88,14 +89,16 @@ class Translator:
         variables[names.CACHE_VARIABLE] = str(self.run.home / CACHE_FOLDER)
         for name in (names.LINKABLE_WORKSPACE_VARIABLE, names.EFA_VARIABLE):
             variables.pop(name, None)
-        if recovery.REPORT_VARIABLE in variables:
-            variables[recovery.REPORT_VARIABLE] = str(self.run.report(metadata["name"]))
-            variables[recovery.COMMAND_VARIABLE] = recovery.resume_command(self.run.path.name, None)
+        if termination.REPORT_VARIABLE in variables:
+            variables[termination.REPORT_VARIABLE] = str(self.run.report(metadata["name"]))
+            variables[termination.COMMAND_VARIABLE] = termination.resume_command(
+                self.run.path.name, None
+            )
         variables |= self._reporting_here(variables)
         if "PET_MASTER_PORT" in variables:
             variables["PET_MASTER_PORT"] = str(self.port)
-        if layout := variables.get(LAYOUT_VARIABLE):
-            variables[LAYOUT_VARIABLE] = _without_limits(layout)
+        if topology := variables.get(TOPOLOGY_VARIABLE):
+            variables[TOPOLOGY_VARIABLE] = _without_limits(topology)
         if "PET_NPROC_PER_NODE" in variables:
             variables = _with_devices(variables, container, int(index))
 
@@ -109,7 +112,7 @@ class Translator:
         return Program(container["name"], command, environment, folder, secrets, linked)
 
     def _reporting_here(self, variables: dict[str, str]) -> dict[str, str]:
-        if not variables.get(reporting.URL_VARIABLE, "").startswith(f"http://{LOOPBACK}:"):
+        if not variables.get(progress.URL_VARIABLE, "").startswith(f"http://{LOOPBACK}:"):
             return {}
         given = {**os.environ, **variables}
         either = next(filter(None, map(given.get, NO_PROXY)), "")
@@ -117,7 +120,7 @@ class Translator:
         direct = {
             n: f"{hosts},{LOOPBACK}".lstrip(",") for n, hosts in lists.items() if hosts != "*"
         }
-        return direct | {reporting.TOKEN_VARIABLE: str(self.run.token)}
+        return direct | {progress.TOKEN_VARIABLE: str(self.run.token)}
 
     def _addresses_here(self, declared: dict[str, str]) -> dict[str, str]:
         """A laptop may have a /workspace of its own."""
@@ -157,10 +160,10 @@ def _with_devices(variables: dict[str, str], container: Manifest, node: int) -> 
     return shares | own | {"PET_NPROC_PER_NODE": shares["PET_NPROC_PER_NODE"]}
 
 
-def _without_limits(layout: str) -> str:
+def _without_limits(topology: str) -> str:
     """They are the cluster's. The trainer compares the run with what this machine has."""
     unknown = {"memory": None, "on_gpus": False, "device": None}
-    return Layout.model_validate_json(layout).model_copy(update=unknown).model_dump_json()
+    return Topology.model_validate_json(topology).model_copy(update=unknown).model_dump_json()
 
 
 def _environment(variables: dict[str, str]) -> dict[str, str]:

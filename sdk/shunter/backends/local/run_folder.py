@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
-from shunter.api.history import HISTORY_KEY, History, read_history
-from shunter.api.model import Manifest
+from shunter.api.base import Manifest
 from shunter.backends.base import BackendError
+from shunter.protocol.history import HISTORY_KEY, History, read_history
 
 FORMAT_VERSION = 1
 

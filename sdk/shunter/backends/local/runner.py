@@ -9,10 +9,9 @@ from dataclasses import asdict, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from shunter.api.base import Manifest, parse
 from shunter.api.errors import BackendError, InvalidInput
-from shunter.api.model import Manifest, parse
 from shunter.api.status import Phase, TrainJobStatus, timestamp
-from shunter.api.timeline import stamped
 from shunter.backends.local.endpoint import LocalEndpoint
 from shunter.backends.local.interruption import interrupted
 from shunter.backends.local.output import note_copy, requested_output, write_output
@@ -21,15 +20,16 @@ from shunter.backends.local.processes import end_marked
 from shunter.backends.local.programs import LOOPBACK, Translator
 from shunter.backends.local.run_folder import Damaged, RunFolder, read_stored, write_stored
 from shunter.backends.local.stored import plan_of_run
-from shunter.lifecycle.announcements import announcements
+from shunter.lifecycle.actions import Action, Create, Delete, StopPod, SuspendJob
 from shunter.lifecycle.decide import decide
-from shunter.lifecycle.decision import Action, Create, Delete, StopPod, SuspendJob
+from shunter.lifecycle.events import announcements
 from shunter.lifecycle.observed import Child, ClaimState, Observed
 from shunter.lifecycle.progress import with_reports
 from shunter.lifecycle.sidecars import stop_sidecars
-from shunter.lifecycle.tally import Tally
+from shunter.lifecycle.step_states import Tally
 from shunter.planning.plan import Plan
 from shunter.planning.progress import with_reporting
+from shunter.protocol.history import stamped
 
 _TICK_SECONDS = 0.05
 _HISTORY = 200  # pods and events kept of a run that restarts again and again

@@ -4,8 +4,8 @@ import contextlib
 import re
 from datetime import UTC, datetime
 
+from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
-from shunter.api.model import Manifest, parse
 from shunter.api.names import API_VERSION, INITIALIZER_VOLUME
 from shunter.api.runtime import Runtime
 from shunter.api.status import ClaimChoice, Contents, Phase, Reason, TrainJobStatus, timestamp
@@ -13,7 +13,7 @@ from shunter.api.trainjob import RuntimeRef, TrainJob
 from shunter.backends.base import StoredJob
 from shunter.backends.local.interruption import abandoned
 from shunter.backends.local.run_folder import Damaged, RunFolder, read_stored
-from shunter.lifecycle.decision import Note, noted
+from shunter.lifecycle.actions import Note, noted
 from shunter.lifecycle.ending import ended
 from shunter.planning.plan import Plan, plan, preview
 

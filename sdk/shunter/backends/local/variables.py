@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Mapping
 
-from shunter.api.model import Manifest
-from shunter.api.quantity import amount
+from shunter.api.base import Manifest
+from shunter.api.core import amount
 from shunter.backends.local.run_folder import RunFolder
 
 _REFERENCE = re.compile(r"\$\$|\$\(([^)$]*)\)")

@@ -1,0 +1,1 @@
+"""Writes, checks, mirrors and restores checkpoints."""

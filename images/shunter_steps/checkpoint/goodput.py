@@ -1,0 +1,91 @@
+"""What a run has kept, lost and cost, over all of its attempts."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from shunter.protocol.termination import RESTARTS_VARIABLE
+from shunter_steps.checkpoint.checkpoints import Checkpoint
+from shunter_steps.telemetry.heartbeat import heartbeat
+from shunter_steps.telemetry.progress import Reporter, launcher
+
+
+@dataclass
+class Balance:
+    step: int = 0
+    kept_seconds: float = 0.0
+    lost_steps: int = 0
+    held_seconds: float = 0.0
+    saving_seconds: float = 0.0
+
+    @classmethod
+    def carried_over(cls, start: Checkpoint | None, ledger: Mapping[str, Any]) -> "Balance":
+        """`ledger` is the last attempt's, which went on beyond the checkpoint."""
+        balance = cls(**{f.name: start.record[f.name] for f in fields(cls)} if start else {})
+        if ledger:
+            # The ledger counts on its last checkpoint, which may since have been damaged.
+            passed_over = (ledger["checkpoint"] or 0) - balance.step
+            balance.lost_steps = max(0, ledger["lost_steps"] + passed_over)
+            balance.held_seconds = ledger["held_seconds"]
+        return balance
+
+    @property
+    def goodput(self) -> float:
+        return round(min(1.0, self.kept_seconds / self.held_seconds), 4)
+
+
+class Account:
+    def __init__(
+        self, opening: Balance, ledger: Path | None, reporter: Reporter, holds_earlier: bool
+    ) -> None:
+        """Only the first rank has a `ledger`.
+
+        `holds_earlier` is true if the volume holds another job's checkpoints.
+        """
+        self._holds_earlier = holds_earlier
+        self.now, self._opening_step, self._reporter = opening, opening.step, reporter
+        # The accelerators have been held since torchrun started.
+        launched = min(time.time() - 1e-3, launcher().create_time())
+        self._held_since = launched - opening.held_seconds
+        self.saved = self.balance()
+        heartbeat.tell(held_since=self._held_since, ledger=ledger and str(ledger))
+        self.announce(urgent=True)
+
+    @property
+    def has_stepped(self) -> bool:
+        return self.now.step > self._opening_step
+
+    def balance(self) -> Balance:
+        return replace(self.now, held_seconds=time.time() - self._held_since)
+
+    def announce(self, urgent: bool = False) -> None:
+        """The watchdog gets the figures that hold if the attempt ends now."""
+        now, saved = self.balance(), self.saved
+        self._tell_watchdog(now.lost_steps + now.step - saved.step, saved.kept_seconds, urgent)
+        self._reporter.account(saved.step, now.lost_steps, now.goodput)
+
+    def close(self) -> dict[str, Any]:
+        """For summary.json, once no step can be lost any more."""
+        now = self.balance()
+        self._tell_watchdog(now.lost_steps, now.kept_seconds, urgent=True)
+        return {
+            "restarts": int(os.environ.get(RESTARTS_VARIABLE, 0)),
+            "lost_steps": now.lost_steps,
+            "goodput": now.goodput,
+            "held_seconds": round(now.held_seconds, 1),
+            "saving_seconds": round(now.saving_seconds, 3),
+        }
+
+    def _tell_watchdog(self, lost_steps: int, kept_seconds: float, urgent: bool) -> None:
+        progress = {
+            "step": self.now.step,
+            "stepped": self.has_stepped,
+            "checkpoint": self.saved.step or None,
+            "lost_steps": lost_steps,
+        }
+        # Lost steps and no checkpoint would say that the volume holds nothing to keep.
+        hidden = {"lost_steps": None} if self._holds_earlier and not self.saved.step else {}
+        heartbeat.tell(progress=progress, hidden=hidden, kept_seconds=kept_seconds, urgent=urgent)

@@ -1,0 +1,192 @@
+"""What `prepare` does for recovery: it fetches `shunter/resume-from`, and claims the mirror."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from shunter.api.annotations import CHECKPOINTS_TO, RESUME_FROM
+from shunter.api.names import COMPILE_CACHE_FOLDER, LINKABLE_WORKSPACE_VARIABLE
+from shunter.api.uris import FileUri, parse_uri
+from shunter.protocol.termination import MIRROR_VARIABLE, RESUME_VARIABLE
+from shunter.training.engines.torchtune import TuneSettings
+from shunter.training.memory import Workload
+from shunter_steps.checkpoint.checkpoints import (
+    DAMAGED,
+    EARLIER,
+    RECORD,
+    Checkpoint,
+    Damaged,
+    checkpoint_folders,
+    folder_name,
+)
+from shunter_steps.checkpoint.fingerprint import check_same, differences, identity_of
+from shunter_steps.checkpoint.remote import (
+    Remote,
+    claim,
+    connected,
+    described_at,
+    held_checkpoints,
+    is_set_aside,
+    occupied,
+    patiently,
+)
+from shunter_steps.checkpoint.settings_history import check_steps_left, continues, loop_settings
+from shunter_steps.core.fence import ATTEMPTS
+from shunter_steps.core.step import ProgressLog, StepError, log
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.adjustments import follow_checkpoint
+from shunter_steps.data.sampler import DataOrder
+from shunter_steps.data.store import TokenStore, open_store
+
+_CAUSES_SHOWN = 2
+
+
+def prepare_recovery(workspace: Workspace, workload: Workload | None) -> None:
+    """Without a workload, the job runs code of its own, and only the compile cache concerns us."""
+    source, mirror = (os.environ.get(name, "") for name in (RESUME_VARIABLE, MIRROR_VARIABLE))
+    goes_on_in_place = source.rstrip("/") == mirror.rstrip("/")
+    root = Workspace(Path(os.environ.get(LINKABLE_WORKSPACE_VARIABLE, workspace.root))).checkpoints
+    fetched: Checkpoint | None = None
+    damage: dict[str, Damaged] = {}
+    if source:
+        with connected(source, RESUME_FROM, workspace) as remote:
+            sizes = patiently(remote.sizes)
+            _fetch_compile_cache(remote, sizes, root)
+            if workload:
+                identity = identity_of(workspace, workload)
+                fetched, damage = _fetch_newest(remote, sizes, identity, root)
+                if fetched:
+                    follow_checkpoint(workspace.prepared, fetched.record["identity"])
+                    _check_steps_left(fetched, workspace, workload)
+                else:
+                    _check_may_start_over(source, damage, goes_on_in_place)
+    if mirror:
+        _claim_mirror(mirror, workspace, goes_on_in_place, fetched, damage)
+    if workload:
+        _clear_earlier_job(workspace)
+    if source and workload and not fetched:
+        log.info("%s has no checkpoint yet, so training starts at step 1", source)
+    if fetched:
+        fetched.folder.rename(root / folder_name(fetched.step))
+        log.info("Training will go on from step %d, from %s", fetched.step, source)
+
+
+def _check_steps_left(start: Checkpoint, workspace: Workspace, workload: Workload) -> None:
+    settings = workload.settings
+    store = open_store(workspace.prepared, settings, workload.shape)
+    if not isinstance(settings, TuneSettings):
+        steps = DataOrder(len(store.split(settings)[0]), settings).steps
+        check_steps_left(start, workload, steps, loop_settings(workload))
+    elif settings.epochs:  # or else only the trainer knows, from the config
+        from shunter_steps.data.tune_batches import steps_per_epoch  # loads torch
+
+        assert isinstance(store, TokenStore)
+        steps = settings.epochs * steps_per_epoch(store, settings, workload.topology.processes)
+        check_steps_left(start, workload, steps, settings.given)
+
+
+def _check_may_start_over(source: str, damage: Mapping[str, Damaged], in_place: bool) -> None:
+    if causes := [f"{_name(folder)}: {cause}" for folder, cause in damage.items()]:
+        raise StepError(
+            f"the checkpoints at {source} are damaged ({'; '.join(causes[:_CAUSES_SHOWN])}). None "
+            "was deleted. Put the files back and try again, or name another URI"
+        )
+    if not in_place and not _is_another_jobs_folder(source):
+        fix = f"name what an earlier job had as {CHECKPOINTS_TO}"
+        raise StepError(f"{source} holds no whole checkpoint; {fix}")
+
+
+def _name(folder: str) -> str:
+    return folder.rstrip("/") or "the checkpoint"
+
+
+def _is_another_jobs_folder(source: str) -> bool:
+    """`shunter resume` names one without knowing whether that job came as far as a checkpoint."""
+    if not isinstance(address := parse_uri(source, RESUME_FROM), FileUri):
+        return False
+    other = Workspace(address.path.parent)
+    return other.checkpoints == address.path and other.model.is_dir()
+
+
+def _fetch_newest(
+    remote: Remote, sizes: Mapping[str, int], identity: Mapping[str, Any], root: Path
+) -> tuple[Checkpoint | None, dict[str, Damaged]]:
+    """The newest whole one, and what is wrong with each that was passed over."""
+    stage = root / "arriving"
+    damage: dict[str, Damaged] = {}
+    for folder in held_checkpoints(sizes):
+        shutil.rmtree(stage, ignore_errors=True)
+        try:
+            described = patiently(partial(described_at, remote, folder, sizes))
+            fix = "Use its model, data and settings, or remove the annotation"
+            check_same(described.record["identity"], identity, "the checkpoint", fix)
+            _fetch(remote, folder, [RECORD, *described.files], stage)
+            return Checkpoint.open(stage), damage
+        except Damaged as cause:
+            log.warning("Warning: %s is damaged, and is passed over: %s", _name(folder), cause)
+            damage[folder] = cause
+    shutil.rmtree(stage, ignore_errors=True)
+    return None, damage
+
+
+def _fetch_compile_cache(remote: Remote, sizes: Mapping[str, int], root: Path) -> None:
+    prefix = f"{COMPILE_CACHE_FOLDER}/"
+    if names := [name for name in sizes if name.startswith(prefix) and not (root / name).exists()]:
+        _fetch(remote, "", names, root)
+        log.info("Fetched the compile cache")
+
+
+def _fetch(remote: Remote, prefix: str, names: list[str], folder: Path) -> None:
+    progress = ProgressLog(len(names), "files")
+    for number, name in enumerate(names, 1):
+        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+            raise StepError(f'"{name}" would land outside the checkpoints\' folder; remove it')
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        patiently(partial(remote.download, prefix + name, folder / name))
+        progress.report(number)
+
+
+def _clear_earlier_job(workspace: Workspace) -> None:
+    """A claim that was made for a job's name may serve several jobs in turn."""
+    shutil.rmtree(workspace.checkpoints / ATTEMPTS, ignore_errors=True)
+    others = (workspace.checkpoints / DAMAGED, workspace.trained)
+    if earlier := [*checkpoint_folders(workspace.checkpoints), *filter(Path.exists, others)]:
+        (aside := workspace.root / f"{EARLIER}{uuid.uuid4().hex[:6]}").mkdir()
+        for folder in earlier:
+            folder.rename(aside / folder.name)
+        log.warning("Warning: moved the checkpoints that were here already to %s", aside)
+
+
+def _leads_to(start: Checkpoint, remote: Remote, sizes: Mapping[str, int]) -> bool:
+    """Whether the newest readable checkpoint there is of the same run, and no further on."""
+    for folder in held_checkpoints(sizes):
+        with suppress(Damaged):
+            newest = patiently(partial(described_at, remote, folder, sizes))
+            is_another = differences(newest.record["identity"], start.record["identity"])
+            return not is_another and continues(start, newest)
+    return False
+
+
+def _claim_mirror(
+    address: str,
+    workspace: Workspace,
+    in_place: bool,
+    start: Checkpoint | None,
+    damage: Mapping[str, Damaged],
+) -> None:
+    with connected(address, CHECKPOINTS_TO, workspace) as remote:
+        sizes = patiently(remote.sizes)
+        is_free = in_place or not held_checkpoints(sizes)
+        if not is_free and not (start and _leads_to(start, remote, sizes)):
+            raise occupied(address)
+        patiently(lambda: claim(remote, workspace))
+        for folder, cause in damage.items() if in_place else ():
+            if not is_set_aside(folder, sizes):
+                patiently(partial(remote.write, folder + DAMAGED, f"{cause}\n".encode()))
+        _fetch_compile_cache(remote, sizes, workspace.checkpoints)
+    log.info("Checkpoints will be mirrored to %s", address)

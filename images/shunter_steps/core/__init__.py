@@ -1,0 +1,1 @@
+"""What every step uses: its log, the workspace, the cache and checksums."""

@@ -1,0 +1,85 @@
+"""The folders on the `initializer` volume, and the versioned records that steps leave in them."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shunter.api.names import CHECKPOINTS_FOLDER, COMPILE_CACHE_FOLDER, WORKSPACE
+from shunter_steps.core.step import StepError
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @classmethod
+    def from_environment(cls) -> "Workspace":
+        return cls(Path(os.environ.get("SHUNTER_WORKSPACE", WORKSPACE)))
+
+    @property
+    def dataset(self) -> Path:
+        return self.root / "dataset"
+
+    @property
+    def model(self) -> Path:
+        return self.root / "model"
+
+    @property
+    def prepared(self) -> Path:
+        return self.root / "prepared"
+
+    @property
+    def tokenizer(self) -> Path:
+        return self.prepared / "tokenizer"
+
+    @property
+    def trained(self) -> Path:
+        return self.root / "trained"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.root / CHECKPOINTS_FOLDER
+
+    @property
+    def compile_cache(self) -> Path:
+        return self.checkpoints / COMPILE_CACHE_FOLDER
+
+    @property
+    def output(self) -> Path:
+        return self.root / "output"
+
+    @property
+    def metrics(self) -> Path:
+        return self.output / "metrics.jsonl"
+
+    @property
+    def summary(self) -> Path:
+        return self.output / "summary.json"
+
+    def log_file(self, step: str) -> Path:
+        return self.output / "logs" / f"{step}.log"
+
+
+def write_record(path: Path, fields: dict[str, Any]) -> None:
+    """A step writes its record last and at once, so a folder that has one is whole."""
+    draft = path.with_suffix(".partial")
+    record = {"format_version": FORMAT_VERSION, **fields}
+    draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
+    draft.replace(path)
+
+
+def read_record(path: Path, written_by: str) -> dict[str, Any]:
+    if not path.exists():
+        raise StepError(f"{path} is missing; this step must depend on {written_by}")
+    record: dict[str, Any] = json.loads(path.read_bytes())
+    check_format(record.pop("format_version"), str(path))
+    return record
+
+
+def check_format(version: int, holder: str) -> None:
+    if version > FORMAT_VERSION:
+        raise StepError(f"{holder} has format {version}, from a newer Shunter; upgrade this image")

@@ -1,0 +1,1 @@
+"""Reads datasets and corpora, tokenizes them, and serves the tokens."""

@@ -1,0 +1,87 @@
+"""What a fine-tuning run does beyond its settings, as `prepare` decided it.
+
+Checkpoints record the adjustments, and a run that resumes takes those of its checkpoint. One
+without any record, as in 0.1.0, has none.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shunter_steps.core.workspace import read_record, write_record
+from shunter_steps.data.store import Example, TokenStore
+
+_RECORD = "adjustments.json"
+_IDENTITY_KEY = "adjustments"
+_CLOSING_LENGTH = 3  # of what a template writes after an answer, at most
+
+
+@dataclass(frozen=True)
+class Adjustments:
+    new_tokens: list[int] = field(default_factory=list)
+    """Tokens that the data teaches and the base never learnt. Each gets a new output row."""
+    new_rows: list[list[float]] = field(default_factory=list)
+    tied: bool = False
+    """Whether those rows are the embeddings' too."""
+    end_token: int | None = None
+    """The base's own end of text, which follows a last answer so that the base's config stops."""
+    fills_last_step: bool = False
+    """Whether torchtune fills up an epoch's short last step, where it would leave it out."""
+
+    @classmethod
+    def read(cls, prepared: Path) -> "Adjustments":
+        path = prepared / _RECORD
+        return cls(**read_record(path, "prepare")) if path.exists() else cls()
+
+    def write(self, prepared: Path) -> None:
+        write_record(prepared / _RECORD, asdict(self))
+
+
+def adjustments_identity(prepared: Path) -> dict[str, Any]:
+    """Their part of a checkpoint's identity. The rows follow from the base's weights."""
+    if (adjustments := Adjustments.read(prepared)) == Adjustments():
+        return {}
+    return {_IDENTITY_KEY: asdict(replace(adjustments, new_rows=[]))}
+
+
+def follow_checkpoint(prepared: Path, identity: Mapping[str, Any]) -> None:
+    """A checkpoint that was trained without adjustments goes on without them."""
+    if _IDENTITY_KEY not in identity:
+        (prepared / _RECORD).unlink(missing_ok=True)
+
+
+def as_trained(store: TokenStore) -> TokenStore:
+    """The store's examples as the engines train on them."""
+    token = Adjustments.read(store.folder).end_token
+    return store if token is None else _WithEndToken(store.folder, token)
+
+
+class _WithEndToken(TokenStore):
+    """Appends a token to each example that ends with a closed answer, where there is room."""
+
+    def __init__(self, folder: Path, token: int) -> None:
+        super().__init__(folder)
+        self._token = np.uint32(token)
+
+    def __getitem__(self, index: int) -> Example:
+        example = super().__getitem__(index)
+        if not self._gains(np.array([index]), np.array([len(example.tokens)]))[0]:
+            return example
+        tokens = np.append(example.tokens, self._token)
+        return replace(example, tokens=tokens, is_target=np.append(example.is_target, True))
+
+    def lengths(self) -> NDArray[np.int64]:
+        lengths = super().lengths()
+        return lengths + self._gains(np.arange(len(self)), lengths)
+
+    def _gains(self, indexes: NDArray[np.int64], lengths: NDArray[np.int64]) -> NDArray[np.bool_]:
+        back = np.minimum(np.arange(1, _CLOSING_LENGTH + 1), lengths[:, None])
+        last = self._ends[indexes].astype(np.int64)[:, None] - back
+        is_closing = (self._tokens[last] == self.record["stop_tokens"][0]) & self._targets[last]
+        is_ended = (self._tokens[last] == self._token).any(axis=1)
+        has_room = lengths < self.record["max_length"]
+        return np.asarray(is_closing.any(axis=1) & ~is_ended & has_room)

@@ -1,0 +1,360 @@
+"""Renders a conversation with the model's chat template, and finds the answers in the text.
+
+Each answer is trained on after the very prompt that the template gives it when the model is
+served. Answers share an example where one text has all their prompts, and the row is split where
+not. What the template would leave out is refused.
+"""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import Any
+
+from jinja2 import TemplateError
+
+from shunter_steps.core.step import StepError
+from shunter_steps.data.messages import REASONING_KEYS, Conversation, Message, ToolCall
+
+# What a template takes for today, so that the tokens are the same on every day. Llama 3.1's
+# template prints this date, and 3.2's falls back on it.
+TEMPLATE_DATE = date(2024, 7, 26)
+OPEN_THOUGHT, _CLOSE_THOUGHT = "<think>", "</think>"
+_MARKER = "@@shunter@@"
+_RESERVED = ("messages", "tools", "add_generation_prompt", "strftime_now")
+_SHAPES_REMEMBERED = 2000
+_HEADER_CHARACTERS = 8  # how much of two prompts' ends must agree, as the turns before differ
+_UNLIKE_SERVING = (
+    "cannot be trained on as it is served: the model's chat template opens an answer otherwise "
+    "than its generation prompt does; correct its chat_template.jinja"
+)
+
+Span = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """The text of one example."""
+
+    text: str
+    answers: list[Span] | None
+    """Where they stand in the text. None for plain text, which is trained on whole."""
+    masked: list[Span] | None = None
+    """If the prompts are trained on too: the parts of the text that are not."""
+
+
+class _Unrenderable(Exception):
+    """The template cannot show the conversation as it is. The message follows a row's place."""
+
+
+class ChatTemplate:
+    """A tokenizer's chat template, with what a few probes tell of how it writes a turn."""
+
+    def __init__(self, tokenizer: Any, today: date = TEMPLATE_DATE) -> None:
+        self._tokenizer, self._today = tokenizer, today
+        self._tokens = dict(tokenizer.special_tokens_map)
+        self._bos, self._eos = tokenizer.bos_token or "", tokenizer.eos_token or ""
+        self._problems: dict[object, str] = {}
+        source = tokenizer.get_chat_template()
+        self.prints_date = "strftime_now" in source
+        self._knows_think_tags = "think>" in source
+        self._inlines_reasoning = False
+
+        question = Message("user", "a")
+        prompt = self._probe(question, prompt=True)
+        self.sample = self._probe(question, Message("assistant", _MARKER))
+        head, _, self.closing = self.sample.partition(_MARKER)
+        # Such as Qwen3's empty thought, which only the last answer gets.
+        self._opening = head.removeprefix(prompt) if head.startswith(prompt) else ""
+        thoughtful = Message("assistant", "b", _MARKER)
+        self._reads_reasoning = _MARKER in self._probe(question, thoughtful, enable_thinking=True)
+        self._inlines_reasoning = self._knows_think_tags and not self._reads_reasoning
+        special = [token.content for token in tokenizer.added_tokens_decoder.values()]
+        closers = (token for token in special if self.closing.lstrip().startswith(token))
+        self._ends = [end for end in (self._eos, max(closers, key=len, default="")) if end.strip()]
+        header = self._probe(Message("user", _MARKER), prompt=True).partition(_MARKER)[2].strip()
+        self._answer_header = header if any(token in header for token in special) else ""
+
+    def render(
+        self, conversation: Conversation, place: str, train_on_input: bool = False
+    ) -> Iterator[Rendered]:
+        """Yield the conversation's examples, which between them train on each answer once."""
+        try:
+            yield from self._examples(self._checked(self._adapted(conversation)), train_on_input)
+        except _Unrenderable as problem:
+            raise StepError(f"{place} {problem}") from None
+
+    def _examples(self, conversation: Conversation, train_on_input: bool) -> Iterator[Rendered]:
+        text, spans = "", list[Span]()
+        targets = [n for n, message in enumerate(conversation.messages) if message.is_target]
+        shared: list[int] = []
+        for index in targets:
+            prompt, longer = self._served(conversation, index)
+            if spans and (span := self._span_in(longer, text, spans[-1][0])):
+                spans[-1] = span
+            elif spans:
+                yield Rendered(text, spans)
+                spans, shared = [], []
+            text = longer
+            spans.append((len(prompt), len(text)))
+            shared.append(index)
+        masked = None
+        if train_on_input:  # in the last example alone, as it holds every prompt
+            answers = (n for n, m in enumerate(conversation.messages) if m.role == "assistant")
+            masked = [self._context_span(conversation, n, text) for n in answers if n not in shared]
+        yield Rendered(text, spans, masked)
+
+    def _served(self, conversation: Conversation, index: int) -> tuple[str, str]:
+        """The prompt for an answer, and that prompt with all that the model is to write."""
+        before, answer = conversation.messages[:index], conversation.messages[index]
+        prompt = self._text(conversation, before, prompt=True)
+        text = self._text(conversation, [*before, answer])
+        if text.startswith(prompt) and not _lacking(answer, text[len(prompt) :]):
+            return prompt, text
+        return prompt, prompt + self._written_after(prompt, conversation, answer)
+
+    def _written_after(self, prompt: str, conversation: Conversation, answer: Message) -> str:
+        """An answer's text, if the whole conversation's does not simply go on from the prompt.
+
+        The template may rewrite earlier turns, so this renders the answer after a lone question.
+        It may also drop the answer's reasoning, or open a thought in the prompt alone.
+        """
+        question = Message("user", _MARKER)
+
+        def after_question(*messages: Message) -> str:
+            text = self._text(conversation, [question, *messages], prompt=not messages)
+            return text.partition(_MARKER)[2]
+
+        lead, whole = after_question(), after_question(answer)
+        if not prompt.endswith(lead[-_HEADER_CHARACTERS:]):
+            raise _Unrenderable(_UNLIKE_SERVING)
+        if whole.startswith(lead) and not _lacking(answer, whole[len(lead) :]):
+            return whole[len(lead) :]
+        answer = _with_thought_apart(answer) if self._knows_think_tags else answer
+        head = after_question(Message("assistant", _MARKER)).partition(_MARKER)[0]
+        bare = after_question(replace(answer, reasoning=""))
+        lead, header = ("".join(text.split()) for text in (lead, head))
+        header = header.removesuffix(_CLOSE_THOUGHT).removesuffix(OPEN_THOUGHT)
+        if not (bare.startswith(head) and lead.startswith(header)):
+            lacking = _lacking(answer, whole)
+            raise _no_place_for(lacking) if lacking else _Unrenderable(_UNLIKE_SERVING)
+        written, thought = bare[len(head) :], f"{answer.reasoning}\n{_CLOSE_THOUGHT}\n\n"
+        if lead.endswith(OPEN_THOUGHT):
+            written = thought + written
+        elif answer.reasoning and self._knows_think_tags and lead == header:
+            written = f"{OPEN_THOUGHT}\n{thought}{written}"
+        if lacking := _lacking(answer, written):
+            raise _no_place_for(lacking)
+        return written
+
+    def _span_in(self, text: str, earlier: str, start: int) -> Span | None:
+        """Where the answer that ends `earlier` stands in `text`, if unchanged and as prompted."""
+        if not text.startswith(earlier[:start]):
+            return None
+        forms = [earlier[start:], earlier[start:].removeprefix(self._opening)]
+        if self.closing.removesuffix(self._eos).strip():  # Phi-3 ends only the last with EOS
+            forms += [form.removesuffix(self._eos) for form in forms]
+        return next(((start, start + len(f)) for f in forms if text.startswith(f, start)), None)
+
+    def _context_span(self, conversation: Conversation, index: int, text: str) -> Span:
+        """Where an answer stands that is only context in `text`: what changes when it does."""
+        messages = list(conversation.messages)
+        messages[index] = _marked(messages[index], index)[0]
+        other = self._served(replace(conversation, messages=messages), len(messages) - 1)[1]
+        start = _common_length(text, other)
+        end = len(text) - _common_length(text[start:][::-1], other[start:][::-1])
+        return start, end + _common_length(text[end:], self.closing)
+
+    def _adapted(self, conversation: Conversation) -> Conversation:
+        """Spell the conversation as this template reads it, up to the last answer to train on."""
+        messages = list(conversation.messages)
+        while not messages[-1].is_target:
+            messages.pop()
+        variables = conversation.variables
+        for index, message in enumerate(messages):
+            if message.role == "assistant":
+                messages[index] = message = self._adapted_answer(message)
+                if message.reasoning:  # such a row is served with thinking on
+                    variables = {"enable_thinking": True} | variables
+            elif self._answer_header and message.content.rstrip().endswith(self._answer_header):
+                raise _Unrenderable(
+                    "has a question that is formatted with the chat template already; remove the "
+                    'formatting, or join it with its answer in one column "text"'
+                )
+            elif index < 2 and self._bos and message.content.startswith(self._bos):
+                messages[index] = replace(message, content=message.content[len(self._bos) :])
+        return Conversation(messages, conversation.tools, variables)
+
+    def _adapted_answer(self, answer: Message) -> Message:
+        for end in self._ends:  # the template adds its own
+            if (content := answer.content.rstrip()).endswith(end):
+                answer = replace(answer, content=content.removesuffix(end))
+        return _with_thought_apart(answer) if self._reads_reasoning else answer
+
+    def _checked(self, conversation: Conversation) -> Conversation:
+        """Refuse a conversation that the template would not show whole."""
+        problem = self._problem(conversation)
+        first, second, *rest = conversation.messages
+        if problem and (first.role, second.role) == ("system", "user"):
+            # Gemma's template refuses a system message, and Mistral's drops it after an answer.
+            joined = replace(second, content=f"{first.content}\n\n{second.content}")
+            conversation = replace(conversation, messages=[joined, *rest])
+            problem = self._problem(conversation)
+        if problem:
+            raise _Unrenderable(problem)
+        return conversation
+
+    def _problem(self, conversation: Conversation) -> str:
+        """Conversations of one shape fare alike, so one of each is rendered with markers."""
+        shape = (
+            *(
+                (
+                    m.role,
+                    m.is_target,
+                    not m.content.strip(),
+                    not m.reasoning,
+                    not m.name,
+                    len(m.calls),
+                )
+                for m in conversation.messages
+            ),
+            bool(conversation.tools),
+            json.dumps(conversation.variables) if conversation.variables else "",
+        )
+        if shape not in self._problems:
+            if len(self._problems) > _SHAPES_REMEMBERED:
+                self._problems.clear()
+            try:
+                self._find_every_part(conversation)
+                self._problems[shape] = ""
+            except _Unrenderable as problem:
+                self._problems[shape] = str(problem)
+        return self._problems[shape]
+
+    def _find_every_part(self, conversation: Conversation) -> None:
+        source = self._tokenizer.get_chat_template(tools=conversation.tools or None)
+        for name in conversation.variables.keys() - {"enable_thinking"}:
+            if name in _RESERVED or not re.search(rf"\b{re.escape(name)}\b", source):
+                raise _no_place_for(f'"{name[:40]}"', "chat_template_kwargs")
+        marked = [_marked(message, n) for n, message in enumerate(conversation.messages)]
+        schema = {"type": "object", "properties": {}}
+        function = {"name": _MARKER, "description": "a", "parameters": schema}
+        tools = [{"type": "function", "function": function}] if conversation.tools else []
+        probe = Conversation([message for message, _ in marked], tools, conversation.variables)
+        for index in (n for n, message in enumerate(probe.messages) if message.is_target):
+            shown = set(re.findall("@@[a-z0-9]+@@", self._served(probe, index)[1]))
+            if tools and _MARKER not in shown:
+                raise _no_place_for('the definitions in "tools"', "tools")
+            for number, (message, markers) in enumerate(marked[: index + 1]):
+                for marker, (what, key) in markers.items():
+                    # A served model is not shown its earlier reasoning, nor always a call's text.
+                    is_aside = key == "reasoning" or (key == "content" and message.calls)
+                    if marker not in shown and (number == index or not is_aside):
+                        raise _no_place_for(what, key)
+
+    def _probe(self, *messages: Message, prompt: bool = False, **variables: Any) -> str:
+        try:
+            return self._text(Conversation([], [], variables), messages, prompt=prompt)
+        except _Unrenderable:
+            return ""  # rows that it refuses too get its reason
+
+    def _text(
+        self, conversation: Conversation, messages: Sequence[Message], *, prompt: bool = False
+    ) -> str:
+        # `apply_chat_template` renders the same, but lets nobody replace the template's clock.
+        from transformers.utils.chat_template_utils import _compile_jinja_template
+
+        tools, turns = conversation.tools or None, list(map(_as_dict, messages))
+        if (reasoning := messages[-1].reasoning) and self._inlines_reasoning and not prompt:
+            thought = f"{OPEN_THOUGHT}\n{reasoning}\n{_CLOSE_THOUGHT}\n\n"
+            turns[-1]["content"] = thought + turns[-1]["content"]
+        try:
+            template = _compile_jinja_template(self._tokenizer.get_chat_template(tools=tools))
+            return str(
+                template.render(
+                    self._tokens | {"documents": None} | conversation.variables,
+                    messages=turns,
+                    tools=tools,
+                    add_generation_prompt=prompt,
+                    strftime_now=self._today.strftime,
+                )
+            )
+        except (TemplateError, TypeError, ValueError, LookupError) as error:
+            raise _Unrenderable(f"is refused by the model's chat template: {error}") from None
+
+
+def _as_dict(message: Message) -> dict[str, Any]:
+    fields: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.reasoning:
+        fields |= dict.fromkeys(REASONING_KEYS, message.reasoning)
+    if message.calls:
+        fields["tool_calls"] = [
+            {
+                "id": c.id,
+                "type": "function",
+                "function": {"name": c.name, "arguments": c.arguments},
+            }
+            for c in message.calls
+        ]
+    if message.name:
+        fields["name"] = message.name
+    if message.call_id:
+        fields["tool_call_id"] = message.call_id
+    return fields
+
+
+def _marked(message: Message, number: int) -> tuple[Message, dict[str, tuple[str, str]]]:
+    """The message with a marker for each text in it, and each marker's description and key."""
+    markers: dict[str, tuple[str, str]] = {}
+
+    def mark(text: str, what: str, key: str) -> str:
+        if not text.strip():
+            return text
+        markers[marker := f"@@m{number}p{len(markers)}@@"] = (what, key)
+        return marker
+
+    whose = "a tool's result" if message.role == "tool" else f'a message of "{message.role}"'
+    content = mark(message.content, "text beside a call" if message.calls else whose, "content")
+    calls = tuple(
+        ToolCall(
+            mark("a", what := 'a second of "tool_calls"' if n else '"tool_calls"', "calls"),
+            {"a": mark("a", f"the arguments of {what}", "calls")},
+            call.id,
+        )
+        for n, call in enumerate(message.calls)
+    )
+    reasoning = mark(message.reasoning, "the reasoning", "reasoning")
+    name = message.name if message.role == "tool" else mark(message.name, 'a "name"', "name")
+    return replace(message, content=content, reasoning=reasoning, calls=calls, name=name), markers
+
+
+def _no_place_for(what: str, key: str = "") -> _Unrenderable:
+    fix = "remove that, or use a model whose template has one"
+    if key in ("tools", "name", "chat_template_kwargs"):
+        fix += f", or set dataset.ignore_fields={key}"
+    return _Unrenderable(f"cannot be shown whole: the chat template has no place for {what}; {fix}")
+
+
+def _with_thought_apart(answer: Message) -> Message:
+    """Move a thought that opens the content to `reasoning`. The prompt may have had its tag."""
+    thought, closed, content = answer.content.partition(_CLOSE_THOUGHT)
+    thought = thought.lstrip().removeprefix(OPEN_THOUGHT)
+    if answer.reasoning or not closed or OPEN_THOUGHT in thought:
+        return answer
+    reasoning = thought.strip("\n") if thought.strip() else ""
+    return replace(answer, content=content.lstrip("\n"), reasoning=reasoning)
+
+
+def _lacking(answer: Message, written: str) -> str:
+    """Which part of an answer is not in its text. Templates may change white space."""
+    text = "text beside a call" if answer.calls else "the text of an answer"
+    for what, part in (("the reasoning of an answer", answer.reasoning), (text, answer.content)):
+        if part not in written and "".join(part.split()) not in "".join(written.split()):
+            return what
+    return ""
+
+
+def _common_length(one: str, other: str) -> int:
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071  (these are no paths)

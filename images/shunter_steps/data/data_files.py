@@ -1,0 +1,232 @@
+"""Finds the dataset's files among whatever was downloaded.
+
+A file that may be training data is read, or else the job is refused with its name.
+"""
+
+import glob
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import filterfalse, zip_longest
+from pathlib import Path
+
+from shunter.training.settings import Settings
+from shunter_steps.core.downloads import download_record
+from shunter_steps.core.step import StepError, log
+from shunter_steps.data.conversations import NotForTraining, is_blank_row, parse_row
+from shunter_steps.data.dataset_card import CARD, MAX_CARD_BYTES, DatasetCard, matches_glob
+from shunter_steps.data.rows import FORMATS, format_of, read_rows
+
+_METADATA = re.compile(
+    r"(dataset_infos?|dataset_dict|state|meta(data)?|config|stats|schema|manifest|croissant)\.json"
+    r"|(readme|licen[cs]e|notice|requirements).*\.txt",
+    re.I,
+)
+# Beside data of another format, these are not data.
+_NOTES = re.compile(r"(notes?|changelog|changes|citation|authors|todo|.*sums?)\.txt", re.I)
+# Data that cannot be read. Such a file is refused by name if it is chosen, never passed over.
+_UNREADABLE = {".xlsx", ".xls", ".ods", ".xml", ".avro", ".orc"}
+_UNREADABLE |= {".gz", ".zst", ".bz2", ".xz", ".zip"}
+# How the Hub names the files of one configuration and split.
+_SHARD = re.compile(r"(.*)-\d{5}-of-\d{5}")
+_FILLER = re.compile(r"(?<![a-z])(set|data|split|part|of|v)(?![a-z])|[^a-z]")
+# Of one file in several formats, the first of these is read.
+_PREFERENCE = ("parquet", "arrow", "json", "csv", "text", None)
+_SPLIT_OF_WORD = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
+
+
+def find_data_files(dataset: Path, settings: Settings, split: str) -> list[Path]:
+    folder = dataset / (settings.data_dir or "")
+    if settings.data_files and split != settings.held_out_split:
+        matches = (path for pattern in settings.data_files for path in _matching(folder, pattern))
+        return list(dict.fromkeys(matches))
+    if not folder.is_dir():
+        raise StepError(f"dataset.data_dir: {folder} is not a folder")
+    everything = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and not any(part[0] in ".~" for part in path.relative_to(folder).parts)
+    ]
+    card = DatasetCard()
+    if (dataset / CARD).is_file() and folder.is_relative_to(dataset):
+        with (dataset / CARD).open("rb") as file:
+            card = DatasetCard.parse(file.read(MAX_CARD_BYTES))
+    is_hub = "repository" in download_record(dataset)
+    choice = FileChoice(
+        dataset, folder, settings, split, card, is_hub, lambda a, b: _same_rows(a, b, settings)
+    )
+    return choice.among(everything)
+
+
+@dataclass(frozen=True)
+class FileChoice:
+    """Chooses one split's files by their names, so the files need not be here."""
+
+    root: Path
+    folder: Path
+    """`root`, or `dataset.data_dir` within it."""
+    settings: Settings
+    split: str
+    card: DatasetCard
+    is_hub: bool
+    are_copies: Callable[[Path, Path], bool]
+
+    def among(self, everything: list[Path]) -> list[Path]:
+        files = self._data(everything)
+        chosen = self._without_copies(self._declared(files) or self._named(files))
+        if passed := sorted(set(filter(format_of, everything)) - set(chosen)):
+            log.info("Passing over %d file(s): %s", len(passed), self._names(passed))
+        return chosen
+
+    def _data(self, everything: list[Path]) -> list[Path]:
+        source = self.settings.source
+        if len(everything) == 1 and (source or format_of(everything[0])):
+            return everything
+        files = [
+            path
+            for path in everything
+            if not _METADATA.fullmatch(path.name)
+            if format_of(path) or path.suffix.lower() in _UNREADABLE
+            if source in (None, format_of(path))
+        ]
+        if any(format_of(path) not in ("text", None) for path in files):
+            files = [path for path in files if not _NOTES.fullmatch(path.name)]
+        if not any(map(format_of, files)):
+            found = ", ".join(path.name for path in everything[:5]) or "nothing"
+            raise StepError(f"the dataset has no {source or FORMATS} file; it has {found}")
+        # A workbook or an archive beside a file of its name is what that file was made from.
+        readable = {_without_endings(path) for path in files if format_of(path)}
+        return [path for path in files if format_of(path) or _without_endings(path) not in readable]
+
+    def _declared(self, files: list[Path]) -> list[Path]:
+        """The split's files according to the dataset card, if it has any of these."""
+        inner = {path: path.relative_to(self.root) for path in files if self.card.configurations}
+        found: dict[tuple[Path, ...], tuple[str, str]] = {}
+        for name, splits in self.card.configurations.items():
+            key = next((key for key in splits if key and _standard(key) == self._wanted), None)
+            globs = splits.get(key, [])
+            own = [path for path in files if any(matches_glob(inner[path], g) for g in globs)]
+            if own and key is None:
+                own = self._named(own)
+            if own:
+                found.setdefault(tuple(own), (name, globs[0] if key else str(inner[own[0]])))
+        if len(found) > 1:
+            names, examples = zip(*found.values(), strict=True)
+            inside = self.folder.relative_to(self.root)
+            raise self._several(
+                "configurations", list(names), examples[0].removeprefix(f"{inside}/")
+            )
+        return list(next(iter(found), ()))
+
+    def _named(self, files: list[Path]) -> list[Path]:
+        """As on the Hub, a word in a file's name, or else its nearest directory's, is its split."""
+        if len(files) == 1 and self._wanted == "train":
+            return files
+        words = {self._wanted: self._wanted} | _SPLIT_OF_WORD
+        pattern = re.compile(rf"(?<![a-z])({'|'.join(words)})(?:set|data)?(?![a-z])")
+
+        def name_of(file: Path) -> tuple[str, str | None, str]:
+            """The split's word, with the other words before and after it."""
+            for part in reversed(_without_endings(file).relative_to(self.folder).parts):
+                text = re.sub("(?<=[a-z])(?=[A-Z])", " ", part).lower()
+                if found := pattern.search(text):
+                    before, after = text[: found.start()], text[found.end() :]
+                    return _FILLER.sub("", before), words[found[1]], _FILLER.sub("", after)
+            return "", None, ""
+
+        names = {file: name_of(file) for file in files}
+        named = [file for file in files if names[file][1] == self._wanted]
+        wanted = {names[file] for file in named}
+
+        def has_no_split(file: Path) -> bool:
+            """In unit_test_writing.json, the word need not be a split's."""
+            before, split, after = names[file]
+            has_counterpart = (before, self._wanted, after) in wanted
+            return not split or (bool(after) and bool(before or not named) and not has_counterpart)
+
+        others = [file for file in files if names[file][1] != self._wanted]
+        unnamed = list(filter(has_no_split, others))
+        if not named and self._wanted == "train":
+            named = [file for file in unnamed if not names[file][1]]
+            unnamed = [file for file in unnamed if names[file][1]]
+        elif named:
+            self._require_one_part(named)
+        if self._wanted == "train" and named and unnamed:
+            both = ",".join(str(f.relative_to(self.folder)) for f in (named[0], unnamed[0]))
+            raise StepError(
+                f"beside {self._names(named)}, the dataset has {self._names(unnamed)}, which may "
+                f"be for training too; list all that are, as in dataset.data_files={both}"
+            )
+        if not named:
+            held_out = self.split == self.settings.held_out_split
+            problem = f'no file is named for "{self.split}"; there are {self._names(files)}'
+            raise StepError(f"{'dataset.held_out' if held_out else 'dataset.split'}: {problem}")
+        return named
+
+    def _require_one_part(self, files: list[Path]) -> None:
+        names = [file.relative_to(self.folder) for file in files]
+        if len(sets := {found[1] for name in names if (found := _SHARD.match(str(name)))}) > 1:
+            raise self._several("parts", sorted(sets), f"{min(sets)}-*")
+        # Without a card, a repository's configurations are directories with a split in each.
+        tops = {name.parent: name for name in reversed(names) if self._wanted in name.name.lower()}
+        if self.is_hub and len(tops) > 1:
+            raise self._several("parts", sorted(map(str, tops)), str(tops[min(tops)]))
+
+    def _without_copies(self, files: list[Path]) -> list[Path]:
+        preferred: dict[Path, Path] = {}
+        for path in sorted(files, key=lambda path: _PREFERENCE.index(format_of(path))):
+            first = preferred.setdefault(_without_endings(path), path)
+            if first != path and not self.are_copies(first, path):
+                raise StepError(
+                    f"{self._names([first, path])} have one name, but may hold different rows; "
+                    "choose with dataset.source, or list the files in dataset.data_files"
+                )
+        return sorted(preferred.values())
+
+    def _several(self, what: str, names: list[str], example: str) -> StepError:
+        problem = f"the dataset has several {what}, {', '.join(names[:10])}"
+        if self.split == self.settings.held_out_split:
+            return StepError(f"dataset.held_out: {problem}; choose one with dataset.data_dir")
+        return StepError(f"{problem}; choose one, as in dataset.data_files={example}")
+
+    @property
+    def _wanted(self) -> str:
+        return _standard(self.split)
+
+    def _names(self, files: list[Path]) -> str:
+        names = ", ".join(str(file.relative_to(self.folder)) for file in files[:5])
+        return names + (f" and {len(files) - 5:,} more" if len(files) > 5 else "")
+
+
+def _standard(split: str) -> str:
+    return _SPLIT_OF_WORD.get(split.lower(), split.lower())
+
+
+def _without_endings(path: Path) -> Path:
+    unpacked = path.with_suffix("") if path.suffix.lower() in _UNREADABLE else path
+    return unpacked.with_suffix("") if format_of(unpacked) else unpacked
+
+
+def _same_rows(first: Path, second: Path, settings: Settings) -> bool:
+    def contents(path: Path) -> Iterator[object]:
+        for row in filterfalse(is_blank_row, read_rows(path, path.name, settings)):
+            try:
+                yield parse_row(row, settings)[0]
+            except (StepError, NotForTraining) as error:
+                yield type(error)
+
+    return all(one == other for one, other in zip_longest(contents(first), contents(second)))
+
+
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    if (folder / pattern).is_file():
+        return [folder / pattern]
+    # Path.glob refuses the absolute patterns that Kubeflow's SDK sends.
+    names = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
+    if not (files := [folder / name for name in sorted(names) if (folder / name).is_file()]):
+        raise StepError(f'dataset.data_files: no file in {folder} matches "{pattern}"')
+    return files

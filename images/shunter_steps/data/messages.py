@@ -1,0 +1,309 @@
+"""Parses chat messages, tool calls and tool definitions, in OpenAI's and ShareGPT's spellings.
+
+Every key of a message or of a content part is read, known to be metadata, or refused by name.
+"""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shunter_steps.core.step import StepError
+from shunter_steps.data.columns import as_flag, fields_of, is_blank
+from shunter_steps.data.json_rows import DECODER, with_numbers
+
+MAX_MESSAGES = 1000
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# Each says whether a turn is trained on. torchtune's `masked` says the opposite.
+WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train", "training", "trainable", "masked")
+_CALL_ROLES = ("function_call", "tool_call")
+_ROLES = {
+    **dict.fromkeys(["system", "developer"], "system"),
+    **dict.fromkeys(["user", "human"], "user"),
+    **dict.fromkeys(["assistant", "gpt", *_CALL_ROLES], "assistant"),
+    **dict.fromkeys(["tool", "function", "observation", "tool_response", "ipython"], "tool"),
+}
+_METADATA = {
+    *("id", "index", "uuid", "message_id", "parent_id", "turn_id", "turn_identifier", "openai_id"),
+    *("timestamp", "time", "date", "created", "created_at", "model", "source", "lang", "language"),
+    *("metadata", "annotations", "cache_control", "signature", "finish_reason", "num_tokens"),
+    *("country", "state", "hashed_ip", "header", "redacted", "toxic", "markdown"),
+}
+_TEXT_PARTS = ("", "text", "input_text", "output_text")
+_REASONING_PARTS = ("thinking", "reasoning")
+
+
+class Unanswered(StepError):
+    """The row is well formed, but lacks a question or an answer."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: dict[str, Any]
+    id: str = ""
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    name: str = ""
+    """The speaker's, or the tool's."""
+    call_id: str = ""
+    """Of the call that a tool's result answers."""
+    trained: bool | None = None
+    """What the data says, if anything."""
+
+    @property
+    def is_target(self) -> bool:
+        return self.role == "assistant" and self.trained is not False
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    variables: dict[str, Any] = field(default_factory=dict)
+    """For the chat template, such as `enable_thinking`."""
+
+
+def how_to_ignore(name: str) -> str:
+    return f"to train without it, set dataset.ignore_fields={name}"
+
+
+def unpacked(cell: Any) -> Any:
+    """Decode a list or an object that a cell holds as JSON text, as in a spreadsheet."""
+    is_json = isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{")
+    try:
+        return DECODER.decode(cell) if is_json else cell
+    except (ValueError, RecursionError):
+        return cell
+
+
+def text_of(value: Any, place: str) -> str:
+    if isinstance(value, list | dict | bytes):
+        raise StepError(f"{place} must be text, not a list, an object or bytes")
+    if value is None or value != value:
+        return ""
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise StepError(f"{place} holds half of a \\uD800-\\uDFFF pair; remove it") from None
+    return text
+
+
+def content_and_reasoning(value: Any, place: str, ignored: Collection[str]) -> tuple[str, str]:
+    """Read a text, or a list of content parts."""
+    if not isinstance(value, list) or not all(isinstance(part, dict) for part in value):
+        return text_of(value, place), ""
+    content, reasoning = list[str](), list[str]()
+    for part in value:
+        fields = _filled(part, place, ignored)
+        if (kind := str(fields.pop("type", "")).lower()) in ignored:
+            continue
+        if kind not in (*_TEXT_PARTS, *_REASONING_PARTS):
+            problem = f'has a part of type "{kind[:40]}", and only text can be trained on'
+            raise StepError(f"{place} {problem}; {how_to_ignore(kind[:40])}")
+        key = next((key for key in ("text", "value", "content", kind) if key in fields), "")
+        text = text_of(fields.pop(key, None), place)
+        (reasoning if kind in _REASONING_PARTS else content).append(text)
+        _refuse_unknown(fields, place, text)
+    return "".join(content), "".join(reasoning)
+
+
+def is_trained(fields: dict[str, Any], place: str) -> bool | None:
+    """Take the weight out of `fields`, in any spelling. None if there is none."""
+    marks = set()
+    for key in WEIGHT_KEYS:
+        if not is_blank(value := fields.pop(key, None)):
+            if (flag := as_flag(value)) is None:
+                problem = f'"{key}" is {str(value)[:40]}, and only 0 or 1 can be honoured'
+                raise StepError(f"{place}: {problem}; {how_to_ignore(key)}")
+            marks.add(flag != (key == "masked"))
+    return all(marks) if marks else None
+
+
+def reasoning_of(fields: dict[str, Any], place: str, inline: str = "") -> str:
+    """Take the reasoning out of `fields`, in any spelling."""
+    found = {key: text_of(fields.pop(key, None), f'{place}: "{key}"') for key in REASONING_KEYS}
+    found = {
+        key: text for key, text in (found | {"a content part": inline}).items() if text.strip()
+    }
+    if len({text.strip() for text in found.values()}) > 1:
+        raise StepError(f"{place} has other reasoning in each of {', '.join(found)}; keep one")
+    return next(iter(found.values()), "")
+
+
+def parse_messages(value: Any, column: str, place: str, ignored: Collection[str]) -> list[Message]:
+    if is_blank(value):
+        return []
+    if not isinstance(value, list):
+        raise StepError(f'{place}: "{column}" must be a JSON list of {{"role", "content"}}')
+    if len(value) > MAX_MESSAGES:
+        raise StepError(f"{place} has over {MAX_MESSAGES:,} messages; split it")
+    messages: list[Message] = []
+    for number, item in enumerate(value, 1):
+        message = _message(unpacked(item), f"{place}, message {number}", ignored)
+        if messages and _continues(messages[-1], message):
+            messages[-1] = replace(messages[-1], calls=messages[-1].calls + message.calls)
+        else:
+            messages.append(message)
+    return _with_results_paired(messages) if any(m.calls for m in messages) else messages
+
+
+def parse_tools(value: Any, place: str) -> list[dict[str, Any]]:
+    """Read tool definitions into OpenAI's form, which chat templates expect."""
+    tools = []
+    for tool in _objects(value, place):
+        function = tool.get("function") or tool
+        if not isinstance(function, dict) or is_blank(function.get("name")):
+            raise StepError(f'{place} has a tool without a "name"; give each tool its name')
+        function = {
+            key: unpacked(item) if key == "parameters" else item
+            for key, item in function.items()
+            if key != "type"
+        }
+        tools.append(json_value({"type": "function", "function": function}, place))
+    return tools
+
+
+def json_value(value: Any, place: str) -> Any:
+    """Give `value` back its numbers, and check that it can be written as JSON."""
+    try:
+        value = with_numbers(value)
+        text_of(json.dumps(value, ensure_ascii=False), place)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise StepError(f"{place} cannot be written as JSON ({error}); correct it") from None
+    return value
+
+
+def _message(value: Any, place: str, ignored: Collection[str]) -> Message:
+    fields = _filled(value, place, ignored)
+    speaker = "from" if "from" in fields else "role"
+    spelled = str(fields.pop(speaker, None)).strip().lower()
+    if not (role := _ROLES.get(spelled)):
+        raise StepError(f'{place}: "{speaker}" must be one of {", ".join(_ROLES)}')
+    keys = ("value", "content") if speaker == "from" else ("content", "value")
+    words = next((key for key in keys if key in fields), keys[0])
+    body, within = fields.pop(words, None), f'{place}: "{words}"'
+    if spelled in _CALL_ROLES:
+        message = Message(role, "", calls=_calls(body, within))
+    elif role == "tool" and _is_structured(body):
+        message = Message(role, json.dumps(json_value(body, within), ensure_ascii=False))
+    else:
+        message = Message(role, *content_and_reasoning(body, within, ignored))
+    if fields:
+        message = _with_other_keys(message, fields, place)
+    if role != "assistant" and (message.reasoning or message.calls):
+        key = "tool_calls" if message.calls else "reasoning"
+        raise StepError(f'{place} has "{key}", but is not the assistant\'s; correct "{speaker}"')
+    if role in ("user", "assistant") and not message.content.strip() and not message.calls:
+        lacking = "question" if role == "user" else "answer"
+        raise Unanswered(f'{place} has no {lacking}; fill in "{words}" or remove the row')
+    return message
+
+
+def _with_other_keys(message: Message, fields: dict[str, Any], place: str) -> Message:
+    calls = message.calls
+    for key in ("tool_calls", "function_call"):
+        calls += tuple(
+            c for c in _calls(fields.pop(key, None), f'{place}: "{key}"') if c not in calls
+        )
+    message = replace(
+        message,
+        reasoning=reasoning_of(fields, place, message.reasoning),
+        calls=calls,
+        name=text_of(fields.pop("name", None), f'{place}: "name"').strip(),
+        call_id=text_of(fields.pop("tool_call_id", None), f'{place}: "tool_call_id"'),
+        trained=is_trained(fields, place),
+    )
+    _refuse_unknown(fields, place, message.content)
+    return message
+
+
+def _filled(value: Any, place: str, ignored: Collection[str]) -> dict[str, Any]:
+    fields = fields_of(value, place).items()
+    return {key: item for key, item in fields if item is not None and key not in ignored}
+
+
+def _refuse_unknown(fields: dict[str, Any], place: str, content: str) -> None:
+    for key, value in fields.items():
+        if key not in _METADATA and not is_blank(value) and value != content:
+            problem = f'has "{key[:40]}", which may change what it means and cannot be honoured'
+            raise StepError(f"{place} {problem}; {how_to_ignore(key[:40])}")
+
+
+def _is_structured(body: Any) -> bool:
+    """True if a tool's result is a JSON value, and not text or content parts."""
+    if isinstance(body, list):
+        kinds = (*_TEXT_PARTS[1:], "image", "image_url", "audio", "video", "file")
+        return not any(isinstance(part, dict) and part.get("type") in kinds for part in body)
+    return isinstance(body, dict)
+
+
+def _objects(value: Any, place: str) -> list[dict[str, Any]]:
+    if is_blank(value := unpacked(value)):
+        return []
+    items = list(map(unpacked, value)) if isinstance(value, list) else [value]
+    if not all(isinstance(item, dict) for item in items):
+        raise StepError(f'{place} must be JSON, like [{{"name": ...}}]')
+    return items
+
+
+def _calls(value: Any, place: str) -> tuple[ToolCall, ...]:
+    calls = []
+    for call in _objects(value, place):
+        fields = _filled(call, place, ["type"])
+        fields |= _filled(unpacked(fields.pop("function", {})), place, ())
+        name, call_id = (text_of(fields.pop(key, None), place) for key in ("name", "id"))
+        key = next((key for key in ("arguments", "parameters", "args") if key in fields), "")
+        arguments = unpacked(fields.pop(key, None))
+        if not name.strip() or not (is_blank(arguments) or isinstance(arguments, dict)):
+            raise StepError(f'{place} must have a "name", and "arguments" that are a JSON object')
+        if unknown := [
+            k for k, item in fields.items() if k not in _METADATA and not is_blank(item)
+        ]:
+            raise StepError(f'{place} has "{unknown[0][:40]}", which no call has; remove it')
+        arguments = {} if is_blank(arguments) else json_value(arguments, place)
+        calls.append(ToolCall(name, arguments, call_id))
+    return tuple(calls)
+
+
+def _continues(earlier: Message, message: Message) -> bool:
+    """ShareGPT gives each call a message of its own, where the model writes one answer."""
+    is_bare_call = bool(message.calls) and not (message.content or message.reasoning)
+    return is_bare_call and earlier.role == "assistant" and earlier.is_target == message.is_target
+
+
+def _with_results_paired(messages: list[Message]) -> list[Message]:
+    """Give each call an id, and each result its call's id, name and position.
+
+    Some templates pair them by id, some by name, and most by order alone.
+    """
+    paired: list[Message] = []
+    unanswered: list[ToolCall] = []
+    numbered, order = 0, []
+    for message in messages:
+        position = len(paired)
+        if message.calls:
+            # Mistral's template wants nine letters or digits.
+            unanswered = [
+                replace(call, id=call.id or f"call{number:05}")
+                for number, call in enumerate(message.calls, numbered + 1)
+            ]
+            numbered, order = numbered + len(unanswered), [call.id for call in unanswered]
+            message = replace(message, calls=tuple(unanswered))
+        elif message.role == "tool" and unanswered:
+            matches = [call for call in unanswered if call.id == message.call_id]
+            matches += [call for call in unanswered if call.name == message.name]
+            unanswered.remove(call := (matches or unanswered)[0])
+            message = replace(message, name=message.name or call.name, call_id=call.id)
+            later = order[order.index(call.id) + 1 :]
+            while paired[position - 1].call_id in set(later) - {call.id}:
+                position -= 1
+        paired.insert(position, message)
+    return paired

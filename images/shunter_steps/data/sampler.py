@@ -1,0 +1,68 @@
+"""Which examples a step sees. That depends on the seed and the step, never on the workers."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shunter.training.settings import Settings
+
+
+@dataclass(frozen=True)
+class DataOrder:
+    examples: int
+    settings: Settings
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.examples / self.settings.global_batch_size)
+
+    @property
+    def steps(self) -> int:
+        """`epochs` or `max_steps`, whichever comes first. One epoch if neither is set."""
+        epochs, max_steps = self.settings.epochs, self.settings.max_steps
+        if max_steps and not epochs:
+            return max_steps
+        whole_epochs = (epochs or 1) * self.steps_per_epoch
+        return min(whole_epochs, max_steps or whole_epochs)
+
+    def epoch(self, step: int) -> int:
+        """Steps and epochs count from 1."""
+        return (step - 1) // self.steps_per_epoch + 1
+
+    def evaluates_after(self, step: int) -> bool:
+        interval = self.settings.run_val_every_n_steps or self.steps_per_epoch
+        return step == self.steps or not step % interval
+
+    def batch(self, step: int) -> list[int]:
+        """An epoch's last batch may be short: every example is seen once in each epoch."""
+        size = self.settings.global_batch_size
+        start = (step - 1) % self.steps_per_epoch * size
+        if not self.settings.shuffle:
+            return list(range(start, min(start + size, self.examples)))
+        order = _permutation(self.examples, self.settings.seed, self.epoch(step))
+        return [int(index) for index in order[start : start + size]]
+
+
+@functools.lru_cache(maxsize=1)
+def _permutation(count: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    # NumPy keeps RandomState's streams the same in every release; it does not promise Generator's.
+    return np.random.RandomState([seed, epoch]).permutation(count)
+
+
+def micro_batches(lengths: Sequence[int], rank: int, ranks: int, limit: int) -> list[list[int]]:
+    """This rank's share of a batch, as positions in it, with at most `limit` to a micro-batch.
+
+    Every rank gets the same number of micro-batches, some perhaps empty, because each one is a
+    round of collectives. Long examples are dealt first, so that ranks finish together.
+    """
+    rounds = math.ceil(len(lengths) / (ranks * limit))
+    slots: list[list[int]] = [[] for _ in range(rounds * ranks)]
+    longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
+    for dealt, position in enumerate(longest_first):
+        lap, slot = divmod(dealt, len(slots))
+        slots[-1 - slot if lap % 2 else slot].append(position)
+    return slots[rank::ranks]

@@ -1,0 +1,1 @@
+"""Builds, shards and loads models."""

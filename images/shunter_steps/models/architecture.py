@@ -1,0 +1,55 @@
+"""A model's structure without its weights, and whether Shunter's loop can train it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.initialization import no_init_weights
+
+from shunter.training.engines import LoopSpec
+from shunter.training.families import check_family, is_tied
+from shunter.training.settings import Settings
+from shunter.training.topology import Topology
+from shunter_steps.core.step import StepError
+from shunter_steps.models.base_weights import BaseWeights, parameter_names
+from shunter_steps.models.model_directory import stored_config
+
+
+def model_config(folder: Path) -> Any:
+    """With its family's defaults, which the file may leave out."""
+    check_family(stored := stored_config(folder))
+    with _blaming_the_config():
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.tie_word_embeddings = is_tied(stored)
+    return config
+
+
+def empty_model(folder: Path) -> Any:
+    """Parameters are on the meta device. Buffers, which no checkpoint holds, are real."""
+    config = model_config(folder)
+    with _blaming_the_config(), init_empty_weights(include_buffers=False), no_init_weights():
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.float32, trust_remote_code=False
+        )
+    model.tie_weights()
+    return model
+
+
+@contextmanager
+def _blaming_the_config() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise StepError(f"the model's config.json is not valid: {error}") from None
+
+
+def check_trainable(model: Any, folder: Path, settings: Settings) -> None:
+    LoopSpec().validate_model(model.config.to_dict(), settings, Topology())
+    if not settings.from_scratch:
+        weights = BaseWeights(folder)
+        for parameter, names in parameter_names(model).items():
+            weights.stored_name(names, tuple(parameter.shape))

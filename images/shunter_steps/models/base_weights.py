@@ -1,0 +1,99 @@
+"""Reads the downloaded weights one tensor, or one slice of a tensor, at a time."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from shunter_steps.core.downloads import require_unchanged
+from shunter_steps.core.step import StepError
+from shunter_steps.data.adjustments import Adjustments
+from shunter_steps.models.model_directory import output_names
+
+
+class BaseWeights:
+    def __init__(self, folder: Path, adjustments: Adjustments | None = None) -> None:
+        """The new output rows of `adjustments` stand in for those of the files."""
+        require_unchanged(folder)
+        self._adjustments = adjustments or Adjustments()
+        self._files: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for path in weight_files(folder):
+            try:
+                for name, shape in _shapes_in(path).items():
+                    self._files[name], self.shapes[name] = path, shape
+            except (SafetensorError, OSError, RuntimeError) as error:
+                raise StepError(f"the model's {path.name} cannot be read: {error}") from None
+
+    def stored_name(self, names: list[str], shape: tuple[int, ...]) -> str:
+        """The one of a parameter's `names` (several, if it is tied) that the files use."""
+        # A checkpoint of the model without its head lacks the first part of each name.
+        candidates = [*names, *(name.partition(".")[2] for name in names)]
+        stored = next((name for name in candidates if name in self.shapes), None)
+        if stored is None:
+            raise StepError(f"the model's weights lack {names[0]}; use a whole language model")
+        if self.shapes[stored] != shape:
+            raise StepError(
+                f"{stored} has the shape {self.shapes[stored]}, but config.json implies {shape}; "
+                "use the model's own config.json"
+            )
+        return stored
+
+    def read(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
+        tensor = self._stored(name, rows)
+        if name in output_names(self._adjustments.tied):
+            put_new_rows(tensor, self._adjustments, rows.start or 0)
+        return tensor
+
+    def _stored(self, name: str, rows: slice) -> torch.Tensor:
+        path = self._files[name]
+        if path.suffix != ".safetensors":
+            return _mapped(path)[name][rows].clone()
+        # Opened anew each time, so that the pages read do not stay in this process's memory.
+        with safe_open(path, "pt") as file:
+            tensor: torch.Tensor = file.get_slice(name)[rows]
+            return tensor.clone()
+
+    def read_many(self, names: list[str]) -> dict[str, torch.Tensor]:
+        return {name: self.read(name) for name in names}
+
+
+def put_new_rows(part: torch.Tensor, adjustments: Adjustments, first: int = 0) -> None:
+    """`part` holds the output layer's rows from `first` on."""
+    for token, row in zip(adjustments.new_tokens, adjustments.new_rows, strict=True):
+        if 0 <= token - first < len(part):
+            part[token - first] = torch.tensor(row)
+
+
+def parameter_names(model: torch.nn.Module) -> dict[torch.nn.Parameter, list[str]]:
+    """A tied parameter has several names."""
+    names: dict[torch.nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return names
+
+
+def weight_files(folder: Path) -> list[Path]:
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            shards = json.loads(index.read_bytes())["weight_map"].values()
+            return [folder / shard for shard in sorted(set(shards))]
+    raise StepError("the model has no model.safetensors; use a model saved by transformers")
+
+
+def _shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
+    if path.suffix != ".safetensors":
+        return {name: tuple(tensor.shape) for name, tensor in _mapped(path).items()}
+    with safe_open(path, "pt") as file:
+        return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+
+
+@functools.lru_cache(maxsize=1)
+def _mapped(path: Path) -> dict[str, torch.Tensor]:
+    tensors: dict[str, Any] = torch.load(path, "cpu", mmap=True, weights_only=True)
+    return tensors

@@ -1,0 +1,125 @@
+"""This process's device, its peers, and its place among them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from shunter.api.names import GPUS_VARIABLE
+from shunter.training.topology import Topology
+from shunter_steps.core.step import StepError
+from shunter_steps.telemetry.heartbeat import heartbeat
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    tensor: int = 1
+    pipeline: int = 1
+
+    @property
+    def replicas(self) -> int:
+        return self.size // (self.tensor * self.pipeline)
+
+    @property
+    def tensor_rank(self) -> int:
+        """Neighbours share a layer, since they talk the most and so should share a node."""
+        return self.rank % self.tensor
+
+    @property
+    def replica(self) -> int:
+        return self.rank // self.tensor % self.replicas
+
+    @property
+    def stage(self) -> int:
+        return self.rank // (self.tensor * self.replicas)
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.stage == self.pipeline - 1
+
+    def peer_in(self, stage: int) -> int:
+        return self.rank + (stage - self.stage) * self.tensor * self.replicas
+
+    @cached_property
+    def mesh(self) -> DeviceMesh:
+        sizes = (self.pipeline, self.replicas, self.tensor)
+        names = ("pipeline", "data", "tensor")
+        mesh = init_device_mesh(self.device.type, sizes, mesh_dim_names=names)
+        for group in mesh.get_all_groups() if dist.get_backend() in ("nccl", "gloo") else []:
+            group.set_timeout(patience())
+        return mesh
+
+    def total(self, value: torch.Tensor) -> float:
+        if self.size > 1:
+            dist.all_reduce(value)
+        return value.item()
+
+    def barrier(self) -> None:
+        self.largest(0)
+
+    def largest(self, value: int) -> int:
+        if self.size == 1:
+            return value
+        dist.all_reduce(tensor := torch.tensor(value, device=self.device), dist.ReduceOp.MAX)
+        return int(tensor.item())
+
+
+def patience() -> timedelta:
+    """Of a collective. It is for the watchdog to say how long a rank may wait for its peers."""
+    limits = heartbeat.limits
+    return timedelta(seconds=2 * max(limits.start, limits.step or 0, limits.save))
+
+
+@contextmanager
+def joined_world() -> Iterator[World]:
+    if "RANK" not in os.environ:
+        raise StepError("the training loop must be started by torchrun")
+    local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    if torch.cuda.is_available():
+        if local_size > torch.cuda.device_count():
+            raise StepError(
+                f"{local_size} processes share {torch.cuda.device_count()} GPU(s); "
+                "lower trainer.numProcPerNode"
+            )
+        device = torch.device("cuda", local_rank)
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", device_id=device, timeout=patience())
+    else:
+        settle_on_the_cpu()
+        device = torch.device("cpu")
+        dist.init_process_group("gloo", timeout=patience())
+    yield World(dist.get_rank(), dist.get_world_size(), device)
+    # Not after a failure: that would wait for peers, and the error has yet to be logged.
+    dist.destroy_process_group()
+
+
+def settle_on_the_cpu() -> None:
+    if gpus := os.environ.get(GPUS_VARIABLE):
+        raise StepError(
+            f"this node holds {gpus} GPU(s), but PyTorch {torch.__version__} cannot use them; "
+            "check that the image is the CUDA one and that the NVIDIA driver is new enough for it"
+        )
+    # Left alone, torch starts a thread for each core of the machine, whatever the pod's share.
+    if "OMP_NUM_THREADS" not in os.environ and (cpus := os.environ.get("SHUNTER_CPUS")):
+        torch.set_num_threads(max(1, int(cpus) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+
+
+def real_topology(engine: str, device: torch.device) -> Topology:
+    """A laptop may give a job fewer processes and devices than it was planned with."""
+    processes, local = (int(os.environ.get(f"{scope}WORLD_SIZE", 1)) for scope in ("", "LOCAL_"))
+    return Topology(
+        engine=engine,
+        nodes=processes // local,
+        processes_per_node=local,
+        on_gpus=device.type == "cuda",
+        memory=Topology.from_environment().memory,
+    )

@@ -1,1 +1,0 @@
-"""Checkpoints, stall detection and reports, for every engine. Nothing here imports one."""

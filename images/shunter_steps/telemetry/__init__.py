@@ -1,0 +1,1 @@
+"""Metrics, progress reports, trackers and the watchdog."""

@@ -1,0 +1,106 @@
+"""metrics.jsonl and the progress line, for every engine."""
+
+import errno
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from shunter_steps.core.step import ProgressLog, log
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.telemetry.trackers.run import TrackedRun
+from shunter_steps.telemetry.trackers.senders import start_senders, wanted_trackers
+
+_SUMS = {"examples": "examples_seen", "tokens": "tokens_seen", "seconds": "seconds"}
+
+
+@dataclass(frozen=True)
+class StepMetrics:
+    """One line of metrics.jsonl."""
+
+    step: int
+    loss: float
+    lr: float
+    grad_norm: float
+    epoch: int
+    examples: int
+    tokens: int
+    target_tokens: int
+    seconds: float
+    tokens_per_second: float
+    held_out_loss: float | None = None
+
+
+class MetricsLog:
+    """Each attempt puts a new file in place, which no earlier attempt has open."""
+
+    def __init__(
+        self, workspace: Workspace, own: Path, steps: int, history: Path | None, synthetic: bool
+    ) -> None:
+        self._label = {"synthetic": True} if synthetic else {}
+        self.totals: dict[str, Any] = {}
+        self._path = workspace.metrics
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = self._new_file(own)
+        for text in history.read_text().splitlines() if history else []:
+            self._write(json.loads(text))
+        self._progress = ProgressLog(steps, "steps")
+        self._progress.report(self.totals.get("steps", 0))
+        self._tracked = self._track(workspace, history) if wanted_trackers() else None
+
+    def add(self, figures: Mapping[str, Any]) -> None:
+        line = {name: value for name, value in figures.items() if value is not None} | self._label
+        self._write(line)
+        note = f"loss {line['loss']:.4f}, {line['tokens_per_second']:.0f} tokens/s"
+        note += ", synthetic data" if self._label else ""
+        if "held_out_loss" in self.totals:
+            note += f", held-out loss {self.totals['held_out_loss']:.4f}"
+        self._progress.report(line["step"], note)
+
+    def lines(self) -> list[dict[str, Any]]:
+        with self._path.open() as file:
+            return list(map(json.loads, file))
+
+    def copy_until(self, step: int, target: Path) -> None:
+        """Into a checkpoint. Later steps may be arriving meanwhile."""
+        if self._tracked:
+            self._tracked.save_in(target.parent)
+        with self._path.open() as file, target.open("w") as copy:
+            for text in file:
+                if not text.endswith("\n") or json.loads(text)["step"] > step:
+                    return
+                copy.write(text)
+
+    def _new_file(self, own: Path) -> TextIO:
+        """From the attempt's `own` folder, which one that was given up no longer has."""
+        file = (draft := own / self._path.name).open("w", buffering=1)
+        try:
+            draft.replace(self._path)
+        except OSError as error:
+            if error.errno != errno.EXDEV:  # the results may have a volume of their own
+                raise
+            self._path.unlink(missing_ok=True)
+            return self._path.open("x", buffering=1)
+        return file
+
+    def _track(self, workspace: Workspace, history: Path | None) -> TrackedRun | None:
+        try:
+            run = TrackedRun.join(
+                workspace, history and history.parent, self.totals.get("steps", 0)
+            )
+            start_senders(workspace)
+        except Exception as error:
+            log.warning("Warning: the trackers get nothing from this attempt: %s", error)
+            return None
+        return run
+
+    def _write(self, line: Mapping[str, Any]) -> None:
+        self._file.write(json.dumps(line) + "\n")
+        self.totals.setdefault("first_loss", line["loss"])
+        self.totals |= {"final_loss": line["loss"], "steps": line["step"]}
+        for name, total in _SUMS.items():
+            if name in line:
+                self.totals[total] = round(self.totals.get(total, 0) + line[name], 4)
+        if "held_out_loss" in line:
+            self.totals["held_out_loss"] = line["held_out_loss"]

@@ -1,0 +1,176 @@
+"""What this node's share of the job uses."""
+
+import contextlib
+import json
+import math
+import os
+import shutil
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from shunter.api.base import Manifest
+from shunter.protocol.history import MAX_POINTS, Point, thinned
+from shunter.protocol.progress import URL_VARIABLE, encoded, trainer_status
+from shunter.protocol.progress_client import ProgressClient
+
+_QUERY = ("--query-gpu=utilization.gpu,memory.used", "--format=csv,noheader,nounits")
+
+
+def launcher() -> psutil.Process:
+    """torchrun, or this process if it has none."""
+    process = psutil.Process()
+    return (process.parent() if "TORCHELASTIC_RUN_ID" in os.environ else None) or process
+
+
+class Usage:
+    def __init__(self, on_gpus: bool) -> None:
+        self._program = shutil.which("nvidia-smi") if on_gpus else None
+        self._seconds: dict[int, float] = {}
+        self._sampled: float | None = None
+
+    def sample(self) -> dict[str, float]:
+        """CPU in cores since the last sample, accelerators in percent, and memory in bytes."""
+        seconds, memory, root = {}, 0, launcher()
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error), process.oneshot():
+                seconds[process.pid] = sum(process.cpu_times()[:2])
+                memory += process.memory_info().rss
+        figures, now = {"memory": float(memory)}, time.monotonic()
+        if self._sampled:
+            spent = sum(max(0, total - self._seconds.get(pid, 0)) for pid, total in seconds.items())
+            figures["cpu"] = round(spent / (now - self._sampled), 2)
+        self._seconds, self._sampled = seconds, now
+        return figures | self._of_gpus()
+
+    def _of_gpus(self) -> dict[str, float]:
+        if not self._program:
+            return {}
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        command = [self._program, *_QUERY, *([f"--id={visible}"] if visible else [])]
+        try:
+            rows = subprocess.check_output(command, text=True, timeout=5).splitlines()
+            busy, mebibytes = zip(*(map(float, row.split(",")) for row in rows), strict=True)
+        except (OSError, subprocess.SubprocessError, ValueError):  # MIG has no such figures
+            return {}
+        return {"accelerator": sum(busy) / len(busy), "accelerator_memory": sum(mebibytes) * 2**20}
+
+
+_NAMES = ("loss", "held_out_loss", "lr", "grad_norm", "tokens_per_second")
+
+
+class Curves:
+    def __init__(self) -> None:
+        self._points: dict[str, list[Point]] = {}
+
+    def add(self, line: Mapping[str, Any]) -> None:
+        for name in _NAMES:
+            if (value := line.get(name)) is not None and math.isfinite(value):
+                points = self._points.setdefault(name, [])
+                points.append((line["step"], float(f"{value:.6g}")))
+                if len(points) > 8 * MAX_POINTS:
+                    self._points[name] = thinned(points, 4 * MAX_POINTS)
+
+    def latest(self) -> dict[str, str]:
+        return {name: f"{points[-1][1]:.5g}" for name, points in self._points.items()}
+
+    def series(self) -> Manifest:
+        return {name: {"points": thinned(points)} for name, points in self._points.items()}
+
+
+_PAUSES_PER_SAMPLE, _PACE_STEPS, _CHECKPOINTS, _PATIENCE_AT_THE_END = 3, 50, 50, 2
+
+
+class Reporter:
+    """Training only leaves its figures here. The courier's thread makes reports of them."""
+
+    def __init__(self, steps: int, is_first: bool, on_gpus: bool) -> None:
+        self._steps, self._is_first, self._usage = steps, is_first, Usage(on_gpus)
+        self._lock = threading.Lock()
+        self._curves, self._step = Curves(), 0
+        self._pace: deque[tuple[int, float]] = deque(maxlen=_PACE_STEPS)
+        self._checkpoints: deque[tuple[int, float]] = deque(maxlen=_CHECKPOINTS)
+        self._costs: Manifest = {}
+        self._has_news, self._next_sample = False, 0.0
+        self._last: bytes | None = None
+        self._courier: ProgressClient | None = None
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if os.environ.get(URL_VARIABLE) and os.environ.get("LOCAL_RANK", "0") == "0":
+            self._courier = ProgressClient(self.compose)
+            self._courier.hurry()
+        try:
+            yield
+        finally:
+            if self._courier:
+                self._courier.hurry(_PATIENCE_AT_THE_END if self._is_first else 0)
+                self._courier.stop()
+
+    def recall(self, metrics: Path) -> None:
+        """The steps up to the checkpoint from which the attempt starts."""
+        with self._lock, metrics.open() as file:
+            for line in map(json.loads, file):
+                self._curves.add(line)
+                self._step = line["step"]
+
+    def record(self, line: Mapping[str, Any]) -> None:
+        with self._lock:
+            self._curves.add(line)
+            self._step, self._has_news = line["step"], True
+            self._pace.append((self._step, time.monotonic()))
+        if self._courier and len(self._pace) == 1:
+            self._courier.hurry()
+
+    def account(self, checkpoint: int, lost_steps: int, goodput: float) -> None:
+        with self._lock:
+            if checkpoint and checkpoint != self._costs.get("checkpoint"):
+                self._checkpoints.append((checkpoint, round(time.time(), 1)))
+            self._costs = {"checkpoint": checkpoint or None, "lostSteps": lost_steps}
+            self._costs["goodput"] = round(max(0.0, min(1.0, goodput)), 4)
+            self._has_news = True
+
+    def finish(self) -> None:
+        """An engine may record only every so many steps."""
+        with self._lock:
+            self._step, self._has_news = self._steps, True
+
+    def compose(self) -> bytes | None:
+        body: Manifest = {"shunter": {"version": 1, "series": self._sample()}}
+        was_lost = self._courier and self._courier.delivered is not self._last
+        with self._lock:
+            if self._is_first and (self._has_news or was_lost):
+                self._has_news, body["trainerStatus"] = False, self._status()
+                body["shunter"]["series"] |= self._curves.series()
+                body["shunter"] |= {"checkpoints": list(self._checkpoints), "costs": self._costs}
+            elif not body["shunter"]["series"]:
+                return None
+        self._last = encoded(body)
+        return self._last
+
+    def _sample(self) -> Manifest:
+        if not self._courier or time.monotonic() < self._next_sample:
+            return {}
+        self._next_sample = time.monotonic() + (_PAUSES_PER_SAMPLE - 0.5) * self._courier.pause
+        node, now = os.environ.get("GROUP_RANK", "0"), round(time.time(), 1)
+        return {
+            f"node-{node}/{name}": {"axis": "time", "points": [(now, value)]}
+            for name, value in self._usage.sample().items()
+        }
+
+    def _status(self) -> Manifest:
+        left, seconds = self._steps - self._step, None
+        if not left:
+            seconds = 0.0
+        elif self._pace and (steps := self._pace[-1][0] - self._pace[0][0]):
+            # By the clock, so that it counts saving and evaluating, and not the slow first step.
+            seconds = left * (self._pace[-1][1] - self._pace[0][1]) / steps
+        metrics = {"step": self._step, "steps": self._steps, **self._curves.latest()}
+        return trainer_status(100 * self._step // max(1, self._steps), seconds, metrics)

@@ -1,0 +1,1 @@
+"""Sends metrics to MLflow and Weights & Biases."""

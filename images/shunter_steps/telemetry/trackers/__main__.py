@@ -1,0 +1,124 @@
+"""python -m shunter_steps.telemetry.trackers MLFLOW|WANDB
+
+Sends metrics.jsonl to one tracker as it grows, from where that tracker says it stopped. A line on
+its input gives the run's outcome, and the seconds that are left for a last try.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
+from typing import IO, Protocol
+
+from shunter.api.redaction import redact_text, secret_values
+from shunter.protocol.termination import ATTEMPT_VARIABLE
+from shunter_steps.core.fence import AttemptFolder, Superseded
+from shunter_steps.core.step import exit_now, log, run_step
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.telemetry.trackers.run import TrackedRun
+from shunter_steps.telemetry.trackers.senders import Outcome, Tracker
+
+_POLL_SECONDS, _LONGEST_PAUSE, _LAST_SECONDS = 2, 60, 3
+_BATCH = 50  # steps; MLflow takes 1,000 values in a request
+
+
+class Destination(Protocol):
+    place: str
+    sent: int
+    """The last step that it had when it was opened."""
+
+    def send(self, steps: Sequence[tuple[int, Mapping[str, float]]]) -> None: ...
+
+    def close(self, outcome: Outcome) -> None: ...
+
+
+class Sender:
+    def __init__(self, tracker: Tracker, workspace: Workspace) -> None:
+        self._tracker, self._workspace = tracker, workspace
+        self._ended, self._outcome = threading.Event(), Outcome.FAILED
+        self._said: set[str] = set()
+
+    def run(self) -> None:
+        stop = partial(self._end, Outcome.STOPPED, _LAST_SECONDS)
+        # In a thread, since the signal may come while this one holds the event's lock.
+        signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop).start())
+        threading.Thread(target=self._listen, daemon=True).start()
+        pause = _POLL_SECONDS
+        while True:
+            is_last = self._ended.is_set()
+            try:
+                return self._send_until_the_end()
+            except Superseded:
+                return None
+            except ImportError as error:
+                fix = 'install Shunter with its extra, as in pip install ".[trackers]"'
+                return self._warn(f"{self._tracker} gets nothing ({error}); {fix}")
+            except Exception as error:
+                safe = redact_text(str(error), secret_values(os.environ))  # before a key is cut
+                cause = " ".join(safe.split())[:500]
+                self._warn(f"{self._tracker} is behind, and the job goes on: {cause}", error)
+            if is_last:
+                return None
+            self._ended.wait(pause := min(2 * pause, _LONGEST_PAUSE))
+
+    def _send_until_the_end(self) -> None:
+        destination = self._open()
+        self._said.clear()
+        log.info("%s: %s", self._tracker, destination.place)
+        with self._workspace.metrics.open("rb") as file:
+            while True:
+                is_last = self._ended.is_set()
+                if attempt := os.environ.get(ATTEMPT_VARIABLE):
+                    AttemptFolder(self._workspace.checkpoints, int(attempt)).check()
+                steps = _steps_after(destination.sent, file)
+                while batch := list(islice(steps, _BATCH)):
+                    destination.send(batch)
+                if is_last:
+                    return destination.close(self._outcome)
+                self._ended.wait(_POLL_SECONDS)
+
+    def _open(self) -> Destination:
+        run = TrackedRun.of(self._workspace)
+        assert run
+        if self._tracker is Tracker.MLFLOW:
+            from shunter_steps.telemetry.trackers.to_mlflow import MlflowRun
+
+            return MlflowRun(run)
+        from shunter_steps.telemetry.trackers.to_wandb import WandbRun
+
+        return WandbRun(run, self._workspace)
+
+    def _listen(self) -> None:
+        # No line at all means that the trainer was killed.
+        outcome, seconds = os.read(0, 100).decode().split() or (Outcome.FAILED, _LAST_SECONDS)
+        self._end(Outcome(outcome), float(seconds) or _LAST_SECONDS)
+
+    def _end(self, outcome: Outcome, seconds: float) -> None:
+        if not self._ended.is_set():
+            self._outcome = outcome
+            self._ended.set()
+            threading.Timer(seconds, exit_now, [0]).start()  # whatever a library is waiting for
+
+    def _warn(self, text: str, error: Exception | None = None) -> None:
+        """Once for each kind of error in an outage."""
+        if type(error).__name__ not in self._said:
+            self._said.add(type(error).__name__)
+            log.warning("Warning: %s", text)
+
+
+def _steps_after(sent: int, file: IO[bytes]) -> Iterator[tuple[int, dict[str, float]]]:
+    while (text := file.readline()).endswith(b"\n"):
+        line = json.loads(text)
+        group = "synthetic/" if line.pop("synthetic", False) else ""
+        if (step := line.pop("step")) > sent:
+            yield step, {group + k: v for k, v in line.items() if isinstance(v, int | float)}
+    file.seek(-len(text), os.SEEK_CUR)  # the rest of that line is still to come
+
+
+if __name__ == "__main__":
+    os.nice(5)
+    run_step(Sender(Tracker[sys.argv[1]], Workspace.from_environment()).run)

@@ -1,1 +1,0 @@
-"""Weights & Biases and MLflow. Both are fed from metrics.jsonl, by processes of their own."""

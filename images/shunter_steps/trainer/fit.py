@@ -1,0 +1,84 @@
+"""Compares what a run needs, on its real data, with what it has."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+
+from shunter.training.engines import estimate_workload
+from shunter.training.engines.torchtune import TuneSettings
+from shunter.training.fit import Device, chosen_device, gib, misfit
+from shunter.training.hardware import DEVICES
+from shunter.training.memory import GIB, Batch, Workload
+from shunter.training.settings import Settings
+from shunter.training.shape import Shape
+from shunter.training.topology import Topology
+from shunter_steps.core.step import StepError, log
+from shunter_steps.core.workspace import Workspace
+from shunter_steps.data.sampler import DataOrder, micro_batches
+from shunter_steps.data.store import Examples, Store, TokenStore
+
+_EXAMPLES_EXAMINED = 100_000
+
+
+def workload_of(shape: Shape, settings: Settings, topology: Topology, store: Store) -> Workload:
+    unsized = estimate_workload(shape, settings, topology)
+    if isinstance(settings, TuneSettings):
+        from shunter_steps.data import tune_batches  # loads torch
+
+        assert isinstance(store, TokenStore)
+        batch = tune_batches.largest_batch(store, settings, topology.processes)
+    else:
+        batch = largest_batch(store.split(settings)[0], settings, unsized.replicas)
+    return replace(unsized, batch=batch)
+
+
+def check_before_training(workload: Workload, workspace: Workspace) -> None:
+    """What can be known before an accelerator is held, or even chosen."""
+    topology = workload.topology
+    log.info("Each process needs about %s of memory", gib(workload.device))
+    if topology.accelerated:
+        largest = Device("the largest GPU", max(DEVICES.values()) * GIB)
+        judge(workload, chosen_device(topology) or largest)
+        if topology.memory and workload.host > topology.memory:
+            need = f"{gib(workload.host)} of host memory, and is limited to {gib(topology.memory)}"
+            log.warning("A node may need %s; raise it in resourcesPerNode", need)
+    elif topology.memory:
+        judge(
+            workload,
+            Device("its share of the limit", topology.memory / topology.processes_per_node),
+        )
+    free = shutil.disk_usage(workspace.root).free
+    written = sum(f.stat().st_size for f in workspace.trained.rglob("*") if f.is_file())
+    if 0 < free + written < workload.results:
+        raise StepError(
+            f"the results need {gib(workload.results)}, and the volume has {gib(free)} free; "
+            "free some space or raise shunter/storage-size"
+        )
+    if 0 < free + written < workload.results + workload.checkpoints:
+        log.warning(
+            "Warning: checkpoints need %s beside the results, and the volume has %s free, so some "
+            "will not be saved; raise shunter/storage-size, or lower keep_last_n_checkpoints",
+            gib(workload.checkpoints),
+            gib(free),
+        )
+
+
+def judge(workload: Workload, device: Device) -> None:
+    if verdict := misfit(workload, device):
+        if verdict.impossible:
+            raise StepError(verdict.message)
+        log.warning("Warning: %s", verdict.message)
+
+
+def largest_batch(examples: Examples, settings: Settings, processes: int) -> Batch:
+    order, lengths = DataOrder(len(examples), settings), examples.store.lengths()[examples.indexes]
+    largest, tokens = np.zeros(0, np.int64), 0
+    for step in range(min(order.steps, _EXAMPLES_EXAMINED // settings.global_batch_size + 1)):
+        batch = np.array(order.batch(step + 1))
+        # The first rank is dealt the longest example.
+        for positions in micro_batches(lengths[batch].tolist(), 0, processes, settings.batch_size):
+            if (total := int(lengths[batch[positions]].sum())) > tokens:
+                largest, tokens = batch[positions], total
+    targets = sum(int(examples[index].is_target.sum()) for index in largest.tolist())
+    return Batch(tokens, targets, int(lengths[largest].max()))

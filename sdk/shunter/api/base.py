@@ -1,0 +1,152 @@
+"""The base of every API model, and validation that ends in one readable message."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic.alias_generators import to_camel
+
+from shunter.api.errors import InvalidInput, suggestion
+
+Manifest = dict[str, Any]
+M = TypeVar("M", bound=BaseModel)
+
+
+class Model(BaseModel):
+    """Typed as strictly as the API server types it, and closed to unknown fields."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel, extra="forbid", strict=True, defer_build=True
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_field_names(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for key in data:
+            if key not in known and cls._refuses(str(key), known):
+                raise InvalidInput(str(key), f"unknown field; {suggestion(str(key), known)}")
+        # The API server treats `field:` with no value as absent.
+        return {key: value for key, value in data.items() if value is not None}
+
+    @classmethod
+    def _refuses(cls, key: str, known: Sequence[str]) -> bool:
+        return True
+
+    def manifest(self) -> Manifest:
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+class OpenModel(Model):
+    """A Kubernetes type of which Shunter reads a part. The API server checks the rest."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @classmethod
+    def _refuses(cls, key: str, known: Sequence[str]) -> bool:
+        # A laptop has no API server, so catch slips in the fields that a local run depends on.
+        return bool(get_close_matches(key[:100], known, cutoff=0.85))
+
+
+def parse(model: type[M], data: object, prefix: str = "") -> M:
+    """Validate `data`, or raise InvalidInput for its first fault. No message quotes a value."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as failure:
+        fault = failure.errors()[0]
+        path = [prefix, *fault["loc"]]
+        cause = fault.get("ctx", {}).get("error")
+        if isinstance(cause, InvalidInput):
+            raise type(cause)(_dotted([*path, cause.field]), cause.problem) from None
+        raise InvalidInput(_dotted(path), _problem(fault)) from None
+
+
+def _dotted(path: Sequence[str | int]) -> str:
+    parts = (f"[{part}]" if isinstance(part, int) else f".{part}" for part in path if part != "")
+    return "".join(parts).lstrip(".")
+
+
+def _problem(fault: Mapping[str, Any]) -> str:
+    match fault["type"]:
+        case "missing":
+            return "is required; add it"
+        case "string_type" if isinstance(fault["input"], int | float):
+            return "must be text; put the value in quotes"
+        case "int_type" if isinstance(fault["input"], str):
+            return "must be a whole number, without quotes"
+        case "model_type" | "dict_type":
+            return "must be a mapping of fields (key: value)"
+        case "value_error":
+            return str(fault["ctx"]["error"])
+    return re.sub(r"^\w+ should", "must", fault["msg"]).replace(" after validation", "")
+
+
+def keyed_by(key: str) -> Manifest:
+    """Schema for a list that server-side apply merges entry by entry."""
+    return {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
+
+
+def cel(*rules: tuple[str, str]) -> Manifest:
+    """Schema for (rule, message) pairs that the API server checks at `kubectl apply`."""
+    return {"x-kubernetes-validations": [{"rule": r, "message": m} for r, m in rules]}
+
+
+def immutable() -> Manifest:
+    return cel(("self == oldSelf", "cannot change; delete the TrainJob and create it again"))
+
+
+def refuse_repeats(field: str, names: Sequence[str]) -> None:
+    seen: set[str] = set()
+    for name in names:
+        if name in seen:
+            raise InvalidInput(field, f'"{name}" is listed twice; keep one')
+        seen.add(name)
+
+
+MAX_DEPTH = 64
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+_DEPTH_KEPT = 2 * MAX_DEPTH  # so that what was cut is still refused
+_SAFE_BRACKETS = 800  # Python's recursion limit is 1,000
+_TEXT_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"|([\[{])|([\]}])')
+
+
+def read_answer(content: bytes) -> Manifest:
+    try:
+        answer: Manifest = json.loads(content)
+    except RecursionError:
+        answer = json.loads(_without_depths(content))
+    return answer
+
+
+def shallow(content: bytes) -> bytes:
+    """JSON that any reader can parse. What is cut off lay too deep to be accepted anyway."""
+    is_safe = content.count(b"{") + content.count(b"[") < _SAFE_BRACKETS
+    return content if is_safe else _without_depths(content)
+
+
+def check_depth(value: object, field: str) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [each for each in level if isinstance(each, dict | list)]
+        if not nested:
+            return
+        level = [v for each in nested for v in (each.values() if isinstance(each, dict) else each)]
+    raise InvalidInput(field, f"{TOO_DEEP}; remove that part")
+
+
+def _without_depths(content: bytes) -> bytes:
+    kept, depth, start = [], 0, 0
+    for token in _TEXT_OR_BRACKET.finditer(content):
+        opens, closes = token.groups()
+        depth += bool(opens)
+        if opens and depth == _DEPTH_KEPT:
+            kept.append(content[start : token.end()])
+        elif closes and depth == _DEPTH_KEPT:
+            start = token.start()
+        depth -= bool(closes)
+    return b"".join([*kept, content[start:]])

@@ -1,0 +1,65 @@
+"""Where a model or dataset comes from: `hf://`, `s3://` or `file://`."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote
+
+from shunter.api.errors import InvalidInput, Unsupported
+
+
+@dataclass(frozen=True)
+class HubUri:
+    repository: str
+    revision: str | None
+    path: str
+
+
+@dataclass(frozen=True)
+class S3Uri:
+    bucket: str
+    key: str
+
+
+@dataclass(frozen=True)
+class FileUri:
+    path: Path
+
+
+Uri = HubUri | S3Uri | FileUri
+
+_HUB = re.compile(
+    r"(?:(?:datasets|models)/(?=[^/@]+/[^/@]))?"
+    r"(?P<repository>\w[\w.-]*(?:/\w[\w.-]*)?)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/@]+))?"
+    r"(?:/(?P<path>.*))?",
+    re.ASCII,
+)
+_S3 = re.compile(r"(?P<bucket>[\w.-]+)(?:/(?P<key>.*))?", re.ASCII)
+
+
+def checked_uri(text: str) -> str:
+    """A validator for pydantic."""
+    parse_uri(text, "")
+    return text.strip()
+
+
+def parse_uri(text: str, field: str) -> Uri:
+    """No message quotes `text`: people paste credentials into addresses."""
+    scheme, separator, rest = text.strip().partition("://")
+    match scheme.lower() if separator else "":
+        case "hf":
+            found = _HUB.fullmatch(rest)
+            if not found or ".." in rest.split("/"):
+                raise InvalidInput(field, "must look like hf://owner/name[@revision][/path]")
+            revision = found["revision"] and unquote(found["revision"])
+            return HubUri(found["repository"], revision, (found["path"] or "").strip("/"))
+        case "s3":
+            if not (found := _S3.fullmatch(rest)):
+                raise InvalidInput(field, "must look like s3://bucket/prefix, with no credentials")
+            return S3Uri(found["bucket"], found["key"] or "")
+        case "file" if rest:
+            return FileUri(Path(rest))
+        case "cache":
+            raise Unsupported(field, "cache:// is not supported; use hf://, s3:// or file://")
+    raise InvalidInput(field, "must be an address that starts with hf://, s3:// or file://")

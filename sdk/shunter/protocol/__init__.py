@@ -1,0 +1,1 @@
+"""The formats in which pods, the operator and the client exchange information."""

@@ -1,0 +1,64 @@
+"""The lines in a step's log that programs read as well as people."""
+
+import json
+import re
+from dataclasses import dataclass
+
+ERROR_PREFIX = "shunter: error: "
+FORMAT_VARIABLE = "SHUNTER_LOG_FORMAT"
+# The first key of a JSON line. Its value is the format's version.
+JSON_KEY = "shunter_log"
+_JSON_LINE = re.compile(rf'(?:\[\w+\]: ?)?(\{{"{JSON_KEY}": .*)')
+_PROGRESS = re.compile(r"\[(\d{1,18})/(\d{1,18}|\?) (\w+)\] ?(.*)")
+# torchrun ends every failure with a report of its own, which hides the worker's last words.
+LAUNCHER_REPORT = re.compile(r"[EW]\d{4} [\d:.]+ +\d+ \S*torch/distributed/elastic/")
+# What the other ranks say when one goes away.
+PEER_ERROR = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe|DistNetworkError"
+    r"|RendezvousConnectionError|SignalException|ncclRemoteError|got signal: 15"
+    r"|gloo.*(Read error|Connection (closed|refused)|Timed out)|remote process exited"
+)
+_TERMINAL_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def message_of(line: str) -> str:
+    """What a step's line says, in whichever format it was written."""
+    try:
+        return str(json.loads(found[1])["message"]) if (found := _JSON_LINE.match(line)) else line
+    except (ValueError, KeyError, RecursionError):
+        return line
+
+
+def as_plain_text(text: str) -> str:
+    """Its words alone: without a JSON line's fields, or sequences that a terminal would act on."""
+    return _TERMINAL_CONTROL.sub("", message_of(text))
+
+
+def escaped(text: str) -> str:
+    """With the characters that a terminal would act on spelled out."""
+    return _TERMINAL_CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def attempt_mark(attempt: int) -> str:
+    """Where an attempt begins. People count them from 1."""
+    return f"--- attempt {attempt + 1} ---"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Written as `[3/10 steps] loss 2.31`."""
+
+    done: int
+    total: int | None
+    unit: str
+    note: str = ""
+
+    def __str__(self) -> str:
+        total = "?" if self.total is None else self.total
+        return f"[{self.done}/{total} {self.unit}] {self.note}".rstrip()
+
+
+def parse_progress(line: str) -> Progress | None:
+    if not (found := _PROGRESS.fullmatch(message_of(line).strip())):
+        return None
+    return Progress(int(found[1]), None if found[2] == "?" else int(found[2]), found[3], found[4])

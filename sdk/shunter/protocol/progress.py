@@ -1,0 +1,259 @@
+"""Kubeflow's protocol for reporting progress, with one field of our own beside its one."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError
+from pydantic.alias_generators import to_camel
+
+from shunter.api.base import Manifest
+from shunter.api.names import API_VERSION
+from shunter.api.status import Metric, TrainerStatus, TrainJobStatus, timestamp
+from shunter.protocol.history import (
+    MAX_MARKS,
+    MAX_POINTS,
+    MAX_SERIES,
+    History,
+    Mark,
+    Name,
+    Series,
+    thinned,
+)
+
+URL_VARIABLE = "KUBEFLOW_TRAINER_SERVER_URL"
+CA_VARIABLE = "KUBEFLOW_TRAINER_SERVER_CA_CERT"
+TOKEN_VARIABLE = "KUBEFLOW_TRAINER_SERVER_TOKEN"
+CA_CONFIG_MAP, CA_KEY = "shunter-progress-ca", "ca.crt"
+MAX_BODY, MAX_METRICS, MAX_TEXT = 64 * 1024, 256, 64
+
+_Word = Annotated[str, Field(min_length=1, max_length=MAX_TEXT)]
+_Count = Annotated[int, Field(ge=0, lt=2**31, strict=True)]
+_Time = Annotated[
+    AwareDatetime, Field(gt=datetime(1000, 1, 1, tzinfo=UTC), lt=datetime(9999, 1, 1, tzinfo=UTC))
+]
+
+
+def audience(namespace: str, name: str) -> str:
+    return f"{API_VERSION}/namespaces/{namespace}/trainjobs/{name}/status"
+
+
+def route(namespace: str, name: str) -> str:
+    return f"/apis/{audience(namespace, name)}"
+
+
+class Rejected(Exception):
+    def __init__(self, code: Literal[403, 404, 413, 422, 429, 500], message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    def status(self) -> Manifest:
+        reason = {
+            403: "Forbidden",
+            404: "NotFound",
+            413: "RequestEntityTooLarge",
+            422: "Invalid",
+            429: "TooManyRequests",
+            500: "InternalError",
+        }[self.code]
+        failure = {"status": "Failure", "message": str(self), "reason": reason, "code": self.code}
+        return {"apiVersion": "v1", "kind": "Status", "metadata": {}, **failure}
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BODY:
+        raise Rejected(413, f"the body is over {MAX_BODY // 1024} KiB; report fewer metrics")
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(alias_generator=to_camel, allow_inf_nan=False, defer_build=True)
+
+
+class _Metric(_Part):
+    name: _Word
+    value: _Word
+
+
+class _Progress(_Part):
+    last_updated_time: _Time
+    progress_percentage: int | None = Field(None, ge=0, le=100, strict=True)
+    estimated_remaining_seconds: _Count | None = None
+    metrics: list[_Metric] | None = Field(None, max_length=MAX_METRICS)
+
+    def stored(self) -> TrainerStatus:
+        return TrainerStatus(
+            last_updated_time=timestamp(self.last_updated_time),
+            progress_percentage=self.progress_percentage,
+            estimated_remaining_seconds=self.estimated_remaining_seconds,
+            metrics=[Metric(name=m.name, value=m.value) for m in self.metrics or []] or None,
+        )
+
+
+class Costs(_Part):
+    """The status's fields of these names, so far."""
+
+    checkpoint: _Count | None = None
+    lost_steps: _Count | None = None
+    goodput: float | None = Field(None, ge=0, le=1)
+
+
+class Extras(_Part):
+    version: Literal[1]
+    series: dict[Name, Series] = Field({}, max_length=MAX_METRICS)
+    """One by step replaces what is stored from its first step on."""
+    checkpoints: list[tuple[_Count, float]] = Field([], max_length=MAX_MARKS)
+    """Steps and times."""
+    costs: Costs | None = None
+
+
+class Update(_Part):
+    trainer_status: _Progress | None = None
+    shunter: Extras | None = None
+
+
+def read_update(body: bytes) -> Update:
+    check_size(len(body))
+    try:
+        return Update.model_validate_json(body)
+    except ValidationError as failure:
+        fault = failure.errors()[0]
+        field = ".".join(map(str, fault["loc"]))[:200] or "the body"
+        raise Rejected(422, f"{field}: {fault['msg']}") from None
+
+
+def encoded(fields: Manifest) -> bytes:
+    return json.dumps(fields, separators=(",", ":"), ensure_ascii=False).encode(errors="replace")
+
+
+def trainer_status(percent: float | None, seconds: float | None, metrics: Manifest) -> Manifest:
+    """Brought within the protocol's limits."""
+    fields: Manifest = {"lastUpdatedTime": datetime.now(UTC).isoformat()}
+    if percent is not None:
+        fields["progressPercentage"] = int(max(0, min(100, percent)))
+    if seconds is not None:
+        fields["estimatedRemainingSeconds"] = int(max(0, min(2**31 - 1, seconds)))
+    texts = [(str(name)[:MAX_TEXT], str(value)[:MAX_TEXT]) for name, value in metrics.items()]
+    if listed := [{"name": name, "value": value} for name, value in texts if name and value]:
+        fields["metrics"] = listed[:MAX_METRICS]
+    return fields
+
+
+# Together these keep a history under a ConfigMap's 1 MiB.
+_MAX_CURVES, _POINTS_OF_ALL_NODES, _LARGEST_X = 48, 8000, 1e11
+_OF_A_NODE = re.compile(r"node-\d{1,5}/(cpu|memory|accelerator|accelerator_memory)")
+_STEP_NAMES = ("step", "global_step")
+
+
+@dataclass
+class PendingProgress:
+    series: dict[str, Series] = field(default_factory=dict)
+    checkpoints: list[Mark] = field(default_factory=list)
+    progress: TrainerStatus | None = None
+    costs: Costs | None = None
+    reported: float = 0.0
+
+    def add(self, update: Update, now: float) -> None:
+        series: Mapping[str, Series] = {}
+        if update.trainer_status:
+            self.progress, self.reported = update.trainer_status.stored(), now
+            series = _points_in(self.progress, now)
+        if extras := update.shunter:
+            series, self.costs = extras.series, extras.costs or self.costs
+            marks = [Mark(kind="checkpoint", step=s, time=time) for s, time in extras.checkpoints]
+            self.checkpoints = _joined_marks(self.checkpoints, marks)
+        tidy = {name: _rounded(curve) for name, curve in series.items()}
+        self.series = _joined(self.series, tidy, is_newer=True)
+
+    def follow(self, earlier: "PendingProgress") -> None:
+        """Takes back what could not be stored."""
+        self.series = _joined(earlier.series, self.series, is_newer=True)
+        self.checkpoints = _joined_marks(earlier.checkpoints, self.checkpoints)
+        self.progress, self.costs = self.progress or earlier.progress, self.costs or earlier.costs
+        self.reported = self.reported or earlier.reported
+
+    def is_newer_than(self, history: History) -> bool:
+        return self.reported >= history.reported
+
+    def added_to(self, history: History) -> History:
+        return History(
+            series=_joined(history.series, self.series, self.is_newer_than(history)),
+            marks=_joined_marks(history.marks, self.checkpoints),
+            reported=max(history.reported, self.reported),
+        )
+
+    def shown_in(self, status: TrainJobStatus) -> TrainJobStatus:
+        if not self.progress:
+            return status
+        fields: Manifest = {"trainer_status": self.progress}
+        # Once a trainer has ended, its termination message knows better.
+        if status.is_training:
+            seconds = self.progress.estimated_remaining_seconds
+            fields["time_left"] = None if seconds is None else _duration(seconds)
+            fields |= self.costs.model_dump() if self.costs else {}
+        return status.model_copy(update=fields)
+
+
+def _points_in(progress: TrainerStatus, now: float) -> dict[str, Series]:
+    numbers = {}
+    for metric in progress.metrics or []:
+        with contextlib.suppress(ValueError):
+            if math.isfinite(number := float(metric.value)):
+                numbers[metric.name] = number
+    step = next((numbers.pop(name) for name in _STEP_NAMES if name in numbers), None)
+    return {
+        name: Series(axis="time", points=[(now, y)]) if step is None else Series(points=[(step, y)])
+        for name, y in numbers.items()
+    }
+
+
+def _rounded(series: Series) -> Series:
+    points = {round(x, 1): float(f"{y:.6g}") for x, y in series.points if abs(x) < _LARGEST_X}
+    return Series(axis=series.axis, points=sorted(points.items()))
+
+
+def _joined(
+    old: Mapping[str, Series], new: Mapping[str, Series], is_newer: bool
+) -> dict[str, Series]:
+    names = [*old, *(name for name in new if name not in old and new[name].points)]
+    nodes = [name for name in names if _OF_A_NODE.fullmatch(name)][: MAX_SERIES - _MAX_CURVES]
+    curves = [name for name in names if not _OF_A_NODE.fullmatch(name)][:_MAX_CURVES]
+    room = dict.fromkeys(curves, MAX_POINTS)
+    room |= dict.fromkeys(nodes, min(MAX_POINTS, _POINTS_OF_ALL_NODES // (len(nodes) or 1)))
+    return {
+        name: _extended(old.get(name), new.get(name), is_newer, most) for name, most in room.items()
+    }
+
+
+def _extended(old: Series | None, new: Series | None, is_newer: bool, most: int) -> Series:
+    if not new or not new.points:
+        assert old
+        if len(old.points) <= most:
+            return old
+        return Series(axis=old.axis, points=thinned(old.points, most))
+    kept = old.points if old and old.axis == new.axis else []
+    if is_newer and new.axis == "step":  # after a restart, the steps that were lost come again
+        kept = [point for point in kept if point[0] < new.points[0][0]]
+    points = dict([*kept, *new.points] if is_newer else [*new.points, *kept])
+    return Series(axis=new.axis, points=thinned(sorted(points.items()), most))
+
+
+def _joined_marks(old: list[Mark], new: list[Mark]) -> list[Mark]:
+    restarts = [mark for mark in old if mark.kind == "restart"][-MAX_MARKS // 2 :]
+    by_step = {mark.step: mark for mark in [*new, *old] if mark.kind == "checkpoint"}
+    saved = sorted(by_step.values(), key=lambda mark: mark.step or 0)
+    while len(saved) > MAX_MARKS // 2:  # the one nearest to its neighbours goes
+        steps = [mark.step or 0 for mark in saved]
+        del saved[min(range(1, len(saved) - 1), key=lambda i: steps[i + 1] - steps[i - 1])]
+    return sorted([*restarts, *saved], key=lambda mark: mark.time)
+
+
+def _duration(seconds: int) -> str:
+    for size, unit, part, small in ((86_400, "d", 3600, "h"), (3600, "h", 60, "m")):
+        if seconds >= size:
+            return f"{seconds // size}{unit}{seconds % size // part}{small}"
+    return f"{seconds // 60}m{seconds % 60}s" if seconds >= 60 else f"{seconds}s"

@@ -1,0 +1,1 @@
+"""What Shunter knows about training without loading torch: settings, models, engines, memory."""

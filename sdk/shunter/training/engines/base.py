@@ -1,0 +1,74 @@
+"""What `plan` and `prepare` know about a training engine."""
+
+from collections.abc import Iterable, Iterator
+from typing import ClassVar
+
+from shunter.api.errors import InvalidInput
+from shunter.training.families import MODEL_FIELD, Config, check_family
+from shunter.training.memory import Workload
+from shunter.training.objectives import OBJECTIVES, parse_settings
+from shunter.training.parallelism import check_shape
+from shunter.training.settings import ARGS_FIELD, Settings
+from shunter.training.shape import Shape
+from shunter.training.topology import Topology
+
+
+class EngineSpec:
+    """An engine's name, requirements, rules and memory model. It loads no torch."""
+
+    name: ClassVar[str]
+    module: ClassVar[str | None]
+    """What `torchrun -m` starts. None if the engine has a launcher of its own."""
+    requirements: ClassVar[tuple[str, ...]] = ()
+    """The Python modules that only its vendor's image has."""
+    objectives: ClassVar[tuple[str, ...] | None] = None
+    """None for all."""
+    memory_model: ClassVar[type[Workload]] = Workload
+
+    def parse_settings(self, entries: Iterable[str], field: str = "trainer.args") -> Settings:
+        return parse_settings(entries, field)
+
+    def validate(self, settings: Settings, shape: Shape | None) -> None:
+        """Refuse settings that the engine cannot follow. `shape` is None if not known yet."""
+        if settings.objective not in (supported := self.objectives or OBJECTIVES):
+            problem = f"the {self.name} engine does not support objective={settings.objective}"
+            fix = f"set objective={' or '.join(supported)}, or use a finetune runtime"
+            raise InvalidInput(ARGS_FIELD, f"{problem}; {fix}")
+        for problem in self.setting_problems(settings, shape):
+            raise InvalidInput(ARGS_FIELD, problem)
+
+    def validate_model(self, config: Config, settings: Settings, topology: Topology) -> Shape:
+        """Refuse a model that the engine cannot train with these settings, or return its shape."""
+        check_family(config)
+        self.validate(settings, shape := Shape.of(config))
+        for problem in self.model_problems(config):
+            raise InvalidInput(MODEL_FIELD, problem)
+        check_shape(settings, shape)
+        for problem in _conflicts_with_model(config, settings, shape):
+            raise InvalidInput(ARGS_FIELD, problem)
+        return shape
+
+    def setting_problems(self, settings: Settings, shape: Shape | None) -> Iterator[str]:
+        """Yield a message, with its fix, for each setting that the engine cannot follow."""
+        yield from ()
+
+    def model_problems(self, config: Config) -> Iterator[str]:
+        """Yield a message, with its fix, for each feature of the model that the engine lacks."""
+        yield from ()
+
+
+def _conflicts_with_model(config: Config, settings: Settings, shape: Shape) -> Iterator[str]:
+    if settings.tensor > 1 and (config.get("attention_bias") or config.get("mlp_bias")):
+        yield "parallel.tensor cannot shard an output projection with a bias; set it to 1"
+    if not settings.uses_lora:
+        return
+    if missing := sorted({*settings.lora_modules} - {*shape.family.lora_targets}):
+        yield (
+            f"{shape.model_type} models have no {', '.join(missing)}; change "
+            "model.lora_attn_modules or model.apply_lora_to_mlp, or train without LoRA"
+        )
+    if settings.apply_lora_to_output and shape.tied:
+        yield (
+            "model.apply_lora_to_output needs an output layer of its own, but this model's is "
+            "tied to its embeddings; remove the setting"
+        )

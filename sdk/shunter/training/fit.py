@@ -1,0 +1,147 @@
+"""Checks whether a run fits its device, and suggests settings or hardware that would."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from shunter.api.core import amount
+from shunter.api.errors import InvalidInput, suggestion
+from shunter.training.hardware import CHIPS, DEVICES
+from shunter.training.memory import GIB, Workload
+from shunter.training.settings import Settings
+from shunter.training.topology import Topology
+
+_TOLERANCE = 0.2  # how far the estimate may be above the truth
+_MOST_GPUS = 512
+_SHORTEST = 256
+_CHECKPOINTING = "enable_activation_checkpointing"
+
+
+@dataclass(frozen=True)
+class Device:
+    """A GPU, a NeuronCore or a share of host memory, with its size in bytes."""
+
+    name: str
+    memory: float
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The reason why a run does not fit, with what would."""
+
+    impossible: bool
+    message: str
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB"
+
+
+def named_device(text: str, field: str) -> Device:
+    name = text.strip().lower().removesuffix("-80gb")
+    if name in DEVICES:
+        return Device(name, DEVICES[name] * GIB)
+    try:
+        if (memory := float(amount(text.strip().removesuffix("B")))) >= GIB:
+            return Device("the GPU", memory)
+    except ValueError:
+        pass
+    fix = suggestion(name, [*DEVICES, "cpu"])
+    raise InvalidInput(field, f'"{text[:40]}" is not a known device or size such as 48Gi; {fix}')
+
+
+def chosen_device(topology: Topology) -> Device | None:
+    """The device of one process, if the job names an instance type."""
+    if chip := CHIPS.get(topology.device or ""):
+        return Device(f"a core of {topology.device}", chip.core_memory * GIB)
+    return named_device(topology.device, "") if topology.device else None
+
+
+def misfit(workload: Workload, device: Device) -> Verdict | None:
+    """None if the run fits. It is impossible only if it fails even with the estimate too high."""
+    if workload.device <= device.memory:
+        return None
+    certain = workload.device if workload.batch else workload.floor
+    impossible = certain * (1 - _TOLERANCE) > device.memory
+    need = (
+        f"needs {gib(workload.device)} in each process, and {device.name} has {gib(device.memory)}"
+    )
+    lead = "the run cannot fit" if impossible else "the run may not fit"
+    ways = "; or ".join(_remedies(workload, device)) or "a smaller model"
+    return Verdict(impossible, f"{lead}: it {need}. What would fit: {ways}")
+
+
+def _remedies(workload: Workload, device: Device) -> Iterator[str]:
+    def fits(candidate: Workload) -> bool:
+        return candidate.device <= device.memory
+
+    # Each change comes on top of the earlier ones.
+    changed, words = workload, {}
+    for key, value, fields in _changes(workload.settings):
+        words[key] = value
+        if key.startswith("model.") and not changed.settings.uses_lora:
+            changed, repeated = changed.rescaled()
+            words = repeated | words
+        changed = replace(changed, settings=changed.settings.model_copy(update=fields))
+        if fits(changed):
+            yield _joined(words)
+            break
+    if shorter := _shorter_length(workload, fits):
+        yield f"tokenizer.max_seq_len={shorter}"
+    if workload.topology.device in CHIPS:
+        yield from _more_chips(workload, fits)
+    if workload.topology.on_gpus:
+        spread, kept = workload.rescaled() if workload.topology.processes == 1 else (workload, {})
+        if count := _more_gpus(spread, fits):
+            yield f"{count} GPUs in all" + (f" with {_joined(kept)}" if kept else "")
+        if larger := next(
+            (n for n, size in DEVICES.items() if workload.device <= size * GIB), None
+        ):
+            yield f"the device {larger}"
+
+
+def _changes(settings: Settings) -> Iterator[tuple[str, object, dict[str, object]]]:
+    if not settings.enable_activation_checkpointing:
+        yield _CHECKPOINTING, True, {_CHECKPOINTING: True}
+    if settings.batch_size > 1:
+        yield "batch_size", 1, {"batch_size": 1}
+    if settings.reads_corpus or settings.model_parts > 1 or settings.dtype == "fp8":
+        return
+    if not settings.uses_lora:
+        yield "model.lora_rank", 8, {"lora_rank": 8}
+    if not settings.quantize_base:
+        yield "model.quantize_base", True, {"quantize_base": True}
+
+
+def _joined(words: dict[str, object]) -> str:
+    return " ".join(f"{key}={str(value).lower()}" for key, value in words.items())
+
+
+def _shorter_length(workload: Workload, fits: Callable[[Workload], bool]) -> int | None:
+    length = 1 << (workload.length - 1).bit_length()
+    while (length := length // 2) >= _SHORTEST:
+        settings = workload.settings.model_copy(update={"max_seq_len": length})
+        if fits(replace(workload, settings=settings)):
+            return length
+    return None
+
+
+def _more_chips(workload: Workload, fits: Callable[[Workload], bool]) -> Iterator[str]:
+    topology = workload.topology
+    for tensor in CHIPS[str(topology.device)].tensor_degrees:
+        divides = not (topology.processes_per_node % tensor or workload.shape.kv_heads % tensor)
+        settings = workload.settings.model_copy(update={"tensor": tensor})
+        if divides and fits(replace(workload, settings=settings)):
+            yield f"parallel.tensor={tensor}"
+            break
+    if workload.device <= CHIPS["trn2"].core_memory * GIB:
+        yield "trn2 nodes"
+
+
+def _more_gpus(workload: Workload, fits: Callable[[Workload], bool]) -> int | None:
+    count = 1 << workload.topology.processes.bit_length()
+    while count <= _MOST_GPUS:
+        topology = workload.topology.model_copy(update={"nodes": count, "processes_per_node": 1})
+        if not count % workload.settings.model_parts and fits(replace(workload, topology=topology)):
+            return count
+        count *= 2
+    return None

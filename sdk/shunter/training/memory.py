@@ -1,0 +1,310 @@
+"""Estimates a run's memory and disk use, by counting the tensors that are alive at its peaks."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from shunter.training.settings import Settings
+from shunter.training.shape import Shape
+from shunter.training.topology import Topology
+
+GIB = 2**30
+DEFAULT_MAX_LENGTH = 2048
+FP32 = 4
+_NF4 = 0.5 + FP32 / 64  # with a scale for each block of 64
+_STORED = 2  # models are published in bf16
+# Before any tensor is made: Python with its libraries, and on a GPU the context and NCCL.
+_PROCESS, _PROCESS_WITH_CUDA, _CUDA_CONTEXT = 0.45 * GIB, 3 * GIB, 0.75 * GIB
+# Of what a pass frees on a CPU, about this much stays in the heap. Measured on SmolLM2-135M.
+_HEAP_HOLES = 0.2 * GIB
+
+
+def max_length(settings: Settings, shape: Shape) -> int:
+    return min(settings.max_seq_len or DEFAULT_MAX_LENGTH, shape.positions)
+
+
+def dtype_of(settings: Settings, accelerated: bool) -> str:
+    return settings.dtype or ("bf16" if accelerated else "fp32")
+
+
+def has_chunked_loss(settings: Settings) -> bool:
+    """True if the loop can fuse the loss, which needs the output layer as one plain matrix."""
+    return settings.tensor == 1 and not settings.apply_lora_to_output
+
+
+def rows_per_loss_chunk(vocabulary: int, on_gpus: bool) -> int:
+    """The most targets that have logits at a time."""
+    return max(256, (2**28 if on_gpus else 2**24) // vocabulary)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The largest forward pass of a run."""
+
+    tokens: int
+    targets: int
+    longest: int
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A run's memory and disk estimate, for Shunter's loop. Other engines override what differs.
+
+    Sizes are in bytes, and for one process unless they say otherwise.
+    """
+
+    shape: Shape
+    settings: Settings
+    topology: Topology
+    batch: Batch | None = None
+    """If None, every example is assumed to have the maximum length and to be all targets."""
+
+    @property
+    def device(self) -> float:
+        """The peak memory on the device."""
+        return self._peak(self.tokens, self.targets)
+
+    @property
+    def floor(self) -> float:
+        """The device memory that the run needs even for the shortest examples."""
+        return self._peak(0, 0)
+
+    @property
+    def host(self) -> float:
+        """The peak host memory of one node."""
+        per_process = _PROCESS_WITH_CUDA if self.topology.accelerated else self.device
+        return per_process * self.topology.processes_per_node
+
+    @property
+    def disk(self) -> float:
+        """The disk space for everything but the data."""
+        download = 0 if self.settings.from_scratch else self.shape.parameters * _STORED
+        return download + self.results + self.checkpoints
+
+    @property
+    def checkpoints(self) -> float:
+        """The size of the checkpoints that are kept, and of one being written."""
+        settings = self.settings
+        if not settings.saves_checkpoints:
+            return 0
+        return (settings.keep_last_n_checkpoints + 1) * self.checkpoint
+
+    @property
+    def checkpoint(self) -> float:
+        return self._trained_size + self._optimizer
+
+    @property
+    def results(self) -> float:
+        """The size of the trainer's final weights and of the exported model."""
+        return 0 if self.settings.synthetic else self._trained_size + self.exported
+
+    @property
+    def exported(self) -> float:
+        return 0 if self.settings.synthetic else self.shape.parameters * self._width
+
+    @property
+    def tokens(self) -> int:
+        """The tokens of the largest forward pass."""
+        examples = self._examples_per_pass
+        if self.batch:
+            return min(self.batch.tokens, examples * min(self.batch.longest, self.length))
+        return examples * self.length
+
+    @property
+    def targets(self) -> int:
+        """The tokens that get logits. Shunter's loop computes none for a prompt."""
+        return min(self.batch.targets, self.tokens) if self.batch else self.tokens
+
+    @property
+    def replicas(self) -> int:
+        return max(1, self.topology.processes // self.settings.model_parts)
+
+    @property
+    def dtype(self) -> str:
+        return dtype_of(self.settings, self.topology.accelerated)
+
+    @property
+    def length(self) -> int:
+        return max_length(self.settings, self.shape)
+
+    def rescaled(self) -> tuple[Self, dict[str, object]]:
+        """The workload after a change to LoRA or to several GPUs, and the settings to repeat."""
+        return self, {}
+
+    def _peak(self, tokens: int, targets: int) -> float:
+        gradients = self._resident_gradients
+        at_the_loss = (
+            (gradients if self._accumulates else 0)
+            + self._kept_for_backward * tokens
+            + max(self._loss(targets), self._recomputed * tokens)
+        )
+        after_backward = gradients + max(self._last_gradient, self._optimizer_temporary)
+        on_a_cpu = _PROCESS + min(at_the_loss, _HEAP_HOLES)
+        overhead = _CUDA_CONTEXT if self.topology.on_gpus else on_a_cpu
+        held = self._resident_state + self._gathered
+        return overhead + held + max(at_the_loss, after_backward) + self._scratch
+
+    @property
+    def _resident_state(self) -> float:
+        return (self._weights + self._optimizer) / self.topology.processes
+
+    @property
+    def _resident_gradients(self) -> float:
+        return self._trained_size / self.topology.processes
+
+    @property
+    def _optimizer_temporary(self) -> float:
+        return 0  # fused AdamW makes none
+
+    @property
+    def _width(self) -> int:
+        return FP32 if self.dtype == "fp32" else 2
+
+    @property
+    def _trained_width(self) -> int:
+        return FP32
+
+    @property
+    def _examples_per_process(self) -> int:
+        return -(-self.settings.global_batch_size // self.replicas)
+
+    @property
+    def _examples_per_pass(self) -> int:
+        return min(self.settings.batch_size, self._examples_per_process)
+
+    @property
+    def _accumulates(self) -> bool:
+        return self._examples_per_process > self.settings.batch_size
+
+    @cached_property
+    def _adapted(self) -> list[tuple[int, int]]:
+        modules = self.settings.lora_modules if self.settings.uses_lora else []
+        return [size for name, size in self.shape.projections.items() if name in modules]
+
+    @property
+    def _trained(self) -> int:
+        if not self.settings.uses_lora:
+            return self.shape.parameters
+        return self.shape.layers * self.settings.lora_rank * sum(map(sum, self._adapted))
+
+    @property
+    def _trained_size(self) -> float:
+        """The size of the trained parameters, or of their gradients, over all processes."""
+        return self._trained * self._trained_width
+
+    @property
+    def _layer_width(self) -> float:
+        return _NF4 if self.settings.quantize_base else self._width
+
+    @property
+    def _weights(self) -> float:
+        """The size of all weights, over all processes."""
+        if not self.settings.uses_lora:
+            return self._trained_size
+        layers = self.shape.layers * self.shape.layer_parameters * self._layer_width
+        return self._trained_size + layers + self.shape.embedding_parameters * self._width
+
+    @property
+    def _optimizer(self) -> float:
+        """The size of AdamW's two moments, over all processes."""
+        return 2 * self._trained_size
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self.replicas > 1 or self._trained_width != self._width
+
+    @property
+    def _gathered(self) -> float:
+        """FSDP gathers the embeddings, and one layer while the next arrives in a buffer."""
+        layers = 3 * self.shape.layer_parameters * self._layer_width
+        whole = layers + self.shape.embedding_parameters * self._width
+        return whole / self.settings.tensor if self._is_sharded else 0
+
+    @property
+    def _last_gradient(self) -> float:
+        """The embeddings' gradient is computed last, unsharded, and copied to be reduced."""
+        if self.settings.uses_lora:
+            return 0
+        copies = self._width + (self._trained_width if self._is_sharded else 0)
+        return self.shape.embedding_parameters * copies / self.settings.tensor
+
+    @property
+    def _scratch(self) -> float:
+        """NF4 unpacks one matrix at a time. DoRA passes an identity matrix through its adapter."""
+        shape, settings = self.shape, self.settings
+        largest = shape.hidden * shape.intermediate
+        identity = max((columns for _, columns in self._adapted), default=0) ** 2
+        unpacked = largest if settings.quantize_base else 0
+        return self._width * (unpacked + (identity + 2 * largest if settings.use_dora else 0))
+
+    @property
+    def _kept_for_backward(self) -> float:
+        """The saved activations, per token like the sizes below.
+
+        A pipeline stage has its share of the layers, but one micro-batch in flight per stage.
+        """
+        if self.settings.enable_activation_checkpointing:
+            return self.shape.layers * self.shape.hidden * self._width
+        return self.shape.layers * self._layer_activations
+
+    @property
+    def _recomputed(self) -> float:
+        """One layer's recomputed activations, and their gradients."""
+        return 2 * self._layer_activations if self.settings.enable_activation_checkpointing else 0
+
+    @property
+    def _layer_activations(self) -> float:
+        shape, settings, width = self.shape, self.settings, self._width
+        # A norm keeps its input in fp32 and, if its scale is trained, its unscaled result.
+        norm = FP32 + (0 if settings.uses_lora else width)
+        norms = 2 * shape.hidden * (norm + width)
+        norms += (shape.queries + shape.keys) * norm if shape.family.qk_norm else 0
+        features = self._attention_features + self._mlp_copies * shape.intermediate
+        return self._adapter_activations + norms + width * features / settings.tensor
+
+    @property
+    def _adapter_activations(self) -> float:
+        # Dropout keeps its result and its mask.
+        dropout = sum(columns for _, columns in self._adapted) if self.settings.lora_dropout else 0
+        dora = sum(rows for rows, _ in self._adapted) if self.settings.use_dora else 0
+        return 2 * self._width * (dropout + dora)
+
+    @property
+    def _attention_features(self) -> int:
+        """Query, key, value, the result and its reshaped copy."""
+        return 3 * self.shape.queries + 2 * self.shape.keys
+
+    @property
+    def _mlp_copies(self) -> int:
+        """The loop recomputes SwiGLU's activation."""
+        return 3 if self.shape.family.swiglu and not self.settings.compile else 4
+
+    def _loss(self, targets: int) -> float:
+        shape = self.shape
+        if not has_chunked_loss(self.settings):
+            return self._logits * targets
+        rows = min(targets, rows_per_loss_chunk(shape.vocabulary, self.topology.on_gpus))
+        # A trained output layer adds the sum of its gradients, and one chunk's.
+        trained = shape.hidden if targets and not self.settings.uses_lora else 0
+        return shape.vocabulary * (self._width + FP32) * (rows + trained)
+
+    @property
+    def _logits(self) -> float:
+        """The log-probabilities, and two gradients."""
+        return self.shape.vocabulary / self.settings.tensor * 3 * FP32
+
+
+class ShardedOptimizerWorkload(Workload):
+    """The estimate under ZeRO-1, where only the optimizer's state and fp32 weights are sharded."""
+
+    def _peak(self, tokens: int, targets: int) -> float:
+        parameters, parts = self.shape.parameters, self.settings.model_parts
+        held = parameters * (self._width + FP32) / parts
+        held += parameters * 3 * FP32 / (parts * self.replicas)
+        passing = max(self._logits * targets, self._recomputed * tokens)
+        overhead = _CUDA_CONTEXT if self.topology.accelerated else _PROCESS
+        return overhead + held + self._kept_for_backward * tokens + passing
+
+    @property
+    def _mlp_copies(self) -> int:
+        return 4

@@ -1,0 +1,248 @@
+"""The `key=value` settings of a training run, in torchtune's spelling."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Annotated, ClassVar, Literal, TypeVar
+
+import yaml
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from shunter.api.base import parse
+from shunter.api.core import amount
+from shunter.api.errors import InvalidInput, suggestion
+from shunter.api.uris import checked_uri
+
+ARGS_FIELD = "spec.trainer.args"
+MAX_SETTING_LENGTH = 20_000
+SPLIT = re.compile(r"(?P<name>\w+)(?:\[(?P<start>-?\d{1,15}%?)?:(?P<stop>-?\d{1,15}%?)?\])?")
+_LORA_PREFIXES = ("model.lora_", "model.apply_lora_")
+
+
+def _items(text: str) -> list[str]:
+    items = (item.strip().strip("'\"") for item in text.strip("[] ").split(","))
+    return [item for item in items if item]
+
+
+def _field_names(text: str) -> list[str]:
+    """Normalize field names in the same way as a row's column names."""
+    return [name.lower().replace(" ", "_") for name in _items(text)]
+
+
+def _mapping(text: str) -> object:
+    try:
+        return yaml.load(text, yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        raise ValueError("must look like {input: question, output: answer}") from None
+
+
+def _split(text: str) -> str:
+    if not SPLIT.fullmatch(text := text.replace(" ", "")):
+        raise ValueError("must be a name or a part of one, such as train or train[:90%]")
+    return text
+
+
+def _held_out(text: str) -> str:
+    is_share = re.fullmatch(r"0?\.\d*[1-9]\d*", text)
+    if not is_share and not re.fullmatch(r"[1-9]\d{0,9}|[A-Za-z]\w*", text):
+        raise ValueError("must be a share such as 0.05, a number of rows, or a split such as test")
+    return text
+
+
+def _count(text: str) -> int:
+    """Parse a token count such as 10B, 2e9 or 500_000."""
+    try:
+        return int(amount(text.upper().translate(str.maketrans("BK", "Gk", "_,"))))
+    except ValueError:
+        raise ValueError("must be a number of tokens, such as 500k, 20M or 10B") from None
+
+
+Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
+Uri = Annotated[str, AfterValidator(checked_uri)]
+Bucket = Annotated[str, Field(pattern="^s3://"), AfterValidator(checked_uri)]
+AttentionModule = Literal["q_proj", "k_proj", "v_proj", "output_proj", "o_proj"]
+Column = Literal["instruction", "input", "output", "system", "messages", "text"]
+Source = Literal["json", "csv", "parquet", "arrow", "text"]
+Method = Literal["full", "lora", "qlora", "dora", "qdora"]
+DatasetBuilder = Literal[
+    "synthetic",
+    "corpus",
+    "torchtune.datasets.instruct_dataset",
+    "torchtune.datasets.chat_dataset",
+    "torchtune.datasets.alpaca_dataset",
+    "torchtune.datasets.alpaca_cleaned_dataset",
+    "torchtune.datasets.text_completion_dataset",
+]
+
+
+class Settings(BaseModel):
+    """The settings of a run. Each objective has a subclass, with its rules and any further keys."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
+
+    objective: ClassVar[str]
+    reads_corpus: ClassVar[bool] = False
+    """True if the data is one token stream cut into equal sequences, and not a list of examples."""
+    adam_beta2: ClassVar[float] = 0.999
+
+    epochs: Positive | None = None
+    max_steps: Positive | None = None
+    global_batch_size: Positive = 8
+    batch_size: Positive = 4
+    seed: int = Field(0, ge=0, le=2**32 - 1)
+    shuffle: bool = True
+    dtype: Annotated[Literal["fp32", "bf16", "fp8"], BeforeValidator(str.lower)] | None = None
+    clip_grad_norm: float = Field(1.0, ge=0)
+    enable_activation_checkpointing: bool = False
+    run_val_every_n_steps: Positive | None = None
+    save_every_n_steps: Positive | None = None
+    save_every_n_seconds: Positive = 600
+    keep_last_n_checkpoints: Positive = 2
+    compile: bool = False
+    tensor: Positive = Field(1, alias="parallel.tensor")
+    pipeline: Positive = Field(1, alias="parallel.pipeline")
+
+    given_objective: str | None = Field(None, alias="objective")
+    pretrain: bool = False
+    init: Literal["random", "checkpoint"] | None = Field(None, alias="model.init")
+    tokenizer_path: Uri | None = Field(None, alias="tokenizer.path")
+    max_tokens: Annotated[int, BeforeValidator(_count), Field(ge=1)] | None = Field(
+        None, alias="dataset.max_tokens"
+    )
+    token_cache: Bucket | None = Field(None, alias="dataset.cache")
+    device_tflops: float | None = Field(None, gt=0)
+    # Kubeflow's SDK can send this name. The loss is the same cross-entropy either way.
+    loss: Literal["torchtune.modules.loss.CEWithChunkedOutputLoss"] | None = None
+
+    lr: float | None = Field(None, gt=0, alias="optimizer.lr")
+    weight_decay: float = Field(0.0, ge=0, alias="optimizer.weight_decay")
+    schedule: Literal["cosine", "linear", "constant"] = Field("cosine", alias="lr_scheduler.type")
+    warmup_steps: int | None = Field(None, ge=0, alias="lr_scheduler.num_warmup_steps")
+    max_seq_len: int | None = Field(None, ge=2, alias="tokenizer.max_seq_len")
+
+    lora_rank: int = Field(8, ge=1, le=4096, alias="model.lora_rank")
+    lora_alpha: float | None = Field(None, gt=0, alias="model.lora_alpha")
+    lora_dropout: float = Field(0.0, ge=0, lt=1, alias="model.lora_dropout")
+    lora_attn_modules: Annotated[list[AttentionModule], BeforeValidator(_items)] = Field(
+        ["q_proj", "v_proj", "output_proj"], alias="model.lora_attn_modules"
+    )
+    apply_lora_to_mlp: bool = Field(True, alias="model.apply_lora_to_mlp")
+    apply_lora_to_output: bool = Field(False, alias="model.apply_lora_to_output")
+    quantize_base: bool = Field(False, alias="model.quantize_base")
+    use_dora: bool = Field(False, alias="model.use_dora")
+
+    dataset: DatasetBuilder | None = None
+    source: Source | None = Field(None, alias="dataset.source")
+    data_files: Annotated[list[str], BeforeValidator(_items)] = Field(
+        [], alias="dataset.data_files"
+    )
+    data_dir: str | None = Field(None, alias="dataset.data_dir")
+    split: Annotated[str, AfterValidator(_split)] = Field("train", alias="dataset.split")
+    held_out: Annotated[str, AfterValidator(_held_out)] | None = Field(
+        None, alias="dataset.held_out"
+    )
+    column_map: Annotated[dict[Column, str], BeforeValidator(_mapping)] = Field(
+        {}, alias="dataset.column_map"
+    )
+    ignore_fields: Annotated[list[str], BeforeValidator(_field_names)] = Field(
+        [], alias="dataset.ignore_fields"
+    )
+    new_system_prompt: str | None = Field(None, alias="dataset.new_system_prompt")
+    train_on_input: bool = Field(False, alias="dataset.train_on_input")
+    skip_unanswered: bool | None = Field(None, alias="dataset.skip_unanswered")
+
+    def conflicts(self) -> Iterator[str]:
+        """Yield a message, with its fix, for each pair of settings that contradict each other."""
+        if self.run_val_every_n_steps and not self.held_out:
+            yield "run_val_every_n_steps needs data; add dataset.held_out=0.05"
+        if self.save_every_n_steps and "save_every_n_seconds" in self.given:
+            yield "save_every_n_steps and save_every_n_seconds are both set; keep one"
+        if self.uses_lora and (self.model_parts > 1 or self.dtype == "fp8"):
+            yield "LoRA cannot be combined with parallel.* or dtype=fp8; remove one of them"
+
+    @property
+    def uses_lora(self) -> bool:
+        given = (type(self).model_fields[name].alias or "" for name in self.model_fields_set)
+        named = any(key.startswith(_LORA_PREFIXES) for key in given)
+        return named or self.quantize_base or self.use_dora
+
+    @property
+    def method(self) -> Method:
+        if self.use_dora:
+            return "qdora" if self.quantize_base else "dora"
+        return "qlora" if self.quantize_base else "lora" if self.uses_lora else "full"
+
+    @property
+    def synthetic(self) -> bool:
+        return self.dataset == "synthetic"
+
+    @property
+    def saves_checkpoints(self) -> bool:
+        """False for a benchmark, unless a `save_*` setting asks for checkpoints."""
+        return not self.synthetic or any(key.startswith("save_") for key in self.model_fields_set)
+
+    @property
+    def from_scratch(self) -> bool:
+        """True if the weights start random."""
+        return False
+
+    @property
+    def model_parts(self) -> int:
+        """The number of processes that share one copy of the model."""
+        return self.tensor * self.pipeline
+
+    @property
+    def held_out_split(self) -> str | None:
+        return self.held_out if self.held_out and self.held_out[0].isalpha() else None
+
+    @property
+    def given(self) -> dict[str, object]:
+        """The settings that were set explicitly, by key."""
+        return self.model_dump(by_alias=True, exclude_unset=True)
+
+    @classmethod
+    def keys(cls) -> list[str]:
+        return [info.alias or name for name, info in cls.model_fields.items()]
+
+    @property
+    def learning_rate(self) -> float:
+        return self.lr or (3e-4 if self.uses_lora or self.from_scratch else 2e-5)
+
+    @property
+    def lora_modules(self) -> list[str]:
+        """The modules that get an adapter, under transformers' names."""
+        attention = [name.replace("output_proj", "o_proj") for name in self.lora_attn_modules]
+        mlp = ["gate_proj", "up_proj", "down_proj"] if self.apply_lora_to_mlp else []
+        return sorted({*attention, *mlp, *(["lm_head"] if self.apply_lora_to_output else [])})
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def validated(kind: type[S], values: Mapping[str, str], field: str) -> S:
+    try:
+        settings = parse(kind, dict(values))
+    except InvalidInput as error:
+        raise InvalidInput(field, f"{error.field} {error.problem}") from None
+    if settings.uses_lora and not settings.lora_modules:
+        raise InvalidInput(field, "model.lora_attn_modules is empty; list one, such as [q_proj]")
+    return settings
+
+
+def split_entries(entries: Iterable[str], field: str) -> dict[str, str]:
+    values = {}
+    for entry in entries:
+        key, equals, value = (part.strip() for part in entry.partition("="))
+        if len(entry) > MAX_SETTING_LENGTH:
+            raise InvalidInput(field, f"{key[:40]} is over {MAX_SETTING_LENGTH:,} characters long")
+        if not equals:
+            raise InvalidInput(field, f'"{key[:80]}" is not key=value; write it like epochs=3')
+        values[key] = value
+    return values
+
+
+def check_known(key: str, known: list[str], field: str) -> None:
+    if key not in known:
+        # `lr` is far from `optimizer.lr` letter by letter, but it is what was meant.
+        same_ending = [name for name in known if name.endswith(f".{key}")]
+        fix = suggestion(same_ending[0] if same_ending else key, known)
+        raise InvalidInput(field, f'unknown key "{key[:80]}"; {fix}')
