@@ -1,4 +1,7 @@
-"""python -m shunter_steps.chat FOLDER BASE SYSTEM MAX_TOKENS TEMPERATURE PLAIN: `shunter chat`."""
+"""Implements `shunter chat`: generates text from a trained model or adapter.
+
+Usage: python -m shunter_steps.chat DIRECTORY BASE SYSTEM MAX_TOKENS TEMPERATURE PLAIN
+"""
 
 import io
 import json
@@ -21,13 +24,15 @@ class _Printer(TextStreamer):  # type: ignore[misc]
 
 
 class Chat:
-    def __init__(self, folder: Path, base: str, system: str, *, plain: bool) -> None:
-        self._tokenizer = AutoTokenizer.from_pretrained(folder)
+    """A conversation with a model, or plain text completion if it has no chat template."""
+
+    def __init__(self, directory: Path, base: str, system: str, *, plain: bool) -> None:
+        self._tokenizer = AutoTokenizer.from_pretrained(directory)
         self.has_turns = bool(self._tokenizer.chat_template) and not plain
         if system and not self.has_turns:
             raise StepError("--system: this model continues a text, and has no turns; drop it")
-        self._model = _load(folder, base)
-        self._opening = [{"role": "system", "content": system}] if system else []
+        self._model = _load(directory, base)
+        self._system = [{"role": "system", "content": system}] if system else []
         self._turns: list[dict[str, str]] = []
 
     def answer(self, text: str, max_tokens: int, temperature: float) -> None:
@@ -49,11 +54,11 @@ class Chat:
         self._turns += [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
 
     def _prompt(self, text: str, room: int) -> Any:
-        """The oldest turns give way."""
+        """Tokenize the prompt, dropping the oldest turns until it fits in `room` tokens."""
         if not self.has_turns:
             return self._tokenizer(text, return_tensors="pt")["input_ids"]
         while True:
-            turns = [*self._opening, *self._turns, {"role": "user", "content": text}]
+            turns = [*self._system, *self._turns, {"role": "user", "content": text}]
             tokens = self._tokenizer.apply_chat_template(
                 turns, add_generation_prompt=True, return_tensors="pt"
             )["input_ids"]
@@ -62,11 +67,11 @@ class Chat:
             del self._turns[:2]
 
 
-def _load(folder: Path, base: str) -> Any:
+def _load(directory: Path, base: str) -> Any:
     on_gpus = torch.cuda.is_available()
     options = {"dtype": "auto", "device_map": "auto"} if on_gpus else {"dtype": torch.float32}
-    if not (config := folder / "adapter_config.json").exists():
-        return AutoModelForCausalLM.from_pretrained(folder, **options)
+    if not (config := directory / "adapter_config.json").exists():
+        return AutoModelForCausalLM.from_pretrained(directory, **options)
     from peft import PeftModel
 
     trained_on = json.loads(config.read_bytes())
@@ -74,15 +79,15 @@ def _load(folder: Path, base: str) -> Any:
     try:
         model = AutoModelForCausalLM.from_pretrained(name, revision=revision, **options)
     except (OSError, ValueError):
-        fix = "name its folder with --base, or try model/, which has the adapter merged in"
+        fix = "name its directory with --base, or try model/, which has the adapter merged in"
         raise StepError(f'the adapter\'s base model "{name}" cannot be loaded; {fix}') from None
-    # A base model may not know that a turn can end.
-    known, stop = model.generation_config.eos_token_id, AutoTokenizer.from_pretrained(folder)
+    # A base model's config may lack the token that ends a turn.
+    known, stop = model.generation_config.eos_token_id, AutoTokenizer.from_pretrained(directory)
     stops = [*(known if isinstance(known, list) else [known]), stop.eos_token_id]
-    merged = folder.resolve().with_name("model") / "generation_config.json"
+    merged = directory.resolve().with_name("model") / "generation_config.json"
     stops += json.loads(merged.read_bytes()).get("eos_token_id", []) if merged.exists() else []
     model.generation_config.eos_token_id = [token for token in stops if token is not None]
-    return PeftModel.from_pretrained(model, str(folder))
+    return PeftModel.from_pretrained(model, str(directory))
 
 
 def _lines(has_turns: bool) -> Iterator[str]:
@@ -99,13 +104,13 @@ def _lines(has_turns: bool) -> Iterator[str]:
         print()
 
 
-def main(folder: str, base: str, system: str, tokens: str, temperature: str, plain: str) -> int:
+def main(directory: str, base: str, system: str, tokens: str, temperature: str, plain: str) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may not be UTF-8
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        chat = Chat(Path(folder), base, system, plain=bool(plain))
+        chat = Chat(Path(directory), base, system, plain=bool(plain))
         for line in filter(str.strip, _lines(chat.has_turns)):
             chat.answer(line, int(tokens), float(temperature))
     except KeyboardInterrupt:

@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from dataclasses import replace
 from datetime import date, timedelta
 from importlib.util import find_spec
 from itertools import count, groupby
@@ -13,19 +14,18 @@ from tokenizers import Tokenizer, models
 
 from shunter.protocol.termination import RESUME_VARIABLE
 from shunter.training.objectives import parse_settings
-from shunter.training.shape import Shape
 from shunter_steps.checkpoint.fingerprint import data_digest
 from shunter_steps.core.step import StepError
 from shunter_steps.data.chat_template import ChatTemplate
 from shunter_steps.data.conversations import parse_row
-from shunter_steps.data.preparation import Preparation
 from shunter_steps.data.store import TokenStore
 from shunter_steps.data.text_files import Row
 from shunter_steps.data.tokenizing import tokenize
-from tests.steps.test_prepare import chat, prepared
+from shunter_steps.prepare.__main__ import prepare
+from tests.steps.test_prepare import chat, preparation_of, prepared, stored_texts
 from tests.support.tiny import CHATML, save_rows, save_tokenizer
 
-# Each with what it has a place for, beside plain turns.
+# Each with what it supports besides plain turns.
 TEMPLATES = {
     "llama3_1": {"tools"},
     "llama3_2": {"tools"},
@@ -149,7 +149,7 @@ LEFT_OUT = {
     "call": ("smollm2", [ASKED, CALL], {}, '"tool_calls"'),
     "masked-call": ("smollm2", [ASKED, CALL | {"weight": 0}, ASKED, ANSWERED], {}, '"tool_calls"'),
     "text-beside-call": ("llama3_1", [ASKED, CALL | ANSWERED], {}, "text beside a call"),
-    "second-call": ("gptoss", [ASKED, CALL, CALL], {}, 'a second of "tool_calls"'),
+    "second-call": ("gptoss", [ASKED, CALL, CALL], {}, 'a second call in "tool_calls"'),
     "later-system": ("gptoss", [ASKED, RESULT | {"role": "system"}, ANSWERED], {}, '"system"'),
     "reasoning": ("llama3_1", [ASKED, ANSWERED | {"thinking": "Hm."}], {}, "the reasoning"),
     "speaker": ("qwen3", [ASKED | {"name": "pilot"}, ANSWERED], {}, '"name"'),
@@ -160,7 +160,7 @@ LEFT_OUT = {
 @pytest.mark.parametrize("case", LEFT_OUT)
 def test_what_a_template_leaves_out_is_refused(case, tmp_path):
     name, messages, columns, lost = LEFT_OUT[case]
-    with pytest.raises(StepError, match=f"no place for.* {lost}"):
+    with pytest.raises(StepError, match=f"omits.* {lost}"):
         list(trained_parts(tokenizer_with(name, tmp_path), {"messages": messages, **columns}))
 
 
@@ -225,7 +225,7 @@ def test_a_system_message_that_moves_is_where_the_prompt_has_it(workspace):
 def test_a_prompt_that_is_unlike_the_turns_is_refused(workspace):
     save_tokenizer(workspace.model, CHATML.replace("assistant\n{% endif", "bot\n{% endif"))
     save_rows(workspace.dataset / "a.jsonl", [chat("a", "b")])
-    with pytest.raises(StepError, match="as it is served"):
+    with pytest.raises(StepError, match="generation prompt"):
         prepared(workspace)
 
 
@@ -237,16 +237,16 @@ def test_the_date_is_fixed_unless_a_resumed_checkpoint_has_another(
     assert "Today Date: 26 Jul 2024\n" in prepared(workspace)[0]
 
     day = date.today() - timedelta(40)
-    shape = Shape.of(json.loads((workspace.model / "config.json").read_text()))
-    earlier = Preparation(workspace.dataset, workspace.model, shape, parse_settings([]), today=day)
-    earlier.write(tmp_path / "earlier")
+    replace(preparation_of(workspace), today=day).write(tmp_path / "earlier")
     digest = data_digest(TokenStore(tmp_path / "earlier"))
     (checkpoint := tmp_path / "mirror/step-00000002").mkdir(parents=True)
     (checkpoint / "checkpoint.json").write_text(
         json.dumps({"identity": {"the data's digest": digest}})
     )
     monkeypatch.setenv(RESUME_VARIABLE, f"file://{checkpoint.parent}")
-    assert f"Today Date: {day:%d %b %Y}\n" in prepared(workspace)[0]
+    prepare(workspace, parse_settings([]))
+    assert f"Today Date: {day:%d %b %Y}\n" in stored_texts(workspace)[0]
     assert data_digest(TokenStore(workspace.prepared)) == digest
 
-    assert "26 Jul 2024" in prepared(workspace, "dataset.new_system_prompt=Other data.")[0]
+    prepare(workspace, parse_settings(["dataset.new_system_prompt=Other data."]))
+    assert "26 Jul 2024" in stored_texts(workspace)[0]

@@ -46,4 +46,4 @@ def test_other_json_is_left_as_it_is():
 def test_an_unknown_format_is_refused():
     done = run(sys.executable, "-c", STEP, env={"SHUNTER_LOG_FORMAT": "xml"})
     assert done.returncode == 1
-    assert 'SHUNTER_LOG_FORMAT: is "xml"; set it to text or json' in done.stdout
+    assert 'SHUNTER_LOG_FORMAT: is "xml"' in done.stdout

@@ -52,7 +52,7 @@ def cut_short(model):
         (without_weights, "has no model.safetensors"),
     ],
 )
-def test_a_yes_does_not_hold_for_a_model_that_has_changed(workspace, check, damage, expected):
+def test_a_cached_pass_does_not_cover_a_changed_model(workspace, check, damage, expected):
     check()
     damage(workspace.model)
     with pytest.raises((StepError, InvalidInput), match=expected):
@@ -66,7 +66,7 @@ def test_a_yes_does_not_hold_for_a_model_that_has_changed(workspace, check, dama
         ("parallel.tensor=3", "does not divide"),
     ],
 )
-def test_a_yes_does_not_hold_for_other_settings(check, entry, expected):
+def test_a_cached_pass_does_not_cover_other_settings(check, entry, expected):
     check()
     with pytest.raises((StepError, InvalidInput), match=expected):
         check(entry)

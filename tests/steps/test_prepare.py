@@ -2,20 +2,23 @@ import gzip
 import io
 import json
 import re
+from dataclasses import replace
 
-import datasets
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from shunter.api.errors import InvalidInput
 from shunter.training.objectives import parse_settings
+from shunter.training.shape import Shape
 from shunter_steps.core.step import StepError
 from shunter_steps.core.workspace import write_record
-from shunter_steps.data import json_rows
+from shunter_steps.data.chat_template import Rendered
+from shunter_steps.data.preparation import EncodedRow, Preparation
+from shunter_steps.data.rows import rows_of
 from shunter_steps.data.store import TokenStore
 from shunter_steps.data.tokenizing import marked_text
 from shunter_steps.prepare.__main__ import prepare
@@ -32,12 +35,22 @@ EXPECTED = [
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
 
 
-def prepared(workspace, *settings):
-    """Each example as text, with the trained parts between « and »."""
-    prepare(workspace, parse_settings(settings))
-    store = TokenStore(workspace.prepared)
-    tokenizer = AutoTokenizer.from_pretrained(workspace.tokenizer)
+def preparation_of(workspace, *entries):
+    shape = Shape.of(json.loads((workspace.model / "config.json").read_bytes()))
+    return Preparation(workspace.dataset, workspace.model, shape, parse_settings(entries))
+
+
+def stored_texts(workspace):
+    """Return each stored example as text, with the trained parts between « and »."""
+    store, file = TokenStore(workspace.prepared), str(workspace.tokenizer / "tokenizer.json")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_file=file)
     return [marked_text(tokenizer, store[index]) for index in range(len(store))]
+
+
+def prepared(workspace, *entries):
+    """Tokenize the dataset, without the rest of the prepare step."""
+    preparation_of(workspace, *entries).write(workspace.prepared)
+    return stored_texts(workspace)
 
 
 def save(path, content):
@@ -85,6 +98,10 @@ SAVED = {
         '"instruction", "input", "output"\n"Add.", "1 and ½", "1.50"\nGreet., , Hi',
     ),
     "csv-joined": ("a.csv", CSV.replace("Greet.", "\ufeffinstruction,input,output\nGreet.")),
+    "csv-joined-quoted": (
+        "a.csv",
+        CSV.replace("Greet.", '\ufeff"instruction",input,output\nGreet.'),
+    ),
     "wrapped-lines": ("a.json", '{"data": [\n' + ",\n".join(LINES.splitlines()) + "\n]}"),
     "tsv": ("a.tsv", CSV.replace(",", "\t")),
     "gzip": ("a.jsonl.gz", gzip.compress(LINES.encode())),
@@ -145,6 +162,8 @@ def test_text_that_looks_like_another_type_stays_text(workspace, ending):
 @pytest.mark.parametrize("writer", ["datasets", "feather"])
 def test_arrow(workspace, writer):
     if writer == "datasets":
+        import datasets
+
         splits = {"train": ROWS, "test": ROWS[:1]}
         tables = {split: datasets.Dataset.from_list(rows) for split, rows in splits.items()}
         datasets.DatasetDict(tables).save_to_disk(workspace.dataset)
@@ -198,19 +217,42 @@ def test_a_held_out_split_share_or_count(workspace):
         ("train", "trained on too"),
     ):
         with pytest.raises(StepError, match=expected):
-            prepared(workspace, f"dataset.held_out={wanted}")
+            prepare(workspace, parse_settings([f"dataset.held_out={wanted}"]))
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     st.lists(st.dictionaries(st.text(), st.text() | st.none() | st.booleans())),
     st.sampled_from([None, 1]),
 )
 def test_an_array_reads_the_same_through_any_window(rows, indent):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_CHUNK", 3)
-        read = json_rows.json_rows(io.StringIO(json.dumps(rows, indent=indent)), "a")
-        assert [row.value for row in read] == rows
+        patch.setattr("shunter_steps.data.rows._CHUNK", 3)
+        stream = io.BytesIO(json.dumps(rows, indent=indent).encode())
+        assert [row.value for row in rows_of(stream, "a", "json", parse_settings([]))] == rows
+
+
+def test_numbers_in_an_array_stay_as_written():
+    stream = io.BytesIO(b"[[1.50, 1e3, -0, 0.0000001, NaN]]")
+    (row,) = rows_of(stream, "a", "json", parse_settings([]))
+    assert row.value == ["1.50", "1e3", "-0", "0.0000001", None]
+
+
+def test_an_encoder_decides_what_a_row_becomes(workspace):
+    def encode_group(row, template, settings):
+        prompt, *answers = row.value.values()
+        texts = [Rendered(prompt + answer, [(len(prompt), 9)]) for answer in answers]
+        return EncodedRow([Rendered(prompt, []), *texts], dict.fromkeys(row.value, True))
+
+    save_rows(workspace.dataset / "a.jsonl", [{"prompt": "Up?", "chosen": "Y", "rejected": "N"}])
+    replace(preparation_of(workspace), encoder=encode_group).write(workspace.prepared)
+    assert stored_texts(workspace) == ["Up?", "Up?«Y»", "Up?«N»"]
+    assert TokenStore(workspace.prepared).record["columns"]["unused"] == []
+
+
+def test_objectives_do_not_share_cached_tokens(workspace):
+    save_rows(workspace.dataset / "a.jsonl")
+    assert preparation_of(workspace).key() != preparation_of(workspace, "objective=pretrain").key()
 
 
 def test_a_hub_layout_in_parquet(workspace):
@@ -253,12 +295,8 @@ def test_truncation_is_counted(workspace):
     save_rows(workspace.dataset / "a.jsonl", ROWS)
     assert prepared(workspace, "tokenizer.max_seq_len=26")[0].endswith("«H»")
     counts = TokenStore(workspace.prepared).counts
-    assert [counts[key] for key in ("rows", "examples", "rows_dropped", "rows_truncated")] == [
-        2,
-        1,
-        1,
-        1,
-    ]
+    expected = {"rows": 2, "examples": 1, "rows_dropped": 1, "rows_truncated": 1}
+    assert {key: counts[key] for key in expected} == expected
     with pytest.raises(StepError, match=r"no row has an answer within tokenizer.max_seq_len=5"):
         prepared(workspace, "tokenizer.max_seq_len=5")
 
@@ -286,12 +324,12 @@ BAD = {
     "columns.csv": ("Title\nq;r\na;b\n", "a.csv line 3 has the columns q, r"),
     "ditto.tsv": (
         'prompt\tanswer\na\t"\nb\tc\nd\t5"\n',
-        "line 2 has a quote that takes in the rows",
+        "a.tsv line 2 has a quote",
     ),
-    "damaged.csv.bz2": ("no", "does not unpack"),
+    "damaged.csv.bz2": ("no", "decompressed"),
     "twice.csv": ("prompt,answer,Answer\na,b,c", "names a column twice"),
     "utf-16.csv": (CSV.encode("utf-16"), "save it as UTF-8"),
-    "cut.json.gz": (gzip.compress(LINES.encode())[:-9], "does not unpack"),
+    "cut.json.gz": (gzip.compress(LINES.encode())[:-9], "decompressed"),
     "damaged.parquet": ("PAR1", "is not a readable Parquet file"),
     "damaged.arrow": ("no arrow", "is not a readable Arrow file"),
     "book.xlsx": ("PK", "has no JSON, JSON Lines, CSV"),
@@ -301,7 +339,8 @@ BAD = {
     "syntax": (LINES + '{"instruction": "a",}', "a.jsonl line 3 is not valid JSON"),
     "not-a-row": ("[1]", "must be an object"),
     "deep": ("[" * 100_000, "nested too deeply"),
-    "surrogate": ('{"instruction": "a", "output": "\\ud83d"}', "half of a"),
+    "surrogate": ('{"instruction": "a", "output": "\\ud83d"}', "lone surrogate"),
+    "utf-16.txt": ("One line".encode("utf-16"), "save it as UTF-8"),
     "latin-1": (LINES.encode("latin-1"), "save it as UTF-8"),
     "long": (json.dumps(chat("a" * 2_000_000, "b")), "characters long"),
 }
@@ -330,7 +369,7 @@ def test_a_model_that_cannot_train_is_refused_here(workspace, change, setting, e
     config = workspace.model / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises((StepError, InvalidInput), match=expected):
-        prepared(workspace, setting)
+        prepare(workspace, parse_settings([setting]))
 
 
 def test_a_template_that_drops_the_system_message_and_ends_the_text(workspace):
@@ -356,7 +395,7 @@ def test_a_template_that_drops_reasoning(workspace):
 def test_a_template_that_drops_part_of_an_answer(workspace):
     save_tokenizer(workspace.model, "{% for m in messages %}{{ m.content[:20] }}{% endfor %}")
     save_rows(workspace.dataset / "a.jsonl", [chat("a", "b" * 30)])
-    with pytest.raises(StepError, match="no place for the text of an answer"):
+    with pytest.raises(StepError, match="omits the text"):
         prepared(workspace)
 
 

@@ -10,8 +10,8 @@ from tests.support.cluster import free_port
 
 
 def stored(history, body, now):
-    (news := PendingProgress()).add(progress.read_update(body), now)
-    return news.added_to(history)
+    (pending := PendingProgress()).add(progress.read_update(body), now)
+    return pending.added_to(history)
 
 
 def report(**metrics):
@@ -22,9 +22,9 @@ def test_a_run_of_100_000_steps_stays_small_and_keeps_its_ends_and_its_spike():
     reporter, history = Reporter(100_000, is_first=True, on_gpus=False), History()
     for step in range(1, 100_001):
         noise = math.sin(step) / 7
-        figures = dict.fromkeys(["held_out_loss", "grad_norm", "tokens_per_second"], 1e4 + noise)
+        metrics = dict.fromkeys(["held_out_loss", "grad_norm", "tokens_per_second"], 1e4 + noise)
         loss = 99.0 if step == 31_337 else 2 + noise
-        reporter.record({"step": step, "loss": loss, "lr": 1e-5 * (1 + noise), **figures})
+        reporter.record({"step": step, "loss": loss, "lr": 1e-5 * (1 + noise), **metrics})
         if step % 100 == 0:
             reporter.account(step, 0, 1.0)
         if step % 4000 == 0:
@@ -40,11 +40,11 @@ def test_a_run_of_100_000_steps_stays_small_and_keeps_its_ends_and_its_spike():
 def test_the_fullest_history_fits_in_a_config_map():
     points = [(-9e10 + 0.1 + n, -1.234567e-100 * n) for n in range(MAX_POINTS)]
     names = [f"{n:080}" for n in range(100)] + [f"node-{n}/cpu" for n in range(300)]
-    news = PendingProgress()
+    pending = PendingProgress()
     for start in (0, 200):
         series = {name: {"axis": "time", "points": points} for name in names[start : start + 200]}
-        news.add(progress.Update(shunter={"version": 1, "series": series}), 1)
-    history = news.added_to(History())
+        pending.add(progress.Update(shunter={"version": 1, "series": series}), 1)
+    history = pending.added_to(History())
     assert 500_000 < len(history.model_dump_json()) < 900_000
     assert read_history(history.model_dump()) == history
 
@@ -71,6 +71,6 @@ def test_a_nodes_use_counts_the_work_of_its_processes():
     usage = Usage(on_gpus=False)
     assert usage.sample().keys() == {"memory"}
     sum(range(3_000_000))
-    figures = usage.sample()
-    assert figures["cpu"] > 0
-    assert figures["memory"] > 2**20
+    metrics = usage.sample()
+    assert metrics["cpu"] > 0
+    assert metrics["memory"] > 2**20

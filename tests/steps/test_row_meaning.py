@@ -1,4 +1,4 @@
-"""What changes the meaning of a row is honoured, or refused by name."""
+"""A column that changes a row's meaning is either applied, or named in an error."""
 
 import csv
 import json
@@ -235,5 +235,5 @@ def test_text_that_has_bos_or_eos_gets_no_second(workspace):
 def test_a_question_that_is_formatted_already_is_refused(workspace):
     question = "<|im_start|>user\nTide?<|im_end|>\n<|im_start|>assistant\n"
     save_rows(workspace.dataset / "a.jsonl", [PAIR | {"question": question}])
-    with pytest.raises(StepError, match="formatted with the chat template already"):
+    with pytest.raises(StepError, match="already formatted"):
         prepared(workspace)

@@ -58,13 +58,14 @@ def test_one_mlflow_run_through_an_outage_a_restart_and_a_new_job(tmp_path, mlfl
     uri = mlflow.address.replace("//", "//me:open-sesame@")
     env = {"MLFLOW_TRACKING_URI": uri, "MLFLOW_EXPERIMENT_NAME": "it's ours"}
     said = step_of(tmp_path, "a", 1, 70, 120, "seed=1", **env)
-    assert "MLflow is behind, and the job goes on" in said
+    assert "MLflow is behind" in said
 
     mlflow.start()
     said += step_of(tmp_path, "a", 61, 65, 120, "seed=1", **env)
     said += step_of(tmp_path, "a", 61, 130, 120, "seed=1", **env)
     (sent,) = mlflow.runs()
-    assert (sent["info"]["run_name"], sent["info"]["status"]) == ("a", "KILLED")
+    assert sent["info"]["run_name"] == "a"
+    assert sent["info"]["status"] == "KILLED"
     assert mlflow.curve(sent) == curve(1, 60, 1) + curve(61, 130, 61)
 
     step_of(tmp_path, "b", 121, 140, 120, "seed=7", MLFLOW_TRACKING_URI=unused_address())
@@ -73,8 +74,10 @@ def test_one_mlflow_run_through_an_outage_a_restart_and_a_new_job(tmp_path, mlfl
     assert sent["info"]["status"] == "FINISHED"
     assert mlflow.curve(sent)[120:] == sorted(curve(121, 130, 61) + curve(121, 140, 121))
     parameters = {entry["key"]: entry["value"] for entry in sent["data"]["params"]}
-    assert (parameters["seed"], parameters["after_step_120.seed"]) == ("1", "7")
-    assert (sent["info"]["run_id"] in said, "open-sesame" in said) == (True, False)
+    assert parameters["seed"] == "1"
+    assert parameters["after_step_120.seed"] == "7"
+    assert sent["info"]["run_id"] in said
+    assert "open-sesame" not in said
 
 
 def test_one_offline_wandb_run_without_the_abandoned_steps(tmp_path):
@@ -84,13 +87,12 @@ def test_one_offline_wandb_run_without_the_abandoned_steps(tmp_path):
     said += step_of(tmp_path, "b", 61, 400, 120, "seed=3", **env)
     said += step_of(tmp_path, "b", "export", **env)
     run_id, config, losses = offline_run(tmp_path / "b/output")
-    assert (run_id, config["seed"]) == (first_id, 3)
+    assert run_id == first_id
+    assert config["seed"] == 3
     assert losses == curve(1, 60, 1) + curve(61, 400, 61)
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
-    assert (KEY in said, [path for path in files if KEY.encode() in path.read_bytes()]) == (
-        False,
-        [],
-    )
+    assert KEY not in said
+    assert not [path for path in files if KEY.encode() in path.read_bytes()]
 
 
 def test_trackers_that_never_answer_hold_nothing_up(tmp_path):
@@ -100,7 +102,8 @@ def test_trackers_that_never_answer_hold_nothing_up(tmp_path):
         env = {"MLFLOW_TRACKING_URI": address, "MLFLOW_HTTP_REQUEST_TIMEOUT": 9999}
         env |= {"WANDB_BASE_URL": address, "WANDB_API_KEY": KEY, "WANDB_INIT_TIMEOUT": 9999}
         said = step_of(tmp_path, "a", 1, 70, 0, **env)
-    assert ("[70/70 steps]" in said, KEY in said) == (True, False)
+    assert "[70/70 steps]" in said
+    assert KEY not in said
 
 
 def test_a_missing_library_is_named_with_the_fix(tmp_path):

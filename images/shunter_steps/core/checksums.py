@@ -1,7 +1,6 @@
-"""Checksums of whole files, for checkpoints and for the weights that the trainer leaves.
+"""Checksums of whole files, for checkpoints and for the trained weights.
 
-Each rank hashes the files that it wrote, while they are in its page cache and on their way to the
-disk. The first rank collects the results.
+Each rank hashes the files that it wrote while they are still in its page cache. Rank 0 merges them.
 """
 
 import json
@@ -16,9 +15,9 @@ import xxhash
 from shunter_steps.core.step import StepError
 from shunter_steps.core.workspace import read_record, write_record
 
-_OF_THE_WEIGHTS = "checksums.json"
-_OF_A_RANK = "checksums-of-rank-{}.json"
-# It stays in the CPU's cache. After each block the thread must wait for the interpreter's lock.
+_WEIGHTS_RECORD = "checksums.json"
+_RANK_RECORD = "checksums-of-rank-{}.json"
+# Small enough for the CPU's cache, and large enough that the thread seldom waits for the GIL.
 _BLOCK_BYTES = 2**20
 _THREADS = 4
 Flush = Callable[[Path], None]
@@ -39,12 +38,12 @@ def fsync(path: Path) -> None:
 
 
 @contextmanager
-def _flushing(folder: Path, checksums: dict[str, str]) -> Iterator[Flush]:
+def _flushing(directory: Path, checksums: dict[str, str]) -> Iterator[Flush]:
     pending: dict[str, Future[str]] = {}
     with ThreadPoolExecutor(_THREADS) as threads:
 
         def flush(path: Path) -> None:
-            pending[path.relative_to(folder).as_posix()] = threads.submit(checksum, path)
+            pending[path.relative_to(directory).as_posix()] = threads.submit(checksum, path)
             fsync(path)
 
         yield flush
@@ -52,41 +51,43 @@ def _flushing(folder: Path, checksums: dict[str, str]) -> Iterator[Flush]:
 
 
 @contextmanager
-def hashing(folder: Path, rank: int) -> Iterator[Flush]:
-    """Yields a function that flushes a file of this rank's to the disk, and hashes it meanwhile."""
+def hashing(directory: Path, rank: int) -> Iterator[Flush]:
+    """Yield a function that fsyncs and hashes a file, then save this rank's checksums."""
     checksums: dict[str, str] = {}
-    with _flushing(folder, checksums) as flush:
+    with _flushing(directory, checksums) as flush:
         yield flush
-    (folder / _OF_A_RANK.format(rank)).write_text(json.dumps(checksums))
+    (directory / _RANK_RECORD.format(rank)).write_text(json.dumps(checksums))
 
 
-def hash_shards(folder: Path, rank: int) -> None:
-    """Hashes this rank's files of a PyTorch distributed checkpoint."""
-    with hashing(folder, rank) as flush:
-        for path in list(folder.rglob(f"__{rank}_*.distcp")):
+def hash_shards(directory: Path, rank: int) -> None:
+    """Hash this rank's files of a PyTorch distributed checkpoint."""
+    with hashing(directory, rank) as flush:
+        for path in list(directory.rglob(f"__{rank}_*.distcp")):
             flush(path)
 
 
-def collect(folder: Path) -> dict[str, str]:
-    """The checksums of all files, by path. Call it once every rank has written and hashed."""
+def collect(directory: Path) -> dict[str, str]:
+    """Return every file's checksum by path. Call it after all ranks have hashed their files."""
     checksums: dict[str, str] = {}
-    paths = {path for path in folder.rglob("*") if path.is_file()}
-    for path in [path for path in paths if path.match(_OF_A_RANK.format("*"))]:
+    paths = {path for path in directory.rglob("*") if path.is_file()}
+    for path in [path for path in paths if path.match(_RANK_RECORD.format("*"))]:
         checksums |= json.loads(path.read_bytes())
         path.unlink()
         paths.remove(path)
-    with _flushing(folder, checksums) as flush:
-        for path in paths - {folder / name for name in checksums}:
+    with _flushing(directory, checksums) as flush:
+        for path in paths - {directory / name for name in checksums}:
             flush(path)
     return dict(sorted(checksums.items()))
 
 
-def first_changed(folder: Path, checksums: Mapping[str, str], names: Iterable[str]) -> str | None:
-    """The first of those files that cannot be read, or does not match its checksum."""
+def first_changed(
+    directory: Path, checksums: Mapping[str, str], names: Iterable[str]
+) -> str | None:
+    """Return the first of `names` that cannot be read or does not match its checksum."""
 
     def changed(name: str) -> str | None:
         try:
-            return None if checksum(folder / name) == checksums[name] else name
+            return None if checksum(directory / name) == checksums[name] else name
         except OSError:
             return name
 
@@ -94,23 +95,23 @@ def first_changed(folder: Path, checksums: Mapping[str, str], names: Iterable[st
         return next(filter(None, threads.map(changed, names)), None)
 
 
-def seal_weights(folder: Path) -> None:
-    write_record(folder / _OF_THE_WEIGHTS, {"checksums": collect(folder)})
-    fsync(folder / _OF_THE_WEIGHTS)
+def seal_weights(directory: Path) -> None:
+    write_record(directory / _WEIGHTS_RECORD, {"checksums": collect(directory)})
+    fsync(directory / _WEIGHTS_RECORD)
 
 
-def check_weights(folder: Path) -> None:
-    """Raises unless the trained weights are as written. Older ones have no checksums."""
-    if not (folder / _OF_THE_WEIGHTS).exists():
+def check_weights(directory: Path) -> None:
+    """Raise if the trained weights do not match their checksums. Older ones have none."""
+    if not (directory / _WEIGHTS_RECORD).exists():
         return
     try:
-        checksums = read_record(folder / _OF_THE_WEIGHTS, "the trainer")["checksums"]
-        name = first_changed(folder, checksums, checksums)
+        checksums = read_record(directory / _WEIGHTS_RECORD, "the trainer")["checksums"]
+        name = first_changed(directory, checksums, checksums)
     except (ValueError, KeyError):
-        name = _OF_THE_WEIGHTS
+        name = _WEIGHTS_RECORD
     if name:
         raise StepError(
-            f"the trained weights are damaged: {folder / name} is missing or not as it was "
-            "written. Put it back and export again, or start a new job with shunter/resume-from "
+            f"the trained weights are damaged: {directory / name} is missing or changed. Restore "
+            "it and export again, or start a new job with shunter/resume-from "
             "at this job's checkpoints"
         )

@@ -1,4 +1,4 @@
-"""What every step shares: its log, its progress lines and how it fails."""
+"""Runs a step's process: logging with secrets masked, progress lines and error reporting."""
 
 import errno
 import io
@@ -22,35 +22,35 @@ from shunter.protocol.logs import ERROR_PREFIX, FORMAT_VARIABLE, JSON_KEY, Progr
 from shunter.protocol.termination import ATTEMPT_VARIABLE
 
 log = logging.getLogger("shunter")
-# Read once, since `environment_with` empties the environment for a moment while other threads log.
+# Read once at start-up, so that masking does not depend on later changes to the environment.
 _secrets: list[str] = []
 LESS_MEMORY = "lower batch_size, set enable_activation_checkpointing=true"
 
 
 class StepError(Exception):
-    """A failure whose message is all that the user needs: the cause and the fix."""
+    """An expected failure. Its message gives the cause and the fix, so no traceback is logged."""
 
 
 def masked(text: str) -> str:
-    """Without the credentials that this step knows."""
-    prefix = ERROR_PREFIX if text.startswith(ERROR_PREFIX) else ""  # a Secret may say "shunter"
+    """Return `text` with this step's secrets hidden."""
+    prefix = ERROR_PREFIX if text.startswith(ERROR_PREFIX) else ""  # a secret may be "shunter"
     return prefix + redact_text(text.removeprefix(prefix), _secrets or secret_values(os.environ))
 
 
-class _Redacting(logging.Formatter):
+class _MaskingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return masked(super().format(record))
 
 
 class _MaskedRecord(logging.LogRecord):
-    """For the libraries that have handlers of their own."""
+    """Masks secrets also for libraries that install their own log handlers."""
 
     def getMessage(self) -> str:
         return masked(super().getMessage())
 
 
 class _MaskedStream:
-    """For warnings, and for the tracebacks of other threads."""
+    """Masks secrets on stderr, where warnings and other threads' tracebacks go."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
@@ -63,7 +63,7 @@ class _MaskedStream:
         return getattr(self._stream, name)
 
 
-class _Json(_Redacting):
+class _JsonFormatter(_MaskingFormatter):
     def format(self, record: logging.LogRecord) -> str:
         message, get = super().format(record), os.environ.get
         progress = parse_progress(message)
@@ -82,11 +82,12 @@ class _Json(_Redacting):
 
 
 def job_name() -> str | None:
-    """If this step was told."""
+    """Return the TrainJob's name, if it is in the environment."""
     return os.environ.get(JOB_VARIABLE, "").rpartition("/")[2] or None
 
 
 def run_step(work: Callable[[], object], log_file: Path | None = None) -> NoReturn:
+    """Run `work` as the main function of a step, and exit the process."""
     with failing_clearly():
         start_step(log_file)
         work()
@@ -94,12 +95,13 @@ def run_step(work: Callable[[], object], log_file: Path | None = None) -> NoRetu
 
 
 def start_step(log_file: Path | None) -> None:
+    """Set up logging and the SIGTERM handler, once."""
     if log.handlers:
         return
     # As a container's first process, Python would otherwise ignore SIGTERM.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     form = os.environ.get(FORMAT_VARIABLE, "").lower() or "text"
-    if isinstance(sys.stdout, io.TextIOWrapper):  # whatever the locale: logs are read as UTF-8
+    if isinstance(sys.stdout, io.TextIOWrapper):  # logs are read as UTF-8 in any locale
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     _secrets[:] = [*secret_values(os.environ), ""]  # never empty, so never read again
     logging.setLogRecordFactory(_MaskedRecord)
@@ -111,7 +113,7 @@ def start_step(log_file: Path | None) -> None:
         log_file.parent.mkdir(parents=True, exist_ok=True)
         _log_to(logging.FileHandler(log_file, encoding="utf-8"))
     if form == "json":
-        output.setFormatter(_Json())
+        output.setFormatter(_JsonFormatter())
         logging.root.addHandler(output)  # for the libraries' warnings
         logging.captureWarnings(True)
     elif form != "text":
@@ -120,7 +122,7 @@ def start_step(log_file: Path | None) -> None:
 
 @contextmanager
 def failing_clearly() -> Iterator[None]:
-    """On failure, the last line of the log is the one that the job's status shows."""
+    """On an exception, exit with an error as the last log line, for the job's status."""
     try:
         yield
     except Exception as error:
@@ -129,19 +131,19 @@ def failing_clearly() -> Iterator[None]:
 
 
 def exit_now(code: int) -> NoReturn:
-    """Skips Python's teardown, in which gloo's threads can abort a step that has succeeded."""
+    """Exit without Python's teardown, in which gloo's threads can abort a successful step."""
     logging.shutdown()
     sys.stdout.flush()
     os._exit(code)
 
 
 def _log_to(handler: logging.Handler) -> None:
-    handler.setFormatter(_Redacting())
+    handler.setFormatter(_MaskingFormatter())
     log.addHandler(handler)
 
 
 def is_full_volume(error: BaseException | None) -> bool:
-    """Libraries wrap the error, or pass on only its words."""
+    """True for ENOSPC and EDQUOT. Libraries may wrap the error, or keep only its text."""
     full = (os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT))
     return error is not None and (
         any(words in str(error) for words in full) or is_full_volume(error.__context__)
@@ -149,6 +151,7 @@ def is_full_volume(error: BaseException | None) -> bool:
 
 
 def explain(error: BaseException) -> str:
+    """Return a one-line message for the user. An unexpected error's traceback is logged."""
     return " ".join(masked(_explain(error)).split())
 
 

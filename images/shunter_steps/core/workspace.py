@@ -1,4 +1,4 @@
-"""The folders on the `initializer` volume, and the versioned records that steps leave in them."""
+"""The directories under /workspace, and the versioned JSON records that steps write there."""
 
 import json
 import os
@@ -14,6 +14,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Workspace:
+    """The paths on the `initializer` volume, which all steps of a job share."""
+
     root: Path
 
     @classmethod
@@ -65,7 +67,7 @@ class Workspace:
 
 
 def write_record(path: Path, fields: dict[str, Any]) -> None:
-    """A step writes its record last and at once, so a folder that has one is whole."""
+    """Write a record atomically. A step writes it last, so it marks its directory as complete."""
     draft = path.with_suffix(".partial")
     record = {"format_version": FORMAT_VERSION, **fields}
     draft.write_text(json.dumps(record, indent=2) + "\n", encoding="utf-8")
@@ -80,6 +82,6 @@ def read_record(path: Path, written_by: str) -> dict[str, Any]:
     return record
 
 
-def check_format(version: int, holder: str) -> None:
+def check_format(version: int, source: str) -> None:
     if version > FORMAT_VERSION:
-        raise StepError(f"{holder} has format {version}, from a newer Shunter; upgrade this image")
+        raise StepError(f"{source} has format {version}, from a newer Shunter; upgrade this image")

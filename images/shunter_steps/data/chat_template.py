@@ -1,8 +1,8 @@
 """Renders a conversation with the model's chat template, and finds the answers in the text.
 
-Each answer is trained on after the very prompt that the template gives it when the model is
-served. Answers share an example where one text has all their prompts, and the row is split where
-not. What the template would leave out is refused.
+Each answer is trained on after exactly the prompt that it would have at inference. Answers share
+an example if one text contains all their prompts. Otherwise the row is split. A row is rejected
+if the template would omit part of it.
 """
 
 import json
@@ -18,17 +18,17 @@ from jinja2 import TemplateError
 from shunter_steps.core.step import StepError
 from shunter_steps.data.messages import REASONING_KEYS, Conversation, Message, ToolCall
 
-# What a template takes for today, so that the tokens are the same on every day. Llama 3.1's
-# template prints this date, and 3.2's falls back on it.
+# The date that templates get as today's, so that tokens do not change from day to day.
+# Llama 3.1's template prints this date, and 3.2's uses it as a default.
 TEMPLATE_DATE = date(2024, 7, 26)
-OPEN_THOUGHT, _CLOSE_THOUGHT = "<think>", "</think>"
+THINK_START, _THINK_END = "<think>", "</think>"
 _MARKER = "@@shunter@@"
 _RESERVED = ("messages", "tools", "add_generation_prompt", "strftime_now")
-_SHAPES_REMEMBERED = 2000
-_HEADER_CHARACTERS = 8  # how much of two prompts' ends must agree, as the turns before differ
-_UNLIKE_SERVING = (
-    "cannot be trained on as it is served: the model's chat template opens an answer otherwise "
-    "than its generation prompt does; correct its chat_template.jinja"
+_MAX_CACHED_SHAPES = 2000
+_HEADER_CHARACTERS = 8  # how many final characters two prompts must share
+_PROMPT_MISMATCH = (
+    "cannot be trained on: the model's chat template starts an answer differently from its "
+    "generation prompt; correct its chat_template.jinja"
 )
 
 Span = tuple[int, int]
@@ -40,17 +40,17 @@ class Rendered:
 
     text: str
     answers: list[Span] | None
-    """Where they stand in the text. None for plain text, which is trained on whole."""
+    """Their character spans. Empty for a bare prompt. None for plain text, trained on whole."""
     masked: list[Span] | None = None
-    """If the prompts are trained on too: the parts of the text that are not."""
+    """With dataset.train_on_input, the spans that are still excluded from the loss."""
 
 
 class _Unrenderable(Exception):
-    """The template cannot show the conversation as it is. The message follows a row's place."""
+    """The template cannot render the conversation. The caller prefixes the row's place."""
 
 
 class ChatTemplate:
-    """A tokenizer's chat template, with what a few probes tell of how it writes a turn."""
+    """A tokenizer's chat template, probed to learn how it writes a turn."""
 
     def __init__(self, tokenizer: Any, today: date = TEMPLATE_DATE) -> None:
         self._tokenizer, self._today = tokenizer, today
@@ -66,10 +66,12 @@ class ChatTemplate:
         prompt = self._probe(question, prompt=True)
         self.sample = self._probe(question, Message("assistant", _MARKER))
         head, _, self.closing = self.sample.partition(_MARKER)
-        # Such as Qwen3's empty thought, which only the last answer gets.
+        # Such as Qwen3's empty <think> block, which only the last answer gets.
         self._opening = head.removeprefix(prompt) if head.startswith(prompt) else ""
-        thoughtful = Message("assistant", "b", _MARKER)
-        self._reads_reasoning = _MARKER in self._probe(question, thoughtful, enable_thinking=True)
+        with_reasoning = Message("assistant", "b", _MARKER)
+        self._reads_reasoning = _MARKER in self._probe(
+            question, with_reasoning, enable_thinking=True
+        )
         self._inlines_reasoning = self._knows_think_tags and not self._reads_reasoning
         special = [token.content for token in tokenizer.added_tokens_decoder.values()]
         closers = (token for token in special if self.closing.lstrip().startswith(token))
@@ -80,7 +82,7 @@ class ChatTemplate:
     def render(
         self, conversation: Conversation, place: str, train_on_input: bool = False
     ) -> Iterator[Rendered]:
-        """Yield the conversation's examples, which between them train on each answer once."""
+        """Yield the conversation's examples, which together train on each answer once."""
         try:
             yield from self._examples(self._checked(self._adapted(conversation)), train_on_input)
         except _Unrenderable as problem:
@@ -91,7 +93,7 @@ class ChatTemplate:
         targets = [n for n, message in enumerate(conversation.messages) if message.is_target]
         shared: list[int] = []
         for index in targets:
-            prompt, longer = self._served(conversation, index)
+            prompt, longer = self._prompt_and_text(conversation, index)
             if spans and (span := self._span_in(longer, text, spans[-1][0])):
                 spans[-1] = span
             elif spans:
@@ -101,25 +103,25 @@ class ChatTemplate:
             spans.append((len(prompt), len(text)))
             shared.append(index)
         masked = None
-        if train_on_input:  # in the last example alone, as it holds every prompt
+        if train_on_input:  # only in the last example, which contains every prompt
             answers = (n for n, m in enumerate(conversation.messages) if m.role == "assistant")
             masked = [self._context_span(conversation, n, text) for n in answers if n not in shared]
         yield Rendered(text, spans, masked)
 
-    def _served(self, conversation: Conversation, index: int) -> tuple[str, str]:
-        """The prompt for an answer, and that prompt with all that the model is to write."""
+    def _prompt_and_text(self, conversation: Conversation, index: int) -> tuple[str, str]:
+        """Return an answer's inference prompt, and that prompt followed by the answer."""
         before, answer = conversation.messages[:index], conversation.messages[index]
         prompt = self._text(conversation, before, prompt=True)
         text = self._text(conversation, [*before, answer])
-        if text.startswith(prompt) and not _lacking(answer, text[len(prompt) :]):
+        if text.startswith(prompt) and not _missing_part(answer, text[len(prompt) :]):
             return prompt, text
         return prompt, prompt + self._written_after(prompt, conversation, answer)
 
     def _written_after(self, prompt: str, conversation: Conversation, answer: Message) -> str:
-        """An answer's text, if the whole conversation's does not simply go on from the prompt.
+        """Return an answer's text when the rendered conversation does not start with the prompt.
 
-        The template may rewrite earlier turns, so this renders the answer after a lone question.
-        It may also drop the answer's reasoning, or open a thought in the prompt alone.
+        The template may rewrite earlier turns, so this renders the answer after a single question.
+        It may also drop the answer's reasoning, or write <think> only in the prompt.
         """
         question = Message("user", _MARKER)
 
@@ -129,28 +131,28 @@ class ChatTemplate:
 
         lead, whole = after_question(), after_question(answer)
         if not prompt.endswith(lead[-_HEADER_CHARACTERS:]):
-            raise _Unrenderable(_UNLIKE_SERVING)
-        if whole.startswith(lead) and not _lacking(answer, whole[len(lead) :]):
+            raise _Unrenderable(_PROMPT_MISMATCH)
+        if whole.startswith(lead) and not _missing_part(answer, whole[len(lead) :]):
             return whole[len(lead) :]
-        answer = _with_thought_apart(answer) if self._knows_think_tags else answer
+        answer = _with_reasoning_split(answer) if self._knows_think_tags else answer
         head = after_question(Message("assistant", _MARKER)).partition(_MARKER)[0]
         bare = after_question(replace(answer, reasoning=""))
         lead, header = ("".join(text.split()) for text in (lead, head))
-        header = header.removesuffix(_CLOSE_THOUGHT).removesuffix(OPEN_THOUGHT)
+        header = header.removesuffix(_THINK_END).removesuffix(THINK_START)
         if not (bare.startswith(head) and lead.startswith(header)):
-            lacking = _lacking(answer, whole)
-            raise _no_place_for(lacking) if lacking else _Unrenderable(_UNLIKE_SERVING)
-        written, thought = bare[len(head) :], f"{answer.reasoning}\n{_CLOSE_THOUGHT}\n\n"
-        if lead.endswith(OPEN_THOUGHT):
+            missing = _missing_part(answer, whole)
+            raise _omitted(missing) if missing else _Unrenderable(_PROMPT_MISMATCH)
+        written, thought = bare[len(head) :], f"{answer.reasoning}\n{_THINK_END}\n\n"
+        if lead.endswith(THINK_START):
             written = thought + written
         elif answer.reasoning and self._knows_think_tags and lead == header:
-            written = f"{OPEN_THOUGHT}\n{thought}{written}"
-        if lacking := _lacking(answer, written):
-            raise _no_place_for(lacking)
+            written = f"{THINK_START}\n{thought}{written}"
+        if missing := _missing_part(answer, written):
+            raise _omitted(missing)
         return written
 
     def _span_in(self, text: str, earlier: str, start: int) -> Span | None:
-        """Where the answer that ends `earlier` stands in `text`, if unchanged and as prompted."""
+        """Find the last answer of `earlier` in `text`. None if it or its prompt has changed."""
         if not text.startswith(earlier[:start]):
             return None
         forms = [earlier[start:], earlier[start:].removeprefix(self._opening)]
@@ -159,16 +161,18 @@ class ChatTemplate:
         return next(((start, start + len(f)) for f in forms if text.startswith(f, start)), None)
 
     def _context_span(self, conversation: Conversation, index: int, text: str) -> Span:
-        """Where an answer stands that is only context in `text`: what changes when it does."""
+        """Find an untrained answer in `text`, by rendering it with markers and comparing."""
         messages = list(conversation.messages)
         messages[index] = _marked(messages[index], index)[0]
-        other = self._served(replace(conversation, messages=messages), len(messages) - 1)[1]
+        other = self._prompt_and_text(replace(conversation, messages=messages), len(messages) - 1)[
+            1
+        ]
         start = _common_length(text, other)
         end = len(text) - _common_length(text[start:][::-1], other[start:][::-1])
         return start, end + _common_length(text[end:], self.closing)
 
     def _adapted(self, conversation: Conversation) -> Conversation:
-        """Spell the conversation as this template reads it, up to the last answer to train on."""
+        """Convert the conversation to what this template expects, up to its last trained answer."""
         messages = list(conversation.messages)
         while not messages[-1].is_target:
             messages.pop()
@@ -180,7 +184,7 @@ class ChatTemplate:
                     variables = {"enable_thinking": True} | variables
             elif self._answer_header and message.content.rstrip().endswith(self._answer_header):
                 raise _Unrenderable(
-                    "has a question that is formatted with the chat template already; remove the "
+                    "has a question that is already formatted with the chat template; remove the "
                     'formatting, or join it with its answer in one column "text"'
                 )
             elif index < 2 and self._bos and message.content.startswith(self._bos):
@@ -191,14 +195,14 @@ class ChatTemplate:
         for end in self._ends:  # the template adds its own
             if (content := answer.content.rstrip()).endswith(end):
                 answer = replace(answer, content=content.removesuffix(end))
-        return _with_thought_apart(answer) if self._reads_reasoning else answer
+        return _with_reasoning_split(answer) if self._reads_reasoning else answer
 
     def _checked(self, conversation: Conversation) -> Conversation:
-        """Refuse a conversation that the template would not show whole."""
+        """Raise if the template would omit part of the conversation."""
         problem = self._problem(conversation)
         first, second, *rest = conversation.messages
         if problem and (first.role, second.role) == ("system", "user"):
-            # Gemma's template refuses a system message, and Mistral's drops it after an answer.
+            # Gemma's template rejects a system message, and Mistral's drops it after an answer.
             joined = replace(second, content=f"{first.content}\n\n{second.content}")
             conversation = replace(conversation, messages=[joined, *rest])
             problem = self._problem(conversation)
@@ -207,68 +211,59 @@ class ChatTemplate:
         return conversation
 
     def _problem(self, conversation: Conversation) -> str:
-        """Conversations of one shape fare alike, so one of each is rendered with markers."""
+        """Return why the conversation cannot be rendered, or "". Cached by its structure."""
         shape = (
-            *(
-                (
-                    m.role,
-                    m.is_target,
-                    not m.content.strip(),
-                    not m.reasoning,
-                    not m.name,
-                    len(m.calls),
-                )
-                for m in conversation.messages
-            ),
+            *map(_structure, conversation.messages),
             bool(conversation.tools),
             json.dumps(conversation.variables) if conversation.variables else "",
         )
         if shape not in self._problems:
-            if len(self._problems) > _SHAPES_REMEMBERED:
+            if len(self._problems) > _MAX_CACHED_SHAPES:
                 self._problems.clear()
             try:
-                self._find_every_part(conversation)
+                self._check_nothing_omitted(conversation)
                 self._problems[shape] = ""
             except _Unrenderable as problem:
                 self._problems[shape] = str(problem)
         return self._problems[shape]
 
-    def _find_every_part(self, conversation: Conversation) -> None:
+    def _check_nothing_omitted(self, conversation: Conversation) -> None:
+        """Render the conversation with a marker for each text, and raise if one is missing."""
         source = self._tokenizer.get_chat_template(tools=conversation.tools or None)
         for name in conversation.variables.keys() - {"enable_thinking"}:
             if name in _RESERVED or not re.search(rf"\b{re.escape(name)}\b", source):
-                raise _no_place_for(f'"{name[:40]}"', "chat_template_kwargs")
+                raise _omitted(f'"{name[:40]}"', "chat_template_kwargs")
         marked = [_marked(message, n) for n, message in enumerate(conversation.messages)]
         schema = {"type": "object", "properties": {}}
         function = {"name": _MARKER, "description": "a", "parameters": schema}
         tools = [{"type": "function", "function": function}] if conversation.tools else []
         probe = Conversation([message for message, _ in marked], tools, conversation.variables)
         for index in (n for n, message in enumerate(probe.messages) if message.is_target):
-            shown = set(re.findall("@@[a-z0-9]+@@", self._served(probe, index)[1]))
+            shown = set(re.findall("@@[a-z0-9]+@@", self._prompt_and_text(probe, index)[1]))
             if tools and _MARKER not in shown:
-                raise _no_place_for('the definitions in "tools"', "tools")
+                raise _omitted('the definitions in "tools"', "tools")
             for number, (message, markers) in enumerate(marked[: index + 1]):
                 for marker, (what, key) in markers.items():
-                    # A served model is not shown its earlier reasoning, nor always a call's text.
-                    is_aside = key == "reasoning" or (key == "content" and message.calls)
-                    if marker not in shown and (number == index or not is_aside):
-                        raise _no_place_for(what, key)
+                    # At inference, templates may omit earlier reasoning and the text of a call.
+                    is_optional = key == "reasoning" or (key == "content" and message.calls)
+                    if marker not in shown and (number == index or not is_optional):
+                        raise _omitted(what, key)
 
     def _probe(self, *messages: Message, prompt: bool = False, **variables: Any) -> str:
         try:
             return self._text(Conversation([], [], variables), messages, prompt=prompt)
         except _Unrenderable:
-            return ""  # rows that it refuses too get its reason
+            return ""  # a row that fails the same way reports the error
 
     def _text(
         self, conversation: Conversation, messages: Sequence[Message], *, prompt: bool = False
     ) -> str:
-        # `apply_chat_template` renders the same, but lets nobody replace the template's clock.
+        # `apply_chat_template` renders the same, but cannot override `strftime_now`.
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         tools, turns = conversation.tools or None, list(map(_as_dict, messages))
         if (reasoning := messages[-1].reasoning) and self._inlines_reasoning and not prompt:
-            thought = f"{OPEN_THOUGHT}\n{reasoning}\n{_CLOSE_THOUGHT}\n\n"
+            thought = f"{THINK_START}\n{reasoning}\n{_THINK_END}\n\n"
             turns[-1]["content"] = thought + turns[-1]["content"]
         try:
             template = _compile_jinja_template(self._tokenizer.get_chat_template(tools=tools))
@@ -282,7 +277,7 @@ class ChatTemplate:
                 )
             )
         except (TemplateError, TypeError, ValueError, LookupError) as error:
-            raise _Unrenderable(f"is refused by the model's chat template: {error}") from None
+            raise _Unrenderable(f"is rejected by the model's chat template: {error}") from None
 
 
 def _as_dict(message: Message) -> dict[str, Any]:
@@ -291,11 +286,7 @@ def _as_dict(message: Message) -> dict[str, Any]:
         fields |= dict.fromkeys(REASONING_KEYS, message.reasoning)
     if message.calls:
         fields["tool_calls"] = [
-            {
-                "id": c.id,
-                "type": "function",
-                "function": {"name": c.name, "arguments": c.arguments},
-            }
+            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
             for c in message.calls
         ]
     if message.name:
@@ -305,8 +296,12 @@ def _as_dict(message: Message) -> dict[str, Any]:
     return fields
 
 
+def _structure(m: Message) -> tuple[object, ...]:
+    return m.role, m.is_target, not m.content.strip(), not m.reasoning, not m.name, len(m.calls)
+
+
 def _marked(message: Message, number: int) -> tuple[Message, dict[str, tuple[str, str]]]:
-    """The message with a marker for each text in it, and each marker's description and key."""
+    """Replace each text in the message with a marker. Also return what each marker stands for."""
     markers: dict[str, tuple[str, str]] = {}
 
     def mark(text: str, what: str, key: str) -> str:
@@ -319,7 +314,7 @@ def _marked(message: Message, number: int) -> tuple[Message, dict[str, tuple[str
     content = mark(message.content, "text beside a call" if message.calls else whose, "content")
     calls = tuple(
         ToolCall(
-            mark("a", what := 'a second of "tool_calls"' if n else '"tool_calls"', "calls"),
+            mark("a", what := 'a second call in "tool_calls"' if n else '"tool_calls"', "calls"),
             {"a": mark("a", f"the arguments of {what}", "calls")},
             call.id,
         )
@@ -330,25 +325,25 @@ def _marked(message: Message, number: int) -> tuple[Message, dict[str, tuple[str
     return replace(message, content=content, reasoning=reasoning, calls=calls, name=name), markers
 
 
-def _no_place_for(what: str, key: str = "") -> _Unrenderable:
-    fix = "remove that, or use a model whose template has one"
+def _omitted(what: str, key: str = "") -> _Unrenderable:
+    fix = "remove it, or use a model whose template supports it"
     if key in ("tools", "name", "chat_template_kwargs"):
         fix += f", or set dataset.ignore_fields={key}"
-    return _Unrenderable(f"cannot be shown whole: the chat template has no place for {what}; {fix}")
+    return _Unrenderable(f"cannot be rendered: the chat template omits {what}; {fix}")
 
 
-def _with_thought_apart(answer: Message) -> Message:
-    """Move a thought that opens the content to `reasoning`. The prompt may have had its tag."""
-    thought, closed, content = answer.content.partition(_CLOSE_THOUGHT)
-    thought = thought.lstrip().removeprefix(OPEN_THOUGHT)
-    if answer.reasoning or not closed or OPEN_THOUGHT in thought:
+def _with_reasoning_split(answer: Message) -> Message:
+    """Move a leading <think> block to `reasoning`. Its opening tag may be missing."""
+    thought, closed, content = answer.content.partition(_THINK_END)
+    thought = thought.lstrip().removeprefix(THINK_START)
+    if answer.reasoning or not closed or THINK_START in thought:
         return answer
     reasoning = thought.strip("\n") if thought.strip() else ""
     return replace(answer, content=content.lstrip("\n"), reasoning=reasoning)
 
 
-def _lacking(answer: Message, written: str) -> str:
-    """Which part of an answer is not in its text. Templates may change white space."""
+def _missing_part(answer: Message, written: str) -> str:
+    """Name the part of an answer that is not in `written`, ignoring white space, if any."""
     text = "text beside a call" if answer.calls else "the text of an answer"
     for what, part in (("the reasoning of an answer", answer.reasoning), (text, answer.content)):
         if part not in written and "".join(part.split()) not in "".join(written.split()):
@@ -357,4 +352,4 @@ def _lacking(answer: Message, written: str) -> str:
 
 
 def _common_length(one: str, other: str) -> int:
-    return len(os.path.commonprefix([one, other]))  # noqa: RUF071  (these are no paths)
+    return len(os.path.commonprefix([one, other]))  # noqa: RUF071  (compares strings, not paths)

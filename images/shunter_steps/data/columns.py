@@ -1,4 +1,4 @@
-"""Which of a row's columns hold the question, the answer, the conversation or the text."""
+"""Finds which of a row's columns hold the question, the answer, the conversation or the text."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,7 +16,8 @@ _NAMES: dict[Column, tuple[str, ...]] = {
     "text": ("text",),
 }
 _KNOWN = {name for names in _NAMES.values() for name in names}
-_HOW = "Name yours like dataset.column_map={input: q, output: a}"
+_FORMATS = "instruction and output, prompt and completion, question and answer, messages, or text"
+_MAP_HINT = "Name yours like dataset.column_map={input: q, output: a}"
 
 
 def normal(name: object) -> str:
@@ -37,7 +38,7 @@ def fields_of(value: Any, place: str) -> dict[str, Any]:
 
 
 def is_blank(value: Any) -> bool:
-    """pandas writes NaN for a missing value, and only NaN differs from itself."""
+    """True for an empty value, and for NaN, which pandas writes for a missing one."""
     if isinstance(value, str):
         return not value.strip()
     return value in (None, [], {}) or value != value
@@ -54,7 +55,7 @@ def as_flag(value: Any) -> bool | None:
 def chosen_columns(
     fields: Mapping[str, Any], column_map: Mapping[Column, str], place: str
 ) -> dict[Column, str]:
-    """The columns of one form: a conversation, a question with its answer, or plain text."""
+    """Choose the columns of one format: a conversation, a question and answer, or plain text."""
     mapped = {role: normal(name) for role, name in column_map.items()}
     listed = ", ".join(list(fields)[:20])
     for name in mapped.values():
@@ -65,28 +66,25 @@ def chosen_columns(
         role: [mapped[role]] if role in mapped else _candidates(names, fields, mapped)
         for role, names in _NAMES.items()
     }
-    if not (roles := _form(found, mapped, fields, place)):
-        forms = (
-            "instruction and output, prompt and completion, question and answer, messages, or text"
-        )
-        raise StepError(f"{place} has the columns {listed}; it needs {forms}. {_HOW}")
+    if not (roles := _format_roles(found, mapped, fields, place)):
+        raise StepError(f"{place} has the columns {listed}; it needs {_FORMATS}. {_MAP_HINT}")
     for role in roles:
         if len(found[role]) > 1:
             fix = f"choose one, as in dataset.column_map={{{role}: {found[role][0]}}}"
-            doubt = f"the {role} could be {' or '.join(found[role])}"
-            raise StepError(f"{place} has the columns {listed}, and {doubt}; {fix}")
+            problem = f"the {role} could be {' or '.join(found[role])}"
+            raise StepError(f"{place} has the columns {listed}, and {problem}; {fix}")
     return {role: found[role][0] for role in roles if found[role]}
 
 
 def _candidates(
     names: tuple[str, ...], fields: Mapping[str, Any], mapped: Mapping[Column, str]
 ) -> list[str]:
-    """Files that mix forms have empty cells where a row is of the other one."""
+    """Return the matching columns. Filled ones win, as a file of mixed formats has empty cells."""
     present = [name for name in names if name in fields and name not in mapped.values()]
     return [name for name in present if not is_blank(fields[name])] or present[:1]
 
 
-def _form(
+def _format_roles(
     found: Mapping[Column, list[str]],
     mapped: Mapping[Column, str],
     fields: Mapping[str, Any],
@@ -113,5 +111,5 @@ def _form(
         return pair
     if found["messages"]:
         return chat
-    # Beside a question or an answer, a text column is more likely the other half than all there is.
+    # Next to a question or an answer, a text column is probably the pair's other half.
     return ("text",) if found["text"] and not asks and not found["output"] else ()

@@ -1,6 +1,6 @@
-"""Turns a row, in any of the usual forms, into a conversation or a plain text.
+"""Parses a row in any common format (Alpaca, ShareGPT, OpenAI) into a conversation or plain text.
 
-A column that changes what the row means is honoured, or refused by name.
+A column that changes the row's meaning is either applied, or named in an error.
 """
 
 import json
@@ -19,13 +19,13 @@ from shunter_steps.data.messages import (
     Message,
     Unanswered,
     content_and_reasoning,
+    decode_cell,
     how_to_ignore,
     is_trained,
     json_value,
     parse_messages,
     parse_tools,
     reasoning_of,
-    unpacked,
 )
 from shunter_steps.data.text_files import Row
 
@@ -40,7 +40,7 @@ _MEDIA = [
     for kind in ("image", "video", "audio")
     for ending in ("", "s", "_url", "_urls", "_path", "_paths")
 ]
-_REFUSED = {
+_UNSUPPORTED = {
     **dict.fromkeys([*_MEDIA, "pixel_values"], "only text can be trained on"),
     **dict.fromkeys(
         ["mask", "loss_mask", "completion_mask", "assistant_masks", "segments"],
@@ -49,11 +49,11 @@ _REFUSED = {
     **dict.fromkeys(["tool_calls", "function_call"], "a call belongs in the assistant's message"),
     **dict.fromkeys(["choices", "options", "documents"], "it must be written into the question"),
 }
-_CHECKED = {*_REFUSED, *_LABELS, *_REJECTED, *WEIGHT_KEYS}
+_CHECKED = {*_UNSUPPORTED, *_LABELS, *_REJECTED, *WEIGHT_KEYS}
 
 
 class NotForTraining(Exception):
-    """The row, or each answer in it, is marked as not to be trained on."""
+    """The row, or each answer in it, is marked as not for training."""
 
 
 def is_blank_row(row: Row) -> bool:
@@ -68,7 +68,7 @@ def parse_row(row: Row, settings: Settings) -> tuple[Conversation | str, dict[st
     every = fields_of(row.value, place)
     fields = {name: value for name, value in every.items() if name not in ignored}
     if fields.keys() & _REJECTED:
-        _refuse_preference(fields, settings, place)
+        _reject_preference(fields, settings, place)
     columns = chosen_columns(fields, settings.column_map, place)
     others = {name: value for name, value in fields.items() if name not in columns.values()}
     if others.keys() & _CHECKED:
@@ -79,17 +79,17 @@ def parse_row(row: Row, settings: Settings) -> tuple[Conversation | str, dict[st
         content = _cell(fields[name := columns["text"]], f'{place}: "{name}"', ignored)
         _check_length(len(content), place)
         if not content.strip():
-            raise Unanswered(f'{place} has no text; fill in "{name}" or remove the row')
+            raise Unanswered(f"{place} has no text", f'fill in "{name}" or remove the row')
     else:
         content = _conversation(fields, columns, others, settings, place)
         used |= others.keys() & _CHAT_COLUMNS
     return content, {name: name in used for name in every}
 
 
-def _refuse_preference(fields: Mapping[str, Any], settings: Settings, place: str) -> None:
+def _reject_preference(fields: Mapping[str, Any], settings: Settings, place: str) -> None:
     chose = any("chosen" in name.lower() for name in settings.column_map.values())
     if chose or (fields.get("chosen") and fields["chosen"] == fields.get("messages")):
-        return  # the answer to train on is beyond doubt
+        return  # the settings or the row say which answer to train on
     for name in _REJECTED:
         if not is_blank(fields.get(name)) and as_flag(fields[name]) is not False:
             raise StepError(
@@ -100,7 +100,7 @@ def _refuse_preference(fields: Mapping[str, Any], settings: Settings, place: str
 
 
 def _map_to_chosen(fields: Mapping[str, Any], chosen: str) -> str:
-    """The better answer may be a text, the messages after a prompt's, or a whole conversation."""
+    """Suggest a column map. The chosen answer may be text, a message or a whole conversation."""
     if not _are_messages(answer := _as_list(fields.get(chosen))):
         return f"{{output: {chosen}}}"
     prompts = (
@@ -112,9 +112,11 @@ def _map_to_chosen(fields: Mapping[str, Any], chosen: str) -> str:
 
 def _check_other_columns(others: Mapping[str, Any], is_text: bool, place: str) -> None:
     for name, value in others.items():
-        if name in _REFUSED and not is_blank(unpacked(value)):
-            raise StepError(f'{place} has "{name}", but {_REFUSED[name]}; {how_to_ignore(name)}')
-        # Beside a plain text, a number is a class, such as a review's sentiment.
+        if name in _UNSUPPORTED and not is_blank(decode_cell(value)):
+            raise StepError(
+                f'{place} has "{name}", but {_UNSUPPORTED[name]}; {how_to_ignore(name)}'
+            )
+        # Next to plain text, a number is a class label, such as a review's sentiment.
         bad = ("false",) if is_text else ("false", "no", "0", "0.0", "-1")
         if name in _LABELS and str(value).strip().lower() in bad:
             raise StepError(
@@ -136,7 +138,7 @@ def _conversation(
     ignored = settings.ignore_fields
     messages = _turns(fields, columns, place, ignored)
     if not any(message.role == "assistant" for message in messages):
-        raise Unanswered(f'{place} has no answer; add an "assistant" message or remove the row')
+        raise Unanswered(f"{place} has no answer", 'add an "assistant" message or remove the row')
     conversation = Conversation(messages)
     if others.keys() & _CHAT_COLUMNS:
         conversation = _with_chat_columns(messages, dict(others), place, ignored)
@@ -150,7 +152,7 @@ def _conversation(
             messages.insert(0, Message("system", system))
         _require_within(messages, name, system, place)
     for name in others.keys() & {"input", "context"}:
-        _require_within(messages, name, unpacked(others[name]), place)
+        _require_within(messages, name, decode_cell(others[name]), place)
     _check_messages(conversation, settings, place)
     return conversation
 
@@ -176,10 +178,10 @@ def _turns(
     )
     if not answer.strip():
         column = columns.get("output", "output")
-        raise Unanswered(f'{place} has no answer; fill in "{column}" or remove the row')
+        raise Unanswered(f"{place} has no answer", f'fill in "{column}" or remove the row')
     if not (question := "\n\n".join(part for part in (instruction, context) if part.strip())):
         column = columns.get("instruction") or columns.get("input", "instruction")
-        raise Unanswered(f'{place} has no question; fill in "{column}" or remove the row')
+        raise Unanswered(f"{place} has no question", f'fill in "{column}" or remove the row')
     return [Message("user", question), Message("assistant", answer)]
 
 
@@ -191,7 +193,7 @@ def _with_chat_columns(
     if reasoning.strip() not in messages[last].content:
         messages[last] = replace(messages[last], reasoning=reasoning)
     start = int(messages[0].role == "system")
-    messages[start:start] = _history(unpacked(others.get("history")), place, ignored)
+    messages[start:start] = _history(decode_cell(others.get("history")), place, ignored)
     tools = [t for name in _TOOLS for t in parse_tools(others.get(name), f'{place}: "{name}"')]
     return Conversation(messages, tools, _variables(others, place))
 
@@ -211,7 +213,7 @@ def _history(value: Any, place: str, ignored: Collection[str]) -> list[Message]:
 
 def _variables(others: Mapping[str, Any], place: str) -> dict[str, Any]:
     within = f'{place}: "chat_template_kwargs"'
-    given = unpacked(others.get("chat_template_kwargs"))
+    given = decode_cell(others.get("chat_template_kwargs"))
     if not isinstance(given := {} if is_blank(given) else given, dict):
         raise StepError(f'{within} must be a JSON object, like {{"enable_thinking": false}}')
     variables = {name: item for name, item in given.items() if not is_blank(item)}
@@ -223,16 +225,16 @@ def _variables(others: Mapping[str, Any], place: str) -> dict[str, Any]:
 
 
 def _require_within(messages: list[Message], column: str, value: Any, place: str) -> None:
-    """Beside a conversation, such a column is harmless only as a copy of something in it."""
+    """Raise unless the column is empty or only repeats text that is in the messages."""
     if not is_blank(value) and not any(str(value).strip() in m.content for m in messages):
-        problem = f'has "{column}", which its messages do not hold; write it into them'
+        problem = f'has "{column}", which is not in its messages; add it to them'
         raise StepError(f"{place} {problem}, or {how_to_ignore(column)}")
 
 
 def _check_messages(conversation: Conversation, settings: Settings, place: str) -> None:
     messages = conversation.messages
     if messages[0].role == "assistant":
-        raise Unanswered(f'{place} starts with an answer; put a "user" or "system" message first')
+        raise Unanswered(f"{place} starts with an answer", 'put a "user" or "system" message first')
     if len(messages) > MAX_MESSAGES + 1:  # a system message may have been added
         raise StepError(f"{place} has over {MAX_MESSAGES:,} messages; split it")
     characters = len(json.dumps(conversation.tools)) if conversation.tools else 0
@@ -261,12 +263,12 @@ def _are_messages(value: Any) -> bool:
 
 
 def _as_list(cell: Any) -> Any:
-    """A cell's messages, of which a lone one may lack the list around it."""
-    return [value] if _are_messages([value := unpacked(cell)]) else value
+    """Decode a cell, and wrap a single message in a list."""
+    return [value] if _are_messages([value := decode_cell(cell)]) else value
 
 
 def _cell(value: Any, place: str, ignored: Collection[str]) -> str:
     content, reasoning = content_and_reasoning(value, place, ignored)
     if reasoning:
-        raise StepError(f'{place} has a part of reasoning; move it to a column "reasoning"')
+        raise StepError(f'{place} has a reasoning part; move it to a column "reasoning"')
     return content

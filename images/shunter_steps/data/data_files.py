@@ -1,12 +1,13 @@
-"""Finds the dataset's files among whatever was downloaded.
+"""Selects a split's data files, by the dataset card or by their names.
 
-A file that may be training data is read, or else the job is refused with its name.
+A file that may be training data is never skipped silently: it is read, or named in an error.
 """
 
 import glob
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import filterfalse, zip_longest
 from pathlib import Path
 
@@ -22,15 +23,15 @@ _METADATA = re.compile(
     r"|(readme|licen[cs]e|notice|requirements).*\.txt",
     re.I,
 )
-# Beside data of another format, these are not data.
+# Next to data files of another format, these are not data.
 _NOTES = re.compile(r"(notes?|changelog|changes|citation|authors|todo|.*sums?)\.txt", re.I)
-# Data that cannot be read. Such a file is refused by name if it is chosen, never passed over.
+# Data in unsupported formats. These are selected like any other, so that reading them fails.
 _UNREADABLE = {".xlsx", ".xls", ".ods", ".xml", ".avro", ".orc"}
 _UNREADABLE |= {".gz", ".zst", ".bz2", ".xz", ".zip"}
 # How the Hub names the files of one configuration and split.
 _SHARD = re.compile(r"(.*)-\d{5}-of-\d{5}")
 _FILLER = re.compile(r"(?<![a-z])(set|data|split|part|of|v)(?![a-z])|[^a-z]")
-# Of one file in several formats, the first of these is read.
+# If a file exists in several formats, the first of these is read.
 _PREFERENCE = ("parquet", "arrow", "json", "csv", "text", None)
 _SPLIT_OF_WORD = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -40,34 +41,36 @@ _SPLIT_OF_WORD = {
 
 
 def find_data_files(dataset: Path, settings: Settings, split: str) -> list[Path]:
-    folder = dataset / (settings.data_dir or "")
+    directory = dataset / (settings.data_dir or "")
     if settings.data_files and split != settings.held_out_split:
-        matches = (path for pattern in settings.data_files for path in _matching(folder, pattern))
+        matches = (
+            path for pattern in settings.data_files for path in _matching(directory, pattern)
+        )
         return list(dict.fromkeys(matches))
-    if not folder.is_dir():
-        raise StepError(f"dataset.data_dir: {folder} is not a folder")
+    if not directory.is_dir():
+        raise StepError(f"dataset.data_dir: {directory} is not a directory")
     everything = [
         path
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and not any(part[0] in ".~" for part in path.relative_to(folder).parts)
+        for path in sorted(directory.rglob("*"))
+        if path.is_file() and not any(part[0] in ".~" for part in path.relative_to(directory).parts)
     ]
     card = DatasetCard()
-    if (dataset / CARD).is_file() and folder.is_relative_to(dataset):
+    if (dataset / CARD).is_file() and directory.is_relative_to(dataset):
         with (dataset / CARD).open("rb") as file:
             card = DatasetCard.parse(file.read(MAX_CARD_BYTES))
     is_hub = "repository" in download_record(dataset)
-    choice = FileChoice(
-        dataset, folder, settings, split, card, is_hub, lambda a, b: _same_rows(a, b, settings)
+    are_copies = partial(_same_rows, settings=settings)
+    return FileChoice(dataset, directory, settings, split, card, is_hub, are_copies).among(
+        everything
     )
-    return choice.among(everything)
 
 
 @dataclass(frozen=True)
 class FileChoice:
-    """Chooses one split's files by their names, so the files need not be here."""
+    """Selects one split's files. It uses only their paths, so they may be remote."""
 
     root: Path
-    folder: Path
+    directory: Path
     """`root`, or `dataset.data_dir` within it."""
     settings: Settings
     split: str
@@ -78,8 +81,8 @@ class FileChoice:
     def among(self, everything: list[Path]) -> list[Path]:
         files = self._data(everything)
         chosen = self._without_copies(self._declared(files) or self._named(files))
-        if passed := sorted(set(filter(format_of, everything)) - set(chosen)):
-            log.info("Passing over %d file(s): %s", len(passed), self._names(passed))
+        if skipped := sorted(set(filter(format_of, everything)) - set(chosen)):
+            log.info("Skipping %d file(s): %s", len(skipped), self._names(skipped))
         return chosen
 
     def _data(self, everything: list[Path]) -> list[Path]:
@@ -98,12 +101,14 @@ class FileChoice:
         if not any(map(format_of, files)):
             found = ", ".join(path.name for path in everything[:5]) or "nothing"
             raise StepError(f"the dataset has no {source or FORMATS} file; it has {found}")
-        # A workbook or an archive beside a file of its name is what that file was made from.
-        readable = {_without_endings(path) for path in files if format_of(path)}
-        return [path for path in files if format_of(path) or _without_endings(path) not in readable]
+        # A workbook or archive next to a readable file of the same name is that file's source.
+        readable = {_without_extensions(path) for path in files if format_of(path)}
+        return [
+            path for path in files if format_of(path) or _without_extensions(path) not in readable
+        ]
 
     def _declared(self, files: list[Path]) -> list[Path]:
-        """The split's files according to the dataset card, if it has any of these."""
+        """Return the files that the dataset card lists for the split."""
         inner = {path: path.relative_to(self.root) for path in files if self.card.configurations}
         found: dict[tuple[Path, ...], tuple[str, str]] = {}
         for name, splits in self.card.configurations.items():
@@ -116,22 +121,20 @@ class FileChoice:
                 found.setdefault(tuple(own), (name, globs[0] if key else str(inner[own[0]])))
         if len(found) > 1:
             names, examples = zip(*found.values(), strict=True)
-            inside = self.folder.relative_to(self.root)
-            raise self._several(
-                "configurations", list(names), examples[0].removeprefix(f"{inside}/")
-            )
+            example = examples[0].removeprefix(f"{self.directory.relative_to(self.root)}/")
+            raise self._several("configurations", list(names), example)
         return list(next(iter(found), ()))
 
     def _named(self, files: list[Path]) -> list[Path]:
-        """As on the Hub, a word in a file's name, or else its nearest directory's, is its split."""
+        """Return the files whose name or nearest directory names the split, as on the Hub."""
         if len(files) == 1 and self._wanted == "train":
             return files
         words = {self._wanted: self._wanted} | _SPLIT_OF_WORD
         pattern = re.compile(rf"(?<![a-z])({'|'.join(words)})(?:set|data)?(?![a-z])")
 
         def name_of(file: Path) -> tuple[str, str | None, str]:
-            """The split's word, with the other words before and after it."""
-            for part in reversed(_without_endings(file).relative_to(self.folder).parts):
+            """Return the words before the split's name, the split, and the words after it."""
+            for part in reversed(_without_extensions(file).relative_to(self.directory).parts):
                 text = re.sub("(?<=[a-z])(?=[A-Z])", " ", part).lower()
                 if found := pattern.search(text):
                     before, after = text[: found.start()], text[found.end() :]
@@ -143,7 +146,7 @@ class FileChoice:
         wanted = {names[file] for file in named}
 
         def has_no_split(file: Path) -> bool:
-            """In unit_test_writing.json, the word need not be a split's."""
+            """True also for unit_test_writing.json, where "test" may not mean the split."""
             before, split, after = names[file]
             has_counterpart = (before, self._wanted, after) in wanted
             return not split or (bool(after) and bool(before or not named) and not has_counterpart)
@@ -156,10 +159,10 @@ class FileChoice:
         elif named:
             self._require_one_part(named)
         if self._wanted == "train" and named and unnamed:
-            both = ",".join(str(f.relative_to(self.folder)) for f in (named[0], unnamed[0]))
+            both = ",".join(str(f.relative_to(self.directory)) for f in (named[0], unnamed[0]))
             raise StepError(
-                f"beside {self._names(named)}, the dataset has {self._names(unnamed)}, which may "
-                f"be for training too; list all that are, as in dataset.data_files={both}"
+                f"besides {self._names(named)}, the dataset has {self._names(unnamed)}, which may "
+                f"be for training too; list the training files, as in dataset.data_files={both}"
             )
         if not named:
             held_out = self.split == self.settings.held_out_split
@@ -168,10 +171,10 @@ class FileChoice:
         return named
 
     def _require_one_part(self, files: list[Path]) -> None:
-        names = [file.relative_to(self.folder) for file in files]
+        names = [file.relative_to(self.directory) for file in files]
         if len(sets := {found[1] for name in names if (found := _SHARD.match(str(name)))}) > 1:
             raise self._several("parts", sorted(sets), f"{min(sets)}-*")
-        # Without a card, a repository's configurations are directories with a split in each.
+        # Without a card, each directory that has the split is one of the Hub's configurations.
         tops = {name.parent: name for name in reversed(names) if self._wanted in name.name.lower()}
         if self.is_hub and len(tops) > 1:
             raise self._several("parts", sorted(map(str, tops)), str(tops[min(tops)]))
@@ -179,10 +182,10 @@ class FileChoice:
     def _without_copies(self, files: list[Path]) -> list[Path]:
         preferred: dict[Path, Path] = {}
         for path in sorted(files, key=lambda path: _PREFERENCE.index(format_of(path))):
-            first = preferred.setdefault(_without_endings(path), path)
+            first = preferred.setdefault(_without_extensions(path), path)
             if first != path and not self.are_copies(first, path):
                 raise StepError(
-                    f"{self._names([first, path])} have one name, but may hold different rows; "
+                    f"{self._names([first, path])} have the same name, but their rows may differ; "
                     "choose with dataset.source, or list the files in dataset.data_files"
                 )
         return sorted(preferred.values())
@@ -198,7 +201,7 @@ class FileChoice:
         return _standard(self.split)
 
     def _names(self, files: list[Path]) -> str:
-        names = ", ".join(str(file.relative_to(self.folder)) for file in files[:5])
+        names = ", ".join(str(file.relative_to(self.directory)) for file in files[:5])
         return names + (f" and {len(files) - 5:,} more" if len(files) > 5 else "")
 
 
@@ -206,7 +209,7 @@ def _standard(split: str) -> str:
     return _SPLIT_OF_WORD.get(split.lower(), split.lower())
 
 
-def _without_endings(path: Path) -> Path:
+def _without_extensions(path: Path) -> Path:
     unpacked = path.with_suffix("") if path.suffix.lower() in _UNREADABLE else path
     return unpacked.with_suffix("") if format_of(unpacked) else unpacked
 
@@ -222,11 +225,11 @@ def _same_rows(first: Path, second: Path, settings: Settings) -> bool:
     return all(one == other for one, other in zip_longest(contents(first), contents(second)))
 
 
-def _matching(folder: Path, pattern: str) -> list[Path]:
-    if (folder / pattern).is_file():
-        return [folder / pattern]
+def _matching(directory: Path, pattern: str) -> list[Path]:
+    if (directory / pattern).is_file():
+        return [directory / pattern]
     # Path.glob refuses the absolute patterns that Kubeflow's SDK sends.
-    names = glob.glob(pattern, root_dir=folder, recursive=True)  # noqa: PTH207
-    if not (files := [folder / name for name in sorted(names) if (folder / name).is_file()]):
-        raise StepError(f'dataset.data_files: no file in {folder} matches "{pattern}"')
+    names = glob.glob(pattern, root_dir=directory, recursive=True)  # noqa: PTH207
+    if not (files := [directory / name for name in sorted(names) if (directory / name).is_file()]):
+        raise StepError(f'dataset.data_files: no file in {directory} matches "{pattern}"')
     return files

@@ -1,4 +1,4 @@
-"""The configurations that a Hub dataset declares in the YAML header of its README.md."""
+"""Parses the dataset card of a Hub dataset."""
 
 import re
 from dataclasses import dataclass, field
@@ -18,8 +18,10 @@ _HEADER = re.compile(r"\s*---\r?\n(.*?)\r?\n---", re.S)
 
 @dataclass(frozen=True)
 class DatasetCard:
+    """The configurations that a Hub dataset declares in the YAML header of its README.md."""
+
     configurations: dict[str, dict[str | None, list[str]]] = field(default_factory=dict)
-    """The globs of each split. Under None are those whose files' names tell their split."""
+    """The globs of each configuration and split. Under None, file names decide the split."""
 
     @classmethod
     def parse(cls, content: bytes) -> "DatasetCard":
@@ -35,14 +37,14 @@ class DatasetCard:
 
 
 def matches_glob(path: Path, pattern: str | Path) -> bool:
-    """Match as `glob` does, for a file that need not be here."""
+    """Match a path as `glob` does, without looking at the file system."""
     return _matches(path.parts, PurePosixPath(pattern).parts)
 
 
 def _splits(configuration: dict[str, Any]) -> dict[str | None, list[str]]:
     def globs(value: str | list[str]) -> list[str]:
-        folder = PurePosixPath(configuration.get("data_dir", ""))
-        return [str(folder / glob) for glob in ([value] if isinstance(value, str) else value)]
+        directory = PurePosixPath(configuration.get("data_dir", ""))
+        return [str(directory / glob) for glob in ([value] if isinstance(value, str) else value)]
 
     if not (files := configuration.get("data_files")):
         return {None: globs("**")}

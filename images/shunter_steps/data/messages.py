@@ -1,6 +1,6 @@
-"""Parses chat messages, tool calls and tool definitions, in OpenAI's and ShareGPT's spellings.
+"""Parses chat messages, tool calls and tool definitions, in OpenAI's and ShareGPT's formats.
 
-Every key of a message or of a content part is read, known to be metadata, or refused by name.
+Every key of a message or of a content part is either used, known to be metadata, or an error.
 """
 
 import json
@@ -10,7 +10,7 @@ from typing import Any
 
 from shunter_steps.core.step import StepError
 from shunter_steps.data.columns import as_flag, fields_of, is_blank
-from shunter_steps.data.json_rows import DECODER, with_numbers
+from shunter_steps.data.rows import DECODER, with_numbers
 
 MAX_MESSAGES = 1000
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -36,9 +36,15 @@ _REASONING_PARTS = ("thinking", "reasoning")
 class Unanswered(StepError):
     """The row is well formed, but lacks a question or an answer."""
 
+    def __init__(self, problem: str, fix: str) -> None:
+        super().__init__(f"{problem}; {fix}")
+        self.problem = problem
+
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call of a tool in an assistant's message."""
+
     name: str
     arguments: dict[str, Any]
     id: str = ""
@@ -46,16 +52,18 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Message:
+    """One message of a conversation."""
+
     role: str
     content: str
     reasoning: str = ""
     calls: tuple[ToolCall, ...] = ()
     name: str = ""
-    """The speaker's, or the tool's."""
+    """The name of the speaker or of the tool."""
     call_id: str = ""
-    """Of the call that a tool's result answers."""
+    """In a tool's result, the ID of the call."""
     trained: bool | None = None
-    """What the data says, if anything."""
+    """Whether to train on it, if the data says so with a key such as `weight`."""
 
     @property
     def is_target(self) -> bool:
@@ -64,17 +72,19 @@ class Message:
 
 @dataclass(frozen=True)
 class Conversation:
+    """The input of a chat template."""
+
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
     variables: dict[str, Any] = field(default_factory=dict)
-    """For the chat template, such as `enable_thinking`."""
+    """Template variables, such as `enable_thinking`."""
 
 
 def how_to_ignore(name: str) -> str:
     return f"to train without it, set dataset.ignore_fields={name}"
 
 
-def unpacked(cell: Any) -> Any:
+def decode_cell(cell: Any) -> Any:
     """Decode a list or an object that a cell holds as JSON text, as in a spreadsheet."""
     is_json = isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{")
     try:
@@ -92,7 +102,7 @@ def text_of(value: Any, place: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise StepError(f"{place} holds half of a \\uD800-\\uDFFF pair; remove it") from None
+        raise StepError(f"{place} has a lone surrogate (\\uD800-\\uDFFF); remove it") from None
     return text
 
 
@@ -102,7 +112,7 @@ def content_and_reasoning(value: Any, place: str, ignored: Collection[str]) -> t
         return text_of(value, place), ""
     content, reasoning = list[str](), list[str]()
     for part in value:
-        fields = _filled(part, place, ignored)
+        fields = _present_fields(part, place, ignored)
         if (kind := str(fields.pop("type", "")).lower()) in ignored:
             continue
         if kind not in (*_TEXT_PARTS, *_REASONING_PARTS):
@@ -111,30 +121,30 @@ def content_and_reasoning(value: Any, place: str, ignored: Collection[str]) -> t
         key = next((key for key in ("text", "value", "content", kind) if key in fields), "")
         text = text_of(fields.pop(key, None), place)
         (reasoning if kind in _REASONING_PARTS else content).append(text)
-        _refuse_unknown(fields, place, text)
+        _check_unknown_keys(fields, place, text)
     return "".join(content), "".join(reasoning)
 
 
 def is_trained(fields: dict[str, Any], place: str) -> bool | None:
-    """Take the weight out of `fields`, in any spelling. None if there is none."""
+    """Pop every weight key from `fields`, and return whether to train. None if there is none."""
     marks = set()
     for key in WEIGHT_KEYS:
         if not is_blank(value := fields.pop(key, None)):
             if (flag := as_flag(value)) is None:
-                problem = f'"{key}" is {str(value)[:40]}, and only 0 or 1 can be honoured'
+                problem = f'"{key}" is {str(value)[:40]}, but only 0 or 1 is supported'
                 raise StepError(f"{place}: {problem}; {how_to_ignore(key)}")
             marks.add(flag != (key == "masked"))
     return all(marks) if marks else None
 
 
 def reasoning_of(fields: dict[str, Any], place: str, inline: str = "") -> str:
-    """Take the reasoning out of `fields`, in any spelling."""
+    """Pop every reasoning key from `fields`, and return the reasoning."""
     found = {key: text_of(fields.pop(key, None), f'{place}: "{key}"') for key in REASONING_KEYS}
     found = {
         key: text for key, text in (found | {"a content part": inline}).items() if text.strip()
     }
     if len({text.strip() for text in found.values()}) > 1:
-        raise StepError(f"{place} has other reasoning in each of {', '.join(found)}; keep one")
+        raise StepError(f"{place} has different reasoning in {', '.join(found)}; keep one")
     return next(iter(found.values()), "")
 
 
@@ -147,7 +157,7 @@ def parse_messages(value: Any, column: str, place: str, ignored: Collection[str]
         raise StepError(f"{place} has over {MAX_MESSAGES:,} messages; split it")
     messages: list[Message] = []
     for number, item in enumerate(value, 1):
-        message = _message(unpacked(item), f"{place}, message {number}", ignored)
+        message = _message(decode_cell(item), f"{place}, message {number}", ignored)
         if messages and _continues(messages[-1], message):
             messages[-1] = replace(messages[-1], calls=messages[-1].calls + message.calls)
         else:
@@ -163,7 +173,7 @@ def parse_tools(value: Any, place: str) -> list[dict[str, Any]]:
         if not isinstance(function, dict) or is_blank(function.get("name")):
             raise StepError(f'{place} has a tool without a "name"; give each tool its name')
         function = {
-            key: unpacked(item) if key == "parameters" else item
+            key: decode_cell(item) if key == "parameters" else item
             for key, item in function.items()
             if key != "type"
         }
@@ -172,7 +182,7 @@ def parse_tools(value: Any, place: str) -> list[dict[str, Any]]:
 
 
 def json_value(value: Any, place: str) -> Any:
-    """Give `value` back its numbers, and check that it can be written as JSON."""
+    """Convert the numbers in `value`, and check that it can be written as JSON."""
     try:
         value = with_numbers(value)
         text_of(json.dumps(value, ensure_ascii=False), place)
@@ -182,15 +192,15 @@ def json_value(value: Any, place: str) -> Any:
 
 
 def _message(value: Any, place: str, ignored: Collection[str]) -> Message:
-    fields = _filled(value, place, ignored)
+    fields = _present_fields(value, place, ignored)
     speaker = "from" if "from" in fields else "role"
-    spelled = str(fields.pop(speaker, None)).strip().lower()
-    if not (role := _ROLES.get(spelled)):
+    given_role = str(fields.pop(speaker, None)).strip().lower()
+    if not (role := _ROLES.get(given_role)):
         raise StepError(f'{place}: "{speaker}" must be one of {", ".join(_ROLES)}')
     keys = ("value", "content") if speaker == "from" else ("content", "value")
-    words = next((key for key in keys if key in fields), keys[0])
-    body, within = fields.pop(words, None), f'{place}: "{words}"'
-    if spelled in _CALL_ROLES:
+    text_key = next((key for key in keys if key in fields), keys[0])
+    body, within = fields.pop(text_key, None), f'{place}: "{text_key}"'
+    if given_role in _CALL_ROLES:
         message = Message(role, "", calls=_calls(body, within))
     elif role == "tool" and _is_structured(body):
         message = Message(role, json.dumps(json_value(body, within), ensure_ascii=False))
@@ -203,7 +213,7 @@ def _message(value: Any, place: str, ignored: Collection[str]) -> Message:
         raise StepError(f'{place} has "{key}", but is not the assistant\'s; correct "{speaker}"')
     if role in ("user", "assistant") and not message.content.strip() and not message.calls:
         lacking = "question" if role == "user" else "answer"
-        raise Unanswered(f'{place} has no {lacking}; fill in "{words}" or remove the row')
+        raise Unanswered(f"{place} has no {lacking}", f'fill in "{text_key}" or remove the row')
     return message
 
 
@@ -221,19 +231,19 @@ def _with_other_keys(message: Message, fields: dict[str, Any], place: str) -> Me
         call_id=text_of(fields.pop("tool_call_id", None), f'{place}: "tool_call_id"'),
         trained=is_trained(fields, place),
     )
-    _refuse_unknown(fields, place, message.content)
+    _check_unknown_keys(fields, place, message.content)
     return message
 
 
-def _filled(value: Any, place: str, ignored: Collection[str]) -> dict[str, Any]:
+def _present_fields(value: Any, place: str, ignored: Collection[str]) -> dict[str, Any]:
     fields = fields_of(value, place).items()
     return {key: item for key, item in fields if item is not None and key not in ignored}
 
 
-def _refuse_unknown(fields: dict[str, Any], place: str, content: str) -> None:
+def _check_unknown_keys(fields: dict[str, Any], place: str, content: str) -> None:
     for key, value in fields.items():
         if key not in _METADATA and not is_blank(value) and value != content:
-            problem = f'has "{key[:40]}", which may change what it means and cannot be honoured'
+            problem = f'has "{key[:40]}", which is not supported and may change its meaning'
             raise StepError(f"{place} {problem}; {how_to_ignore(key[:40])}")
 
 
@@ -246,9 +256,9 @@ def _is_structured(body: Any) -> bool:
 
 
 def _objects(value: Any, place: str) -> list[dict[str, Any]]:
-    if is_blank(value := unpacked(value)):
+    if is_blank(value := decode_cell(value)):
         return []
-    items = list(map(unpacked, value)) if isinstance(value, list) else [value]
+    items = list(map(decode_cell, value)) if isinstance(value, list) else [value]
     if not all(isinstance(item, dict) for item in items):
         raise StepError(f'{place} must be JSON, like [{{"name": ...}}]')
     return items
@@ -257,32 +267,31 @@ def _objects(value: Any, place: str) -> list[dict[str, Any]]:
 def _calls(value: Any, place: str) -> tuple[ToolCall, ...]:
     calls = []
     for call in _objects(value, place):
-        fields = _filled(call, place, ["type"])
-        fields |= _filled(unpacked(fields.pop("function", {})), place, ())
+        fields = _present_fields(call, place, ["type"])
+        fields |= _present_fields(decode_cell(fields.pop("function", {})), place, ())
         name, call_id = (text_of(fields.pop(key, None), place) for key in ("name", "id"))
         key = next((key for key in ("arguments", "parameters", "args") if key in fields), "")
-        arguments = unpacked(fields.pop(key, None))
+        arguments = decode_cell(fields.pop(key, None))
         if not name.strip() or not (is_blank(arguments) or isinstance(arguments, dict)):
             raise StepError(f'{place} must have a "name", and "arguments" that are a JSON object')
-        if unknown := [
-            k for k, item in fields.items() if k not in _METADATA and not is_blank(item)
-        ]:
-            raise StepError(f'{place} has "{unknown[0][:40]}", which no call has; remove it')
+        for key, item in fields.items():
+            if key not in _METADATA and not is_blank(item):
+                raise StepError(f'{place} has the unknown field "{key[:40]}"; remove it')
         arguments = {} if is_blank(arguments) else json_value(arguments, place)
         calls.append(ToolCall(name, arguments, call_id))
     return tuple(calls)
 
 
 def _continues(earlier: Message, message: Message) -> bool:
-    """ShareGPT gives each call a message of its own, where the model writes one answer."""
+    """True if `message` only adds calls to `earlier`. ShareGPT has one message for each call."""
     is_bare_call = bool(message.calls) and not (message.content or message.reasoning)
     return is_bare_call and earlier.role == "assistant" and earlier.is_target == message.is_target
 
 
 def _with_results_paired(messages: list[Message]) -> list[Message]:
-    """Give each call an id, and each result its call's id, name and position.
+    """Give each call an ID, and each result its call's ID, name and position.
 
-    Some templates pair them by id, some by name, and most by order alone.
+    Some templates pair them by ID, some by name, and most by order alone.
     """
     paired: list[Message] = []
     unanswered: list[ToolCall] = []

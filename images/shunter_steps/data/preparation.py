@@ -1,49 +1,92 @@
-"""One dataset, one tokenizer and the settings that decide their tokens."""
+"""Prepares fine-tuning data: reads the rows, encodes and tokenizes them, and stores the tokens."""
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
+from itertools import filterfalse, groupby, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from shunter.api.version import VERSION
 from shunter.protocol.cache import key_of
 from shunter.training.memory import max_length
-from shunter.training.settings import Settings
+from shunter.training.settings import SPLIT, Settings
 from shunter.training.shape import Shape
 from shunter_steps.core.downloads import download_record
-from shunter_steps.core.step import StepError, log
-from shunter_steps.data.chat_template import TEMPLATE_DATE, ChatTemplate
+from shunter_steps.core.step import ProgressLog, StepError, log
+from shunter_steps.data.chat_template import TEMPLATE_DATE, ChatTemplate, Rendered
+from shunter_steps.data.conversations import NotForTraining, is_blank_row, parse_row
 from shunter_steps.data.data_files import find_data_files
-from shunter_steps.data.examples import ExampleReader
+from shunter_steps.data.messages import Unanswered
+from shunter_steps.data.rows import read_rows
 from shunter_steps.data.store import Example, clear_store, finish_store, write_examples
-from shunter_steps.data.tokenizing import RULES_VERSION, load_tokenizer, marked_text, stop_tokens
+from shunter_steps.data.text_files import Row
+from shunter_steps.data.tokenizing import (
+    RULES_VERSION,
+    Tokenized,
+    load_tokenizer,
+    marked_text,
+    stop_tokens,
+    text_batches,
+    tokenize,
+)
 
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json")
 _TOKEN_SETTINGS = {
     *("source", "split", "column_map", "ignore_fields", "new_system_prompt", "train_on_input")
 }
-_NOTES = {
-    "rows_masked": "Marked as not to be trained on, and so dropped: {:,} row(s)",
-    "rows_split": "Split, so that each answer has the prompt that it is served with: {:,} row(s)",
+_COUNT_LINES = {
+    "rows_masked": "Dropped because marked as not for training: {:,} row(s)",
+    "rows_split": "Split, so that each answer follows its inference prompt: {:,} row(s)",
     "rows_with_unanswered_end": "Cut after their last answer: {:,} row(s)",
 }
-_SHOWN_CHARACTERS = 2000
+_MAX_WARNINGS, _MAX_COLUMNS, _MAX_SAMPLE_CHARACTERS = 10, 40, 2000
+_BATCH_CHARACTERS = 500_000
+
+
+@dataclass(frozen=True)
+class EncodedRow:
+    """The texts that one row becomes. Each is stored as an example, next to the row's others."""
+
+    texts: Iterable[Rendered]
+    columns: Mapping[str, bool]
+    """For each of the row's columns, whether it was used."""
+    has_unanswered_end: bool | None = None
+    """Whether messages follow the last answer. None if the row is not a conversation."""
+
+
+# Raises `NotForTraining` to drop the row, or `Unanswered` if dataset.skip_unanswered decides.
+RowEncoder = Callable[[Row, ChatTemplate, Settings], EncodedRow]
+
+
+def encode_supervised(row: Row, template: ChatTemplate, settings: Settings) -> EncodedRow:
+    """Encode a row for supervised fine-tuning: as plain text, or through the chat template."""
+    content, columns = parse_row(row, settings)
+    if isinstance(content, str):
+        return EncodedRow([Rendered(content, None)], columns)
+    texts = template.render(content, row.place, settings.train_on_input)
+    return EncodedRow(texts, columns, content.messages[-1].role != "assistant")
 
 
 @dataclass(frozen=True)
 class Preparation:
+    """The job of tokenizing one dataset: everything that determines its tokens."""
+
     dataset: Path
     model: Path
     shape: Shape
     settings: Settings
     only: Path | None = None
-    """The one file to read, in place of those that `dataset` holds."""
+    """A single file to read instead of those in `dataset`."""
     today: date = TEMPLATE_DATE
-    """For a chat template that prints the date."""
+    """The date given to a chat template that prints one."""
+    encoder: RowEncoder = encode_supervised
+    """The encoder of `settings.objective`, whose name stands for it in the cache key."""
 
     @cached_property
     def files(self) -> dict[str, Path]:
@@ -58,7 +101,18 @@ class Preparation:
             raise StepError(f"dataset.held_out: {both[0]} is trained on too; name another split")
         return files
 
+    @cached_property
+    def max_length(self) -> int:
+        return max_length(self.settings, self.shape)
+
+    @cached_property
+    def skips_unanswered(self) -> bool:
+        # A user cannot fix someone else's Hub dataset, and Alpaca itself has empty answers.
+        wanted = self.settings.skip_unanswered
+        return "repository" in download_record(self.dataset) if wanted is None else wanted
+
     def key(self) -> str:
+        """Return the key of these tokens in the cache."""
         groups = (self.files.values(), self.held_out_files.values(), tokenizer_files(self.model))
         return key_of(
             VERSION,
@@ -66,67 +120,166 @@ class Preparation:
             self.today.isoformat(),
             list(map(digests, groups)),
             self.settings.model_dump(include=_TOKEN_SETTINGS),
-            max_length(self.settings, self.shape),
-            self._skips_unanswered,
+            self.max_length,
+            self.skips_unanswered,
+            *{self.settings.objective} - {"sft"},  # existing caches hold SFT's keys without it
         )
 
-    def write(self, folder: Path) -> None:
+    def write(self, directory: Path) -> None:
+        """Tokenize the dataset into a token store, with the tokenizer beside it."""
         tokenizer = load_tokenizer(self.model)
-        length = max_length(self.settings, self.shape)
-        template, vocabulary = ChatTemplate(tokenizer, self.today), self.shape.vocabulary
-        reader = ExampleReader(
-            tokenizer, template, self.settings, length, vocabulary, self._skips_unanswered
-        )
-        record: dict[str, Any] = {"max_length": length, "stop_tokens": stop_tokens(tokenizer)}
-        record["prints_date"] = template.prints_date
-        clear_store(folder)
-        tokenizer.save_pretrained(folder / "tokenizer")
+        reader = _ExampleReader(self, tokenizer)
+        clear_store(directory)
+        tokenizer.save_pretrained(directory / "tokenizer")
         log.info("Reading %s", ", ".join([*self.files, *self.held_out_files]))
-        counts = write_examples(folder, self._examples(reader, record))
-        finish_store(folder, {**counts, **reader.counts, "columns": reader.columns, **record})
-
-    def _examples(self, reader: ExampleReader, record: dict[str, Any]) -> Iterator[Example]:
-        """The held-out split's come last."""
-        names, split = ", ".join(self.files), self.settings.split
-        for example in reader.read(self.files, split):
-            if "example" not in record:
-                record["example"] = _shortened(marked_text(reader.tokenizer, example))
-            yield example
-        if not reader.counts["rows"]:
-            part = f" within dataset.split={split}" if "[" in split else ""
-            raise StepError(f"the dataset is empty: no rows in {names}{part}; add examples")
-        if reader.counts["rows_masked"] == reader.counts["rows"]:
-            raise StepError("every row is marked as not to be trained on; check the weights")
-        if "example" not in record:
-            raise StepError(
-                f"no row has an answer within tokenizer.max_seq_len={reader.max_length}; "
-                "raise it, or add answers"
-            )
-        record["held_out_split_examples"] = 0
-        for example in reader.read(self.held_out_files, "all"):
-            record["held_out_split_examples"] += 1
-            yield example
-
-    @property
-    def _skips_unanswered(self) -> bool:
-        # Nobody can mend a row of someone else's Hub dataset, and Alpaca itself has empty answers.
-        wanted = self.settings.skip_unanswered
-        return "repository" in download_record(self.dataset) if wanted is None else wanted
+        finish_store(directory, write_examples(directory, reader.examples()) | reader.record())
 
     def _files_of(self, split: str) -> dict[str, Path]:
-        paths: Iterable[Path] = find_data_files(self.dataset, self.settings, split)
+        paths = find_data_files(self.dataset, self.settings, split)
         return {os.path.relpath(path, self.dataset): path for path in paths}
 
 
+@dataclass(frozen=True)
+class _RowText:
+    """One of a row's texts, with the row's number and place."""
+
+    row: tuple[int, str]
+    rendered: Rendered
+
+    @property
+    def text(self) -> str:
+        return self.rendered.text
+
+
+class _ExampleReader:
+    """One pass over a dataset, which counts the rows that it drops, truncates or splits."""
+
+    def __init__(self, preparation: Preparation, tokenizer: Any) -> None:
+        self._preparation, self._settings = preparation, preparation.settings
+        self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer, preparation.today)
+        self._counts = Counter(rows=0, rows_dropped=0, rows_truncated=0)
+        self._is_used: dict[str, bool] = {}
+        self._sample: str | None = None
+        self._held_out_examples = 0
+
+    def examples(self) -> Iterator[Example]:
+        """Yield the training examples, then those of the held-out split."""
+        files, split = self._preparation.files, self._settings.split
+        for example in self._read(files, split):
+            if self._sample is None:
+                self._sample = _shortened(marked_text(self._tokenizer, example))
+            yield example
+        if not self._counts["rows"]:
+            where = ", ".join(files) + (f" within dataset.split={split}" if "[" in split else "")
+            raise StepError(f"the dataset is empty: no rows in {where}; add examples")
+        if self._counts["rows_masked"] == self._counts["rows"]:
+            raise StepError("every row is marked as not for training; check the weights")
+        if self._sample is None:
+            limit = f"tokenizer.max_seq_len={self._preparation.max_length}"
+            raise StepError(f"no row has an answer within {limit}; raise it, or add answers")
+        for example in self._read(self._preparation.held_out_files, "all"):
+            self._held_out_examples += 1
+            yield example
+
+    def record(self) -> dict[str, Any]:
+        """Return the fields of dataset.json, once all examples have been read."""
+        used = [name for name, is_used in self._is_used.items() if is_used]
+        return {
+            **self._counts,
+            "columns": {"used": used, "unused": [n for n in self._is_used if n not in used]},
+            "max_length": self._preparation.max_length,
+            "stop_tokens": stop_tokens(self._tokenizer),
+            "prints_date": self._template.prints_date,
+            "example": self._sample,
+            "held_out_split_examples": self._held_out_examples,
+        }
+
+    def _read(self, files: Mapping[str, Path], split: str) -> Iterator[Example]:
+        rows = islice(self._rows(files), *self._bounds(files, split))
+        for (_, place), group in groupby(self._tokenized(rows), itemgetter(0)):
+            yield from self._truncated(map(itemgetter(1), group), place)
+
+    def _rows(self, files: Mapping[str, Path]) -> Iterator[Row]:
+        for name, path in files.items():
+            yield from filterfalse(is_blank_row, read_rows(path, name, self._settings))
+
+    def _bounds(self, files: Mapping[str, Path], split: str) -> tuple[int | None, int | None]:
+        """Return the row numbers of a slice such as `train[10:90%]`."""
+        found = SPLIT.fullmatch(split)
+        assert found
+        # Only a percentage or a negative bound needs a pass to count the rows.
+        total = sum(1 for _ in self._rows(files)) if {"%", "-"} & set(split) else 0
+
+        def bound(text: str | None) -> int | None:
+            if not text:
+                return None
+            rows = round(int(text[:-1]) * total / 100) if text[-1] == "%" else int(text)
+            return max(0, total + rows) if text[0] == "-" else rows
+
+        return bound(found["start"]), bound(found["stop"])
+
+    def _tokenized(self, rows: Iterable[Row]) -> Iterator[tuple[tuple[int, str], Tokenized]]:
+        progress = ProgressLog(None, "rows")
+        for batch in text_batches(self._encoded(rows), _BATCH_CHARACTERS):
+            examples = tokenize(self._tokenizer, [text.rendered for text in batch])
+            yield from zip((text.row for text in batch), examples, strict=True)
+            progress.report(self._counts["rows"])
+
+    def _encoded(self, rows: Iterable[Row]) -> Iterator[_RowText]:
+        for row in rows:
+            self._counts["rows"] += 1
+            try:
+                encoded = self._preparation.encoder(row, self._template, self._settings)
+            except NotForTraining:
+                self._counts["rows_masked"] += 1
+                self._drop(f"{row.place} is marked as not for training")
+                continue
+            except Unanswered as error:
+                if not self._preparation.skips_unanswered:
+                    raise StepError(f"{error}, or set dataset.skip_unanswered=true") from None
+                self._drop(error.problem)
+                continue
+            for name, is_used in encoded.columns.items():
+                if is_used or (name not in self._is_used and len(self._is_used) < _MAX_COLUMNS):
+                    self._is_used[name] = is_used
+            if encoded.has_unanswered_end is not None:
+                self._counts["rows_with_unanswered_end"] += encoded.has_unanswered_end
+            yield from (_RowText((self._counts["rows"], row.place), t) for t in encoded.texts)
+
+    def _truncated(self, examples: Iterable[Tokenized], place: str) -> Iterator[Example]:
+        """Truncate one row's examples, and drop those that lose their whole answer."""
+        length, vocabulary = self._preparation.max_length, self._preparation.shape.vocabulary
+        kept, was_cut = 0, False
+        for example in examples:
+            was_cut |= len(example.tokens) > length
+            if not (example.is_prompt or example.is_answer[:length].any()):
+                continue
+            if (highest := example.tokens[:length].max()) >= vocabulary:
+                problem = f"{place} gives token {highest}, but the model has {vocabulary}"
+                raise StepError(f"{problem}; use the model's own tokenizer")
+            yield Example(example.tokens[:length], example.is_target[:length], starts_row=not kept)
+            kept += 1
+        if not kept:
+            self._drop(f"{place} has no answer within tokenizer.max_seq_len={length}")
+        self._counts["rows_truncated"] += was_cut and kept > 0
+        self._counts["rows_split"] += kept > 1
+
+    def _drop(self, reason: str) -> None:
+        self._counts["rows_dropped"] += 1
+        if self._counts["rows_dropped"] <= _MAX_WARNINGS:
+            log.warning("Left out: %s", reason)
+
+
 def report(record: dict[str, Any]) -> str:
+    """Describe a prepared dataset for the log, from its dataset.json."""
     lines = [
         "Rows: {rows:,} read, {rows_dropped:,} dropped, "
         "{rows_truncated:,} truncated to {max_length:,} tokens",
-        *(note.format(record[count]) for count, note in _NOTES.items() if record.get(count)),
+        *(line.format(record[key]) for key, line in _COUNT_LINES.items() if record.get(key)),
         "Examples: {examples:,}, with {tokens:,} tokens, of which {target_tokens:,} are trained on",
         "The first example, with the trained part between « and »:",
     ]
-    # The bar keeps a line of the data from passing for a line of ours.
+    # The bar keeps a line of data from being mistaken for a line of the log.
     example = [f"  | {line}" for line in record["example"].splitlines()]
     used, unused = (", ".join(record["columns"][which]) for which in ("used", "unused"))
     columns = f"Columns: {used}" + (f" (not used: {unused})" if unused else "")
@@ -142,6 +295,7 @@ def tokenizer_files(model: Path) -> list[Path]:
 
 
 def digests(paths: Iterable[Path]) -> list[tuple[str, str]]:
+    """Return each file's name and SHA-256."""
     return [(path.name, _digest(path)) for path in paths]
 
 
@@ -151,5 +305,5 @@ def _digest(path: Path) -> str:
 
 
 def _shortened(text: str) -> str:
-    half = _SHOWN_CHARACTERS // 2
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+    half = _MAX_SAMPLE_CHARACTERS // 2
+    return text if len(text) <= _MAX_SAMPLE_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"

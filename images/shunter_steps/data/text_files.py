@@ -1,4 +1,4 @@
-"""Opens a text file, compressed or not, and bounds what one line of it may cost."""
+"""Opens a text file, compressed or not, and limits the length of its lines."""
 
 import bz2
 import gzip
@@ -24,8 +24,10 @@ COMPRESSIONS: dict[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Row:
+    """One row of a data file."""
+
     place: str
-    """How a message names it: `data.jsonl line 3`."""
+    """Its location for error messages, such as `data.jsonl line 3`."""
     value: Any
 
 
@@ -40,13 +42,11 @@ def as_text(stream: BinaryIO, name: str) -> Iterator[TextIO]:
     except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
         if getattr(error, "errno", None):
             raise
-        raise StepError(f"{name} does not unpack ({error}); fetch or pack it again") from None
+        raise StepError(f"{name} cannot be decompressed ({error}); replace the file") from None
 
 
 def lines_of(file: TextIO, name: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 1), ""), 1):
         if len(line) > MAX_LINE_LENGTH:
             raise StepError(f"{name} line {number} is over {MAX_LINE_LENGTH // 2**20} MiB long")
-        if "\0" in line:
-            raise StepError(f"{name} is not UTF-8 text; save it as UTF-8")
-        yield line.removeprefix("\ufeff")  # files that were joined keep one mark each
+        yield line

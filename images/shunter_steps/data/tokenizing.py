@@ -1,4 +1,4 @@
-"""Loads the tokenizer, turns examples' texts into tokens, and marks the tokens of the answers."""
+"""Loads the tokenizer, tokenizes rendered texts, and marks the tokens that belong to answers."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shunter_steps.core.step import StepError, log
-from shunter_steps.data.chat_template import OPEN_THOUGHT, ChatTemplate, Rendered, Span
+from shunter_steps.data.chat_template import THINK_START, ChatTemplate, Rendered, Span
 from shunter_steps.data.store import Example
 
 # Part of each cache key. Raise it whenever the same data would give other tokens or targets.
 RULES_VERSION = 2
-# For base models. It is saved with the result, so the model is asked the way it was taught.
+# For models without a chat template. It is exported too, so that inference matches training.
 _PLAIN_TEMPLATE = (
     "{{ bos_token or '' }}{% for message in messages %}"
     "{{ '### ' + message.role | capitalize + ':\\n' + message.content }}"
@@ -27,14 +27,15 @@ _PLAIN_TEMPLATE = (
 
 
 def load_plain_tokenizer(model: Path) -> Any:
-    from transformers import AutoTokenizer  # takes seconds, which cached tokens spare
+    """Load the model's tokenizer as it is, with truncation and padding turned off."""
+    from transformers import AutoTokenizer  # takes seconds, and cached tokens do not need it
 
     if not any(model.glob("tokenizer*")) and not (model / "vocab.json").exists():
         raise StepError("the model has no tokenizer files; save the tokenizer beside the weights")
     try:
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise StepError(f"the model's tokenizer does not load: {error}") from None
+        raise StepError(f"the model's tokenizer cannot be loaded: {error}") from None
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise StepError("the model has no tokenizer.json; save its tokenizer with transformers")
     tokenizer.backend_tokenizer.no_truncation()
@@ -43,7 +44,7 @@ def load_plain_tokenizer(model: Path) -> Any:
 
 
 class TextFrame:
-    """The BOS and EOS tokens around a plain text. A text that has one gets no second."""
+    """The BOS and EOS tokens around a plain text. Neither is added if the text has it."""
 
     def __init__(self, tokenizer: Any, end: int | None = None) -> None:
         first = tokenizer.backend_tokenizer.encode("a").ids[:1]
@@ -62,6 +63,7 @@ class TextFrame:
 
 
 def load_tokenizer(model: Path) -> Any:
+    """Load the model's tokenizer, and give it a default chat template if it has none."""
     if not (tokenizer := load_plain_tokenizer(model)).chat_template:
         log.warning("The model has no chat template. Using ### User: and ### Assistant: headings")
         tokenizer.chat_template = _PLAIN_TEMPLATE
@@ -70,14 +72,18 @@ def load_tokenizer(model: Path) -> Any:
 
 @dataclass(frozen=True)
 class Tokenized:
+    """The tokens of one rendered text, before truncation."""
+
     tokens: NDArray[np.uint32]
     is_answer: NDArray[np.bool_]
     is_target: NDArray[np.bool_]
-    """The same, unless the prompts are trained on too."""
+    """Equal to `is_answer`, unless dataset.train_on_input is set."""
+    is_prompt: bool
+    """True if the text was given without an answer."""
 
 
 def tokenize(tokenizer: Any, batch: Sequence[Rendered]) -> Iterator[Tokenized]:
-    """The tokenizer's own core takes a batch on all cores, and makes no Python lists of offsets."""
+    """Tokenize a batch with the Rust backend, which is parallel and keeps the offsets in Rust."""
     core, frame = tokenizer.backend_tokenizer, TextFrame(tokenizer)
     encodings = core.encode_batch([row.text for row in batch], add_special_tokens=False)
     for row, encoding in zip(batch, encodings, strict=True):
@@ -85,22 +91,22 @@ def tokenize(tokenizer: Any, batch: Sequence[Rendered]) -> Iterator[Tokenized]:
             ids = [*frame.before(row.text), *encoding.ids, *frame.after(row.text)]
             is_answer = is_target = np.ones(len(ids), np.bool_)
         else:
-            encoding = _parted_at_thoughts(core, row, encoding)
+            encoding = _split_after_think_tag(core, row, encoding)
             ids, is_answer = encoding.ids, _mask(encoding, row.answers)
             is_target = is_answer if row.masked is None else ~_mask(encoding, row.masked)
         is_answer[:1] = is_target[:1] = False
-        yield Tokenized(np.array(ids, np.uint32), is_answer, is_target)
+        yield Tokenized(np.array(ids, np.uint32), is_answer, is_target, row.answers == [])
 
 
 def stop_tokens(tokenizer: Any) -> list[int]:
-    """The end of text, and the special token with which the template closes an answer."""
+    """Return the special token with which the chat template ends an answer, and the EOS token."""
     closers = tokenizer.encode(ChatTemplate(tokenizer).closing, add_special_tokens=False)
     special = [token for token in closers if token in tokenizer.added_tokens_decoder]
     return [token for token in (*special[:1], tokenizer.eos_token_id) if token is not None]
 
 
 def marked_text(tokenizer: Any, example: Example) -> str:
-    """With the trained parts between « and »."""
+    """Decode an example, with the trained parts between « and »."""
     parts = []
     for trained, run in groupby(zip(example.is_target, example.tokens, strict=True), itemgetter(0)):
         text = tokenizer.decode(
@@ -119,15 +125,15 @@ def _mask(encoding: Any, spans: list[Span]) -> NDArray[np.bool_]:
     return mask
 
 
-def _parted_at_thoughts(core: Any, row: Rendered, encoding: Any) -> Any:
-    """Keep the newline that ends a prompt from merging with the one that is an empty thought.
+def _split_after_think_tag(core: Any, row: Rendered, encoding: Any) -> Any:
+    """Keep a prompt's last newline from merging with the first newline of empty reasoning.
 
-    The served prompt ends in a token of one newline, so the example must have that token too.
+    At inference the prompt ends in a single-newline token, so the example must have it too.
     """
     cuts = [
         start
         for start, _ in row.answers or []
-        if row.text.endswith(f"{OPEN_THOUGHT}\n\n", 0, start + 1)
+        if row.text.endswith(f"{THINK_START}\n\n", 0, start + 1)
         and encoding.char_to_token(start - 1) == encoding.char_to_token(start)
     ]
     if not cuts:
@@ -148,7 +154,7 @@ T = TypeVar("T", bound=_HasText)
 
 
 def text_batches(rows: Iterable[T], size: int) -> Iterator[list[T]]:
-    """Each of about `size` characters."""
+    """Group the rows into batches of about `size` characters."""
     batch, characters = [], 0
     for row in rows:
         batch.append(row)

@@ -1,4 +1,4 @@
-"""Whether the model can be trained. The cache remembers a yes, which takes seconds to reach."""
+"""Checks that the model can be trained. The check takes seconds, so a pass is cached."""
 
 import hashlib
 from importlib.metadata import version
@@ -18,34 +18,34 @@ from shunter_steps.models.model_directory import stored_config
 
 
 def checked_config(
-    folder: Path, settings: Settings, cache: Cache | None, topology: Topology | None = None
+    directory: Path, settings: Settings, cache: Cache | None, topology: Topology | None = None
 ) -> dict[str, Any]:
-    """The model's config.json, with transformers' defaults filled in."""
-    check_family(stored := stored_config(folder))
-    question = _question(folder, settings, is_tied(stored)) if cache else None
-    config = cache.recall(question) if cache and question else None
+    """Check the model, and return its config.json with transformers' defaults filled in."""
+    check_family(stored := stored_config(directory))
+    key = _cache_key(directory, settings, is_tied(stored)) if cache else None
+    config = cache.recall(key) if cache and key else None
     if not config:
-        config = _config_of_built_model(folder, settings)
-        if cache and question:
-            cache.remember(question, config)
+        config = _config_of_built_model(directory, settings)
+        if cache and key:
+            cache.remember(key, config)
     topology = topology or Topology()
     ENGINES[topology.engine].validate_model(config, settings, topology)
     return config
 
 
-def _config_of_built_model(folder: Path, settings: Settings) -> dict[str, Any]:
+def _config_of_built_model(directory: Path, settings: Settings) -> dict[str, Any]:
     from shunter_steps.models.architecture import check_trainable, empty_model
 
-    check_trainable(model := empty_model(folder), folder, settings)
+    check_trainable(model := empty_model(directory), directory, settings)
     return dict(model.config.to_dict())
 
 
-def _question(folder: Path, settings: Settings, tied: bool) -> str | None:
-    """All that decides the answer. None if a file cannot be read, which the check will explain."""
-    paths = sorted(folder.rglob("*"))
+def _cache_key(directory: Path, settings: Settings, tied: bool) -> str | None:
+    """Return the check's cache key. None if a file is unreadable, which the check then reports."""
+    paths = sorted(directory.rglob("*"))
     try:
         files = {
-            str(path.relative_to(folder)): _fingerprint(path)
+            str(path.relative_to(directory)): _fingerprint(path)
             for path in paths
             if path.name == "config.json" or path.name.endswith(WEIGHT_ENDINGS)
         }
@@ -55,7 +55,7 @@ def _question(folder: Path, settings: Settings, tied: bool) -> str | None:
 
 
 def _fingerprint(path: Path) -> tuple[int, int | str]:
-    """The check reads the tensors' names and shapes, which safetensors keeps in a header."""
+    """Identify a file. Of safetensors, only the header with the names and shapes matters."""
     status = path.stat()
     if path.suffix not in (".json", ".safetensors"):
         return status.st_size, status.st_mtime_ns

@@ -1,7 +1,9 @@
-"""python -m shunter_steps.prepare.preview DATA MODEL [key=value ...], for `shunter data`."""
+"""Implements `shunter data`: tokenizes a dataset and prints what would be trained on.
+
+Usage: python -m shunter_steps.prepare.preview DATA MODEL [key=value ...]
+"""
 
 import json
-import logging
 import sys
 import tempfile
 from pathlib import Path
@@ -20,31 +22,27 @@ from shunter_steps.storage.download import download
 
 def preview(data: str, model: str, entries: list[str]) -> None:
     settings = parse_settings(entries, "settings")
-    log.addFilter(_is_no_progress)
+    log.addFilter(lambda record: not parse_progress(record.getMessage()))
     with tempfile.TemporaryDirectory() as scratch:
         workspace = Workspace(Path(scratch))
         dataset = _fetched(data, "dataset", workspace)
         tokenizer = _fetched(model, "tokenizer", workspace)
         if not (tokenizer / "config.json").is_file():
-            raise StepError("--model has no config.json; give the address of the model's folder")
+            raise StepError("--model has no config.json; give the URI of the model's directory")
         shape = Shape.of(json.loads((tokenizer / "config.json").read_bytes()))
-        folder, only = (dataset.parent, dataset) if dataset.is_file() else (dataset, None)
-        Preparation(folder, tokenizer, shape, settings, only).write(workspace.prepared)
+        directory, only = (dataset.parent, dataset) if dataset.is_file() else (dataset, None)
+        Preparation(directory, tokenizer, shape, settings, only).write(workspace.prepared)
         log.info("%s", report(TokenStore(workspace.prepared).record))
 
 
 def _fetched(text: str, kind: str, workspace: Workspace) -> Path:
-    address = parse_uri(text, "--model" if kind == "tokenizer" else "FILE")
-    if not isinstance(address, FileUri):
+    uri = parse_uri(text, "--model" if kind == "tokenizer" else "FILE")
+    if not isinstance(uri, FileUri):
         download(text, kind, workspace.root / kind, Cache.from_environment(workspace))
         return workspace.root / kind
-    if not address.path.exists():
-        raise StepError(f"{address.path} does not exist; check the path")
-    return address.path
-
-
-def _is_no_progress(record: logging.LogRecord) -> bool:
-    return not parse_progress(record.getMessage())
+    if not uri.path.exists():
+        raise StepError(f"{uri.path} does not exist; check the path")
+    return uri.path
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
-"""Finds the date in the tokens of a checkpoint whose chat template was given the real date.
+"""Recovers the date that the chat template printed into a resumed checkpoint's prompts.
 
-Such a checkpoint records only a digest of its tokens. The job that resumes it must tokenize with
-that day, so each recent day is tried in the tokens at hand until the digest matches.
+The checkpoint records only a digest of its tokens, and the job that resumes it must tokenize with
+the same date. So each recent date is substituted into the tokens until the digest matches.
 """
 
 import json
@@ -28,7 +28,7 @@ _DAYS_TRIED = 730
 
 
 def date_of_resumed_run(workspace: Workspace) -> date | None:
-    """None unless the job resumes a run whose tokens differ from its own just by the date."""
+    """Return the resumed run's date, if its tokens differ from this job's only by the date."""
     source, store = os.environ.get(RESUME_VARIABLE), TokenStore(workspace.prepared)
     if not source or not store.record.get("prints_date"):
         return None
@@ -36,13 +36,13 @@ def date_of_resumed_run(workspace: Workspace) -> date | None:
         return None
     tokenizer = load_tokenizer(workspace.model)
 
-    def opening(day: date) -> NDArray[np.uint32]:
+    def sample_tokens(day: date) -> NDArray[np.uint32]:
         text = ChatTemplate(tokenizer, day).sample
         return np.array(tokenizer.encode(text, add_special_tokens=False), np.uint32)
 
-    own, tomorrow = opening(TEMPLATE_DATE), date.today() + timedelta(1)  # in some time zone
+    own, tomorrow = sample_tokens(TEMPLATE_DATE), date.today() + timedelta(1)  # for any time zone
     for day in (tomorrow - timedelta(days) for days in range(_DAYS_TRIED)):
-        if len(other := opening(day)) == len(own) and (other != own).any():
+        if len(other := sample_tokens(day)) == len(own) and (other != own).any():
             end = np.flatnonzero(other != own)[-1] + 1
             if data_digest(_Redated(workspace.prepared, own[:end], other[:end])) == digest:
                 return day

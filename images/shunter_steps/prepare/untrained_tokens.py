@@ -1,8 +1,8 @@
-"""Finds the tokens that the data teaches but the base model never learnt, and makes them learnable.
+"""Finds tokens that the data uses but the base model never trained, and reinitializes their rows.
 
-Pre-training pushes the output rows of all tokens that never occur to one point. Such tokens then
-share their probability whatever the layers below compute, so an adapter cannot pick one of them,
-and a model whose template closes with one does not stop. Each gets a row of its own.
+Pre-training pushes the output rows of all tokens that never occur to the same point. These tokens
+then always have equal probability, so an adapter cannot select one of them, and a model whose
+template ends an answer with one never stops. Each gets a distinct row.
 """
 
 import json
@@ -23,12 +23,12 @@ from shunter_steps.models.model_directory import generation_config, output_rows,
 Rows = NDArray[np.float64]
 
 _SAMPLE = 256
-_MOST_PEERS = 2048
-# A row's distance to the nearest other, in units of the rows' spread. In SmolLM2-135M that of
-# <|im_end|> is 0.02, in its instruct model 0.2, and that of an ordinary token above 0.5. The wider
-# limit holds where the model's own config does not know the token that closes an answer.
-_TWINS, _TWINS_IN_A_BASE = 0.03, 0.25
-# Of the end of text in a new closing token. With more, a tied model takes a turn for a document.
+_MAX_PEERS = 2048
+# A row is untrained if another is this close, in units of the rows' spread. For <|im_end|> the
+# distance is 0.02 in SmolLM2-135M and 0.2 in its instruct model. Ordinary tokens are over 0.5.
+# The wider limit applies if the model's config does not list the token that ends an answer.
+_MIN_DISTANCE, _MIN_DISTANCE_IN_BASE = 0.03, 0.25
+# The share of the EOS row in a new end-of-turn row. With more, a tied model confuses the two.
 _END_SHARE = 0.5
 
 
@@ -37,7 +37,7 @@ def write_adjustments(workspace: Workspace, settings: Settings, shape: Shape) ->
     closing = next(iter(store.record["stop_tokens"]), None)
     known = stop_tokens_in(generation_config(workspace.model))
     names = _added_tokens(workspace.tokenizer, shape.vocabulary)
-    limit = _TWINS if closing is None or closing in known else _TWINS_IN_A_BASE
+    limit = _MIN_DISTANCE if closing is None or closing in known else _MIN_DISTANCE_IN_BASE
     tokens = _untrained(workspace.model, shape, store.targets_among(list(names)), names, limit)
 
     ends = [token for token in known if token not in tokens and 0 <= token < shape.vocabulary]
@@ -61,26 +61,26 @@ def _added_tokens(tokenizer: Path, vocabulary: int) -> dict[int, str]:
 
 
 def _untrained(
-    model: Path, shape: Shape, taught: list[int], added: dict[int, str], limit: float
+    model: Path, shape: Shape, targets: list[int], added: dict[int, str], limit: float
 ) -> list[int]:
-    """Unused tokens are the added ones, or pad the vocabulary. A resized model has the mean."""
-    if not taught:
+    """Return the tokens whose row is close to an added token's, a padding row, or the mean."""
+    if not targets:
         return []
     padding = range(max(0, shape.vocabulary - _SAMPLE), shape.vocabulary)
-    peers = sorted({*taught, *list(added)[:_MOST_PEERS], *padding})
+    peers = sorted({*targets, *list(added)[:_MAX_PEERS], *padding})
     sample = _sample(model, shape, seed=0)
     mean = sample.mean(axis=0)
     spread = np.median(np.linalg.norm(sample - mean, axis=1))
     rows = np.vstack([output_rows(model, shape.tied, peers), mean]) - mean
-    own, squares = np.searchsorted(peers, taught), np.square(rows).sum(axis=1)
+    own, squares = np.searchsorted(peers, targets), np.square(rows).sum(axis=1)
     distances = squares[own, None] + squares - 2 * rows[own] @ rows.T
     distances[np.arange(len(own)), own] = np.inf
-    has_twin = (distances < (limit * spread) ** 2).any(axis=1)
-    return [token for token, found in zip(taught, has_twin, strict=True) if found]
+    is_close = (distances < (limit * spread) ** 2).any(axis=1)
+    return [token for token, found in zip(targets, is_close, strict=True) if found]
 
 
 def _new_row(model: Path, shape: Shape, token: int, end: int | None) -> list[float]:
-    """Drawn with the mean and covariance of the vocabulary's, so its logit is an ordinary one."""
+    """Draw a row with the mean and covariance of the others, so that its logit is typical."""
     sample = _sample(model, shape, seed=token)
     mean = sample.mean(axis=0)
     row = mean + (sample[::2] - sample[1::2]).sum(axis=0) / np.sqrt(_SAMPLE)

@@ -1,4 +1,4 @@
-"""A rank's line to its watchdog."""
+"""Starts this rank's watchdog process, and sends it heartbeats."""
 
 import contextlib
 import faulthandler
@@ -17,11 +17,12 @@ STARTING = "while starting"
 
 
 class Heartbeat:
-    """Silent until it is started, so that an engine's parts also work outside a trainer."""
+    """The pipe to the watchdog. It does nothing until started, so callers also work without one."""
 
     def __init__(self) -> None:
         self.limits = StallLimits()
-        self.activity = STARTING
+        self.activity = STARTING  # for messages only
+        self.is_starting = True
         self.checkpoint: int | None = None
         self._watchdog: subprocess.Popen[bytes] | None = None
 
@@ -33,33 +34,34 @@ class Heartbeat:
         self.limits = StallLimits.of(os.environ.get(STALL_VARIABLE, ""))
         faulthandler.register(watchdog.DUMP_AND_DIE, sys.stdout, chain=True)
         # Python runs no handler while the rank is stuck in a collective, but it writes to this.
-        heard, told = os.pipe()
-        os.set_blocking(told, False)
-        signal.set_wakeup_fd(told)
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer)
         self._watchdog = subprocess.Popen(
-            [sys.executable, "-P", "-m", watchdog.__name__, str(os.getpid()), str(heard)],
+            [sys.executable, "-P", "-m", watchdog.__name__, str(os.getpid()), str(reader)],
             stdin=subprocess.PIPE,
             bufsize=0,
-            pass_fds=[heard],
+            pass_fds=[reader],
             start_new_session=True,
         )
-        self.expect(self.activity, self.limits.start)
+        self.tell(activity=self.activity, limit=self.limits.start)
 
     def expect(self, activity: str, limit: float, patience: float = 10) -> None:
-        """`limit` is the longest silence from now on, and `patience` the longest after SIGTERM."""
-        self.activity = activity
-        self.tell(activity=activity, limit=limit, patience=patience)
+        """Set the seconds allowed between heartbeats: `limit`, or `patience` after SIGTERM."""
+        self.activity, self.is_starting = activity, False
+        self.tell(activity=activity, limit=limit, grace=patience)
 
     def beat(self) -> None:
-        """For long work within one activity."""
+        """Send a heartbeat during long work."""
         self._write("")
 
-    def tell(self, **news: Any) -> None:
-        self.checkpoint = news.get("progress", {}).get("checkpoint", self.checkpoint)
-        self._write(json.dumps(news))
+    def tell(self, **fields: Any) -> None:
+        """Update the watchdog's state. This counts as a heartbeat."""
+        self.checkpoint = fields.get("progress", {}).get("checkpoint", self.checkpoint)
+        self._write(json.dumps(fields))
 
     def end(self) -> None:
-        """Returns once the report is written."""
+        """Stop the watchdog, and wait until it has written the termination message."""
         self.tell(ended=True)
         if self._watchdog:
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -68,7 +70,7 @@ class Heartbeat:
 
     def _write(self, line: str) -> None:
         if self._watchdog and self._watchdog.stdin:
-            with contextlib.suppress(OSError):  # training outlives its watchdog
+            with contextlib.suppress(OSError):  # training continues if the watchdog has died
                 self._watchdog.stdin.write(f"{line}\n".encode())
 
 

@@ -1,4 +1,4 @@
-"""metrics.jsonl and the progress line, for every engine."""
+"""Writes metrics.jsonl and the progress line, for every engine."""
 
 import errno
 import json
@@ -9,8 +9,7 @@ from typing import Any, TextIO
 
 from shunter_steps.core.step import ProgressLog, log
 from shunter_steps.core.workspace import Workspace
-from shunter_steps.telemetry.trackers.run import TrackedRun
-from shunter_steps.telemetry.trackers.senders import start_senders, wanted_trackers
+from shunter_steps.telemetry.trackers.senders import TrackedRun, start_senders, wanted_trackers
 
 _SUMS = {"examples": "examples_seen", "tokens": "tokens_seen", "seconds": "seconds"}
 
@@ -33,24 +32,24 @@ class StepMetrics:
 
 
 class MetricsLog:
-    """Each attempt puts a new file in place, which no earlier attempt has open."""
+    """Writes metrics.jsonl. Each attempt replaces the file, which shuts out earlier ones."""
 
     def __init__(
-        self, workspace: Workspace, own: Path, steps: int, history: Path | None, synthetic: bool
+        self, workspace: Workspace, attempt: Path, steps: int, history: Path | None, synthetic: bool
     ) -> None:
         self._label = {"synthetic": True} if synthetic else {}
         self.totals: dict[str, Any] = {}
         self._path = workspace.metrics
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = self._new_file(own)
+        self._file = self._new_file(attempt)
         for text in history.read_text().splitlines() if history else []:
             self._write(json.loads(text))
         self._progress = ProgressLog(steps, "steps")
         self._progress.report(self.totals.get("steps", 0))
         self._tracked = self._track(workspace, history) if wanted_trackers() else None
 
-    def add(self, figures: Mapping[str, Any]) -> None:
-        line = {name: value for name, value in figures.items() if value is not None} | self._label
+    def add(self, metrics: Mapping[str, Any]) -> None:
+        line = {name: value for name, value in metrics.items() if value is not None} | self._label
         self._write(line)
         note = f"loss {line['loss']:.4f}, {line['tokens_per_second']:.0f} tokens/s"
         note += ", synthetic data" if self._label else ""
@@ -63,7 +62,7 @@ class MetricsLog:
             return list(map(json.loads, file))
 
     def copy_until(self, step: int, target: Path) -> None:
-        """Into a checkpoint. Later steps may be arriving meanwhile."""
+        """Copy the metrics up to `step` into a checkpoint, while later steps may be appended."""
         if self._tracked:
             self._tracked.save_in(target.parent)
         with self._path.open() as file, target.open("w") as copy:
@@ -72,13 +71,13 @@ class MetricsLog:
                     return
                 copy.write(text)
 
-    def _new_file(self, own: Path) -> TextIO:
-        """From the attempt's `own` folder, which one that was given up no longer has."""
-        file = (draft := own / self._path.name).open("w", buffering=1)
+    def _new_file(self, attempt: Path) -> TextIO:
+        """Create the file in the attempt's directory, so that a fenced-off attempt fails."""
+        file = (draft := attempt / self._path.name).open("w", buffering=1)
         try:
             draft.replace(self._path)
         except OSError as error:
-            if error.errno != errno.EXDEV:  # the results may have a volume of their own
+            if error.errno != errno.EXDEV:  # the output may be on another volume
                 raise
             self._path.unlink(missing_ok=True)
             return self._path.open("x", buffering=1)
@@ -86,12 +85,11 @@ class MetricsLog:
 
     def _track(self, workspace: Workspace, history: Path | None) -> TrackedRun | None:
         try:
-            run = TrackedRun.join(
-                workspace, history and history.parent, self.totals.get("steps", 0)
-            )
+            checkpoint = history and history.parent
+            run = TrackedRun.join(workspace, checkpoint, self.totals.get("steps", 0))
             start_senders(workspace)
         except Exception as error:
-            log.warning("Warning: the trackers get nothing from this attempt: %s", error)
+            log.warning("Warning: this attempt sends no metrics to the trackers: %s", error)
             return None
         return run
 

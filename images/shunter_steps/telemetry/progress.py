@@ -1,4 +1,4 @@
-"""What this node's share of the job uses."""
+"""Reports training progress and each node's resource usage to the progress endpoint."""
 
 import contextlib
 import json
@@ -22,35 +22,39 @@ from shunter.protocol.progress import URL_VARIABLE, encoded, trainer_status
 from shunter.protocol.progress_client import ProgressClient
 
 _QUERY = ("--query-gpu=utilization.gpu,memory.used", "--format=csv,noheader,nounits")
+_CURVES = ("loss", "held_out_loss", "lr", "grad_norm", "tokens_per_second")
+_REPORTS_PER_SAMPLE, _PACE_STEPS, _MAX_CHECKPOINTS, _FINAL_TIMEOUT = 3, 50, 50, 2
 
 
 def launcher() -> psutil.Process:
-    """torchrun, or this process if it has none."""
+    """Return the torchrun process, or this process if torchrun did not start it."""
     process = psutil.Process()
     return (process.parent() if "TORCHELASTIC_RUN_ID" in os.environ else None) or process
 
 
 class Usage:
+    """Samples the CPU, memory and GPU usage of the launcher and its children."""
+
     def __init__(self, on_gpus: bool) -> None:
         self._program = shutil.which("nvidia-smi") if on_gpus else None
         self._seconds: dict[int, float] = {}
         self._sampled: float | None = None
 
     def sample(self) -> dict[str, float]:
-        """CPU in cores since the last sample, accelerators in percent, and memory in bytes."""
+        """Return CPU in cores since the last sample, GPU use in percent and memory in bytes."""
         seconds, memory, root = {}, 0, launcher()
         for process in [root, *root.children(recursive=True)]:
             with contextlib.suppress(psutil.Error), process.oneshot():
                 seconds[process.pid] = sum(process.cpu_times()[:2])
                 memory += process.memory_info().rss
-        figures, now = {"memory": float(memory)}, time.monotonic()
+        usage, now = {"memory": float(memory)}, time.monotonic()
         if self._sampled:
             spent = sum(max(0, total - self._seconds.get(pid, 0)) for pid, total in seconds.items())
-            figures["cpu"] = round(spent / (now - self._sampled), 2)
+            usage["cpu"] = round(spent / (now - self._sampled), 2)
         self._seconds, self._sampled = seconds, now
-        return figures | self._of_gpus()
+        return usage | self._gpu_usage()
 
-    def _of_gpus(self) -> dict[str, float]:
+    def _gpu_usage(self) -> dict[str, float]:
         if not self._program:
             return {}
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -58,20 +62,19 @@ class Usage:
         try:
             rows = subprocess.check_output(command, text=True, timeout=5).splitlines()
             busy, mebibytes = zip(*(map(float, row.split(",")) for row in rows), strict=True)
-        except (OSError, subprocess.SubprocessError, ValueError):  # MIG has no such figures
+        except (OSError, subprocess.SubprocessError, ValueError):  # MIG reports no utilization
             return {}
         return {"accelerator": sum(busy) / len(busy), "accelerator_memory": sum(mebibytes) * 2**20}
 
 
-_NAMES = ("loss", "held_out_loss", "lr", "grad_norm", "tokens_per_second")
-
-
 class Curves:
+    """The training metrics by step, downsampled to a bounded number of points."""
+
     def __init__(self) -> None:
         self._points: dict[str, list[Point]] = {}
 
     def add(self, line: Mapping[str, Any]) -> None:
-        for name in _NAMES:
+        for name in _CURVES:
             if (value := line.get(name)) is not None and math.isfinite(value):
                 points = self._points.setdefault(name, [])
                 points.append((line["step"], float(f"{value:.6g}")))
@@ -85,37 +88,34 @@ class Curves:
         return {name: {"points": thinned(points)} for name, points in self._points.items()}
 
 
-_PAUSES_PER_SAMPLE, _PACE_STEPS, _CHECKPOINTS, _PATIENCE_AT_THE_END = 3, 50, 50, 2
-
-
 class Reporter:
-    """Training only leaves its figures here. The courier's thread makes reports of them."""
+    """Collects progress from training. The progress client's thread builds and sends reports."""
 
     def __init__(self, steps: int, is_first: bool, on_gpus: bool) -> None:
         self._steps, self._is_first, self._usage = steps, is_first, Usage(on_gpus)
         self._lock = threading.Lock()
         self._curves, self._step = Curves(), 0
         self._pace: deque[tuple[int, float]] = deque(maxlen=_PACE_STEPS)
-        self._checkpoints: deque[tuple[int, float]] = deque(maxlen=_CHECKPOINTS)
+        self._checkpoints: deque[tuple[int, float]] = deque(maxlen=_MAX_CHECKPOINTS)
         self._costs: Manifest = {}
-        self._has_news, self._next_sample = False, 0.0
+        self._has_changed, self._next_sample = False, 0.0
         self._last: bytes | None = None
-        self._courier: ProgressClient | None = None
+        self._client: ProgressClient | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
         if os.environ.get(URL_VARIABLE) and os.environ.get("LOCAL_RANK", "0") == "0":
-            self._courier = ProgressClient(self.compose)
-            self._courier.hurry()
+            self._client = ProgressClient(self.compose)
+            self._client.hurry()
         try:
             yield
         finally:
-            if self._courier:
-                self._courier.hurry(_PATIENCE_AT_THE_END if self._is_first else 0)
-                self._courier.stop()
+            if self._client:
+                self._client.hurry(_FINAL_TIMEOUT if self._is_first else 0)
+                self._client.stop()
 
     def recall(self, metrics: Path) -> None:
-        """The steps up to the checkpoint from which the attempt starts."""
+        """Load the metrics of the checkpoint from which the attempt resumes."""
         with self._lock, metrics.open() as file:
             for line in map(json.loads, file):
                 self._curves.add(line)
@@ -124,10 +124,10 @@ class Reporter:
     def record(self, line: Mapping[str, Any]) -> None:
         with self._lock:
             self._curves.add(line)
-            self._step, self._has_news = line["step"], True
+            self._step, self._has_changed = line["step"], True
             self._pace.append((self._step, time.monotonic()))
-        if self._courier and len(self._pace) == 1:
-            self._courier.hurry()
+        if self._client and len(self._pace) == 1:
+            self._client.hurry()
 
     def account(self, checkpoint: int, lost_steps: int, goodput: float) -> None:
         with self._lock:
@@ -135,19 +135,20 @@ class Reporter:
                 self._checkpoints.append((checkpoint, round(time.time(), 1)))
             self._costs = {"checkpoint": checkpoint or None, "lostSteps": lost_steps}
             self._costs["goodput"] = round(max(0.0, min(1.0, goodput)), 4)
-            self._has_news = True
+            self._has_changed = True
 
     def finish(self) -> None:
-        """An engine may record only every so many steps."""
+        """Mark the last step as done, since an engine may record only every few steps."""
         with self._lock:
-            self._step, self._has_news = self._steps, True
+            self._step, self._has_changed = self._steps, True
 
     def compose(self) -> bytes | None:
+        """Return the next report's body, or None if there is nothing new."""
         body: Manifest = {"shunter": {"version": 1, "series": self._sample()}}
-        was_lost = self._courier and self._courier.delivered is not self._last
+        was_lost = self._client and self._client.delivered is not self._last
         with self._lock:
-            if self._is_first and (self._has_news or was_lost):
-                self._has_news, body["trainerStatus"] = False, self._status()
+            if self._is_first and (self._has_changed or was_lost):
+                self._has_changed, body["trainerStatus"] = False, self._status()
                 body["shunter"]["series"] |= self._curves.series()
                 body["shunter"] |= {"checkpoints": list(self._checkpoints), "costs": self._costs}
             elif not body["shunter"]["series"]:
@@ -156,9 +157,9 @@ class Reporter:
         return self._last
 
     def _sample(self) -> Manifest:
-        if not self._courier or time.monotonic() < self._next_sample:
+        if not self._client or time.monotonic() < self._next_sample:
             return {}
-        self._next_sample = time.monotonic() + (_PAUSES_PER_SAMPLE - 0.5) * self._courier.pause
+        self._next_sample = time.monotonic() + (_REPORTS_PER_SAMPLE - 0.5) * self._client.pause
         node, now = os.environ.get("GROUP_RANK", "0"), round(time.time(), 1)
         return {
             f"node-{node}/{name}": {"axis": "time", "points": [(now, value)]}
@@ -170,7 +171,7 @@ class Reporter:
         if not left:
             seconds = 0.0
         elif self._pace and (steps := self._pace[-1][0] - self._pace[0][0]):
-            # By the clock, so that it counts saving and evaluating, and not the slow first step.
+            # Wall-clock time, which includes saving and evaluation but not the slow first step.
             seconds = left * (self._pace[-1][1] - self._pace[0][1]) / steps
         metrics = {"step": self._step, "steps": self._steps, **self._curves.latest()}
         return trainer_status(100 * self._step // max(1, self._steps), seconds, metrics)

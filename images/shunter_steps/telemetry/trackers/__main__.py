@@ -1,7 +1,8 @@
-"""python -m shunter_steps.telemetry.trackers MLFLOW|WANDB
+"""A sender process: sends metrics.jsonl to one tracker as it grows, after the last step it has.
 
-Sends metrics.jsonl to one tracker as it grows, from where that tracker says it stopped. A line on
-its input gives the run's outcome, and the seconds that are left for a last try.
+Usage: python -m shunter_steps.telemetry.trackers MLFLOW|WANDB
+
+A line on stdin gives the run's outcome and the timeout for a last try.
 """
 
 import json
@@ -19,17 +20,18 @@ from shunter.protocol.termination import ATTEMPT_VARIABLE
 from shunter_steps.core.fence import AttemptFolder, Superseded
 from shunter_steps.core.step import exit_now, log, run_step
 from shunter_steps.core.workspace import Workspace
-from shunter_steps.telemetry.trackers.run import TrackedRun
-from shunter_steps.telemetry.trackers.senders import Outcome, Tracker
+from shunter_steps.telemetry.trackers.senders import Outcome, TrackedRun, Tracker
 
-_POLL_SECONDS, _LONGEST_PAUSE, _LAST_SECONDS = 2, 60, 3
+_POLL_SECONDS, _MAX_BACKOFF, _FINAL_TIMEOUT = 2, 60, 3
 _BATCH = 50  # steps; MLflow takes 1,000 values in a request
 
 
 class Destination(Protocol):
-    place: str
+    """An open run in a tracker."""
+
+    location: str
     sent: int
-    """The last step that it had when it was opened."""
+    """The last step that the tracker had when the run was opened."""
 
     def send(self, steps: Sequence[tuple[int, Mapping[str, float]]]) -> None: ...
 
@@ -37,13 +39,15 @@ class Destination(Protocol):
 
 
 class Sender:
+    """Sends metrics to a tracker, and retries with backoff during an outage."""
+
     def __init__(self, tracker: Tracker, workspace: Workspace) -> None:
         self._tracker, self._workspace = tracker, workspace
         self._ended, self._outcome = threading.Event(), Outcome.FAILED
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
     def run(self) -> None:
-        stop = partial(self._end, Outcome.STOPPED, _LAST_SECONDS)
+        stop = partial(self._end, Outcome.STOPPED, _FINAL_TIMEOUT)
         # In a thread, since the signal may come while this one holds the event's lock.
         signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=stop).start())
         threading.Thread(target=self._listen, daemon=True).start()
@@ -58,17 +62,17 @@ class Sender:
                 fix = 'install Shunter with its extra, as in pip install ".[trackers]"'
                 return self._warn(f"{self._tracker} gets nothing ({error}); {fix}")
             except Exception as error:
-                safe = redact_text(str(error), secret_values(os.environ))  # before a key is cut
+                safe = redact_text(str(error), secret_values(os.environ))  # before truncating
                 cause = " ".join(safe.split())[:500]
                 self._warn(f"{self._tracker} is behind, and the job goes on: {cause}", error)
             if is_last:
                 return None
-            self._ended.wait(pause := min(2 * pause, _LONGEST_PAUSE))
+            self._ended.wait(pause := min(2 * pause, _MAX_BACKOFF))
 
     def _send_until_the_end(self) -> None:
         destination = self._open()
-        self._said.clear()
-        log.info("%s: %s", self._tracker, destination.place)
+        self._warned.clear()
+        log.info("%s: %s", self._tracker, destination.location)
         with self._workspace.metrics.open("rb") as file:
             while True:
                 is_last = self._ended.is_set()
@@ -94,19 +98,19 @@ class Sender:
 
     def _listen(self) -> None:
         # No line at all means that the trainer was killed.
-        outcome, seconds = os.read(0, 100).decode().split() or (Outcome.FAILED, _LAST_SECONDS)
-        self._end(Outcome(outcome), float(seconds) or _LAST_SECONDS)
+        outcome, seconds = os.read(0, 100).decode().split() or (Outcome.FAILED, _FINAL_TIMEOUT)
+        self._end(Outcome(outcome), float(seconds) or _FINAL_TIMEOUT)
 
     def _end(self, outcome: Outcome, seconds: float) -> None:
         if not self._ended.is_set():
             self._outcome = outcome
             self._ended.set()
-            threading.Timer(seconds, exit_now, [0]).start()  # whatever a library is waiting for
+            threading.Timer(seconds, exit_now, [0]).start()  # even if a library is blocked
 
     def _warn(self, text: str, error: Exception | None = None) -> None:
-        """Once for each kind of error in an outage."""
-        if type(error).__name__ not in self._said:
-            self._said.add(type(error).__name__)
+        """Log a warning, once for each type of error during an outage."""
+        if type(error).__name__ not in self._warned:
+            self._warned.add(type(error).__name__)
             log.warning("Warning: %s", text)
 
 
@@ -116,7 +120,7 @@ def _steps_after(sent: int, file: IO[bytes]) -> Iterator[tuple[int, dict[str, fl
         group = "synthetic/" if line.pop("synthetic", False) else ""
         if (step := line.pop("step")) > sent:
             yield step, {group + k: v for k, v in line.items() if isinstance(v, int | float)}
-    file.seek(-len(text), os.SEEK_CUR)  # the rest of that line is still to come
+    file.seek(-len(text), os.SEEK_CUR)  # that line is not complete yet
 
 
 if __name__ == "__main__":

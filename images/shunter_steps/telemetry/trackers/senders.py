@@ -1,18 +1,27 @@
-"""Starts and ends one process for each tracker that the job's variables ask for."""
+"""Identifies a job's run in the experiment trackers, and starts a sender process for each."""
 
 import contextlib
 import os
 import subprocess
 import sys
 import time
+import uuid
+from dataclasses import asdict, dataclass
 from enum import StrEnum
+from pathlib import Path
 
-from shunter_steps.core.step import log
-from shunter_steps.core.workspace import Workspace
-from shunter_steps.telemetry.trackers.run import TrackedRun
+from shunter.api.redaction import redact_text, secret_values
+from shunter.training.engines.torchtune import TorchtuneSpec
+from shunter.training.objectives import parse_settings
+from shunter.training.settings import split_entries
+from shunter.training.topology import Topology
+from shunter_steps.core.fence import ATTEMPTS
+from shunter_steps.core.step import job_name, log
+from shunter_steps.core.workspace import Workspace, read_record, write_record
 
-_EXPORTERS_SECONDS = 600
-# The job's own values come first.
+_RECORD = "tracking.json"
+_EXPORTER_TIMEOUT = 600
+# The job's environment overrides these.
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
@@ -24,13 +33,68 @@ _DEFAULTS = {
 _running: list[subprocess.Popen[bytes]] = []
 
 
+def tracking_directory(workspace: Workspace) -> Path:
+    """Return a directory under attempts/, which `prepare` clears when another job gets the PVC."""
+    return workspace.checkpoints / ATTEMPTS / "trackers"
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    """The tracker run that all attempts of a job, and the jobs that resume it, report to."""
+
+    id: str
+    name: str
+    from_step: int
+    """The step of the checkpoint from which this job started."""
+    entries: list[str]
+
+    @classmethod
+    def of(cls, workspace: Workspace) -> "TrackedRun | None":
+        return cls._read(tracking_directory(workspace))
+
+    @classmethod
+    def join(cls, workspace: Workspace, checkpoint: Path | None, step: int) -> "TrackedRun":
+        """Return the job's run. A new job continues the checkpoint's run, or starts one."""
+        if run := cls.of(workspace):
+            return run
+        earlier = cls._read(checkpoint) if checkpoint else None
+        secrets = secret_values(os.environ)
+        given = (word for word in sys.argv[1:] if "=" in word and not word.startswith("-"))
+        run = cls(
+            id=earlier.id if earlier else uuid.uuid4().hex[:16],
+            name=earlier.name if earlier else job_name() or "shunter",
+            from_step=step,
+            entries=[redact_text(word, secrets) for word in given],
+        )
+        tracking_directory(workspace).mkdir(parents=True, exist_ok=True)
+        run.save_in(tracking_directory(workspace))
+        return run
+
+    def save_in(self, directory: Path) -> None:
+        write_record(directory / _RECORD, asdict(self))
+
+    def parameters(self) -> dict[str, object]:
+        engine = Topology.from_environment().engine
+        if engine == TorchtuneSpec.name:  # its config has its own keys and defaults
+            return {"engine": engine, **split_entries(self.entries, "trainer.args")}
+        values = parse_settings(self.entries).model_dump(by_alias=True, mode="json")
+        return {"engine": engine} | {k: v for k, v in values.items() if v is not None}
+
+    @classmethod
+    def _read(cls, directory: Path) -> "TrackedRun | None":
+        path = directory / _RECORD
+        return cls(**read_record(path, "the trainer")) if path.exists() else None
+
+
 class Tracker(StrEnum):
+    """A supported experiment tracker."""
+
     MLFLOW = "MLflow"
     WANDB = "Weights & Biases"
 
 
 class Outcome(StrEnum):
-    """In MLflow's words."""
+    """How a run ended. The values are MLflow's run statuses."""
 
     FINISHED = "FINISHED"
     STOPPED = "KILLED"
@@ -38,6 +102,7 @@ class Outcome(StrEnum):
 
 
 def wanted_trackers() -> list[Tracker]:
+    """Return the trackers that their own environment variables turn on."""
     get = os.environ.get
     is_off = get("WANDB_MODE") == "disabled" or get("WANDB_DISABLED", "").lower() in ("1", "true")
     wanted = {
@@ -54,7 +119,7 @@ def start_senders(workspace: Workspace) -> None:
             [sys.executable, "-P", "-m", "shunter_steps.telemetry.trackers", tracker.name],
             env=_DEFAULTS | os.environ | {"SHUNTER_WORKSPACE": str(workspace.root)},
             stdin=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,  # what the libraries say there is not searched for keys
+            stderr=subprocess.DEVNULL,  # the libraries may print API keys there
             bufsize=0,
             start_new_session=True,
         )
@@ -62,7 +127,7 @@ def start_senders(workspace: Workspace) -> None:
 
 
 def end_senders(outcome: Outcome, seconds: float) -> None:
-    """Waits no longer than that. What is still unsent is left to whoever comes next."""
+    """Stop the senders within `seconds`. The next attempt or the exporter sends what remains."""
     deadline = time.monotonic() + seconds
     for process in _running:
         with contextlib.suppress(OSError):
@@ -74,10 +139,10 @@ def end_senders(outcome: Outcome, seconds: float) -> None:
 
 
 def send_the_rest(workspace: Workspace) -> None:
-    """For the exporter, which holds no accelerator while it waits."""
+    """Send the remaining metrics. The exporter does this, as it holds no accelerator."""
     try:
         if wanted_trackers() and TrackedRun.of(workspace):
             start_senders(workspace)
-            end_senders(Outcome.FINISHED, _EXPORTERS_SECONDS)
+            end_senders(Outcome.FINISHED, _EXPORTER_TIMEOUT)
     except Exception as error:
         log.warning("Warning: the trackers are behind: %s", error)

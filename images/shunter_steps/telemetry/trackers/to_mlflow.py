@@ -1,4 +1,4 @@
-"""A run in MLflow. Its tags say which run of ours it is, and how far it has been sent."""
+"""Sends metrics to MLflow."""
 
 import hashlib
 import json
@@ -9,27 +9,28 @@ from collections.abc import Mapping, Sequence
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
-from shunter_steps.telemetry.trackers.run import TrackedRun
-from shunter_steps.telemetry.trackers.senders import Outcome
+from shunter_steps.telemetry.trackers.senders import Outcome, TrackedRun
 
 _ID, _SENT = "shunter.run", "shunter.sent"
 _DEFAULT_EXPERIMENT = "0"
 
 
 class MlflowRun:
+    """A run in MLflow. Its tags hold the `TrackedRun`'s ID and the last step sent."""
+
     def __init__(self, run: TrackedRun) -> None:
         os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # it may hold a password
         self._client = MlflowClient()
         found = self._find_or_create(run)
         self._id = found.info.run_id
-        self.place = f"run {self._id} at {self._client.tracking_uri}"
+        self.location = f"run {self._id} at {self._client.tracking_uri}"
         self._client.update_run(self._id, status="RUNNING")
 
         parameters = {key: str(value) for key, value in run.parameters().items()}
         self._add_parameters(parameters, found.data.params, run.from_step)
         self._digest = hashlib.sha256(json.dumps(parameters).encode()).hexdigest()[:12]
         step, _, digest = found.data.tags.get(_SENT, "0").partition(" ")
-        # With the same settings a repeated step comes out the same. With others it is news.
+        # A repeated step has the same metrics, unless the settings changed. Then it is sent again.
         self.sent = int(step) if digest == self._digest else min(int(step), run.from_step)
 
     def send(self, steps: Sequence[tuple[int, Mapping[str, float]]]) -> None:
@@ -57,12 +58,14 @@ class MlflowRun:
         found = self._client.get_experiment_by_name(name)
         return str(found.experiment_id) if found else self._client.create_experiment(name)
 
-    def _add_parameters(self, own: Mapping[str, str], held: Mapping[str, str], step: int) -> None:
-        """MLflow never changes a parameter, so a later job's value gets a name of its own."""
+    def _add_parameters(
+        self, new: Mapping[str, str], existing: Mapping[str, str], step: int
+    ) -> None:
+        """Log parameters. MLflow cannot change one, so a later job's value gets a new name."""
         named = {
-            f"after_step_{step}.{key}" if key in held else key: value
-            for key, value in own.items()
-            if held.get(key) != value
+            f"after_step_{step}.{key}" if key in existing else key: value
+            for key, value in new.items()
+            if existing.get(key) != value
         }
-        if new := [Param(key, value) for key, value in named.items() if key not in held]:
-            self._client.log_batch(self._id, params=new, synchronous=True)
+        if added := [Param(key, value) for key, value in named.items() if key not in existing]:
+            self._client.log_batch(self._id, params=added, synchronous=True)

@@ -1,4 +1,4 @@
-"""A run in Weights & Biases, which says on resuming how far it has been sent."""
+"""Sends metrics to Weights & Biases."""
 
 import os
 import shutil
@@ -9,11 +9,12 @@ from pathlib import Path
 import wandb
 
 from shunter_steps.core.workspace import Workspace, read_record, write_record
-from shunter_steps.telemetry.trackers.run import TrackedRun, tracking_folder
-from shunter_steps.telemetry.trackers.senders import Outcome
+from shunter_steps.telemetry.trackers.senders import Outcome, TrackedRun, tracking_directory
 
 
 class WandbRun:
+    """A run in Weights & Biases, which reports its last step when it is resumed."""
+
     def __init__(self, run: TrackedRun, workspace: Workspace) -> None:
         is_offline = os.environ.get("WANDB_MODE") in ("offline", "dryrun")
         scratch = os.environ.get("SHUNTER_SCRATCH") or tempfile.gettempdir()
@@ -21,8 +22,8 @@ class WandbRun:
         os.environ.setdefault("WANDB_PROJECT", "shunter")
         os.environ.setdefault("WANDB_RUN_ID", run.id)
         os.environ.setdefault("WANDB_NAME", run.name)
-        wandb.teardown()  # after a failed try, it would keep that one's state
-        # This process is not the trainer, so its console, code and machine would say nothing.
+        wandb.teardown()  # clears the state of a failed try
+        # This process is not the trainer, so its console, code and system metrics are useless.
         settings = wandb.Settings(
             console="off",
             silent=True,
@@ -36,10 +37,10 @@ class WandbRun:
         self._run = wandb.init(resume="allow", settings=settings)
         self._run.config.update(run.parameters(), allow_val_change=True)  # type: ignore[no-untyped-call]
         self.sent = max(0, self._run.step - 1)
-        folder = Path(self._run.dir).parent
-        self.place = f"{folder}, for wandb sync" if is_offline else str(self._run.url)
+        directory = Path(self._run.dir).parent
+        self.location = f"{directory}, for wandb sync" if is_offline else str(self._run.url)
         if is_offline:
-            _supersede(folder, tracking_folder(workspace) / "wandb.json")
+            _delete_earlier_copy(directory, tracking_directory(workspace) / "wandb.json")
 
     def send(self, steps: Sequence[tuple[int, Mapping[str, float]]]) -> None:
         for step, values in steps:
@@ -52,8 +53,11 @@ class WandbRun:
         wandb.teardown()
 
 
-def _supersede(folder: Path, record: Path) -> None:
-    """Offline, each process writes the whole run anew: a killed one leaves its file cut short."""
-    if record.exists() and (earlier := read_record(record, "the trainer")["folder"]) != folder.name:
-        shutil.rmtree(folder.with_name(earlier), ignore_errors=True)
-    write_record(record, {"folder": folder.name})
+def _delete_earlier_copy(directory: Path, record: Path) -> None:
+    """Delete the previous offline run, which may be truncated. Each sender rewrites all steps."""
+    if (
+        record.exists()
+        and (earlier := read_record(record, "the trainer")["folder"]) != directory.name
+    ):
+        shutil.rmtree(directory.with_name(earlier), ignore_errors=True)
+    write_record(record, {"folder": directory.name})
