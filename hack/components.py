@@ -58,7 +58,7 @@ def _resource(side: str, name: str) -> str:
 def _component(
     runtimes: Mapping[str, Manifest], device: str, changes: Callable[[int], Changes]
 ) -> Manifest:
-    """A JSON patch finds a step by position, so there is one for each position and size."""
+    """Build a component with one JSON patch for each step position and device count."""
     groups: dict[tuple[int, int], list[str]] = defaultdict(list)
     for name, runtime in runtimes.items():
         for index, step in enumerate(runtime["spec"]["template"]["spec"]["replicatedJobs"]):

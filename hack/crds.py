@@ -1,4 +1,4 @@
-"""CustomResourceDefinitions from the pydantic models."""
+"""Generates the CustomResourceDefinitions from the pydantic models."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -46,7 +46,7 @@ _JOB_RULES = cel(
     (f"self.metadata.name.matches('{DNS_LABEL}')", f"metadata.name {DNS_LABEL_FIX}"),
     ("size(self.metadata.name) <= 63", "metadata.name must be at most 63 characters"),
     (
-        # Only a change is judged: the trainer may not mount that claim, and the status must go on.
+        # Check only changes: the trainer may not mount that PVC, and status writes must still pass.
         f"{_nodes('self.spec')} <= 1 || {_nodes('self.spec')} == {_nodes('oldSelf.spec')}"
         f" || !({_ON_ONE_NODE})",
         "several nodes need a ReadWriteMany claim, and this job's is not one; keep numNodes at 1",
@@ -147,7 +147,7 @@ def _definition(model: type[Model], scope: str, columns: list[Any]) -> Manifest:
 
 
 def _structural(node: Manifest, shared: Manifest) -> Manifest:
-    """The subset of JSON Schema that Kubernetes takes: no references, unions or nulls."""
+    """Convert JSON Schema to the subset that Kubernetes takes: no references, unions or nulls."""
     node = dict(node)
     if "anyOf" in node:
         (only,) = (option for option in node.pop("anyOf") if option.get("type") != "null")

@@ -38,8 +38,10 @@ def generated_files() -> dict[Path, str]:
     crds["namespace"] = _dump(_NAMESPACE)
     runtimes = _runtimes(catalogue)
     return {
-        **_folder(ROOT / "manifests/crds", crds, "sdk/shunter/api/", commonAnnotations=_KEPT),
-        **_folder(ROOT / "runtimes/generated", runtimes, "runtimes/catalogue.yaml or a template"),
+        **_directory(ROOT / "manifests/crds", crds, "sdk/shunter/api/", commonAnnotations=_KEPT),
+        **_directory(
+            ROOT / "runtimes/generated", runtimes, "runtimes/catalogue.yaml or a template"
+        ),
         **{
             ROOT / "manifests/components" / name / "kustomization.yaml": (
                 _HEADER.format(source="hack/components.py") + _dump(component)
@@ -66,7 +68,9 @@ def _runtimes(catalogue: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _folder(folder: Path, texts: dict[str, str], source: str, **more: object) -> dict[Path, str]:
+def _directory(
+    directory: Path, texts: dict[str, str], source: str, **more: object
+) -> dict[Path, str]:
     index = {
         "apiVersion": "kustomize.config.k8s.io/v1beta1",
         "kind": "Kustomization",
@@ -74,7 +78,7 @@ def _folder(folder: Path, texts: dict[str, str], source: str, **more: object) ->
         **more,
     }
     return {
-        folder / f"{name}.yaml": _HEADER.format(source=source) + text.rstrip() + "\n"
+        directory / f"{name}.yaml": _HEADER.format(source=source) + text.rstrip() + "\n"
         for name, text in {**texts, "kustomization": _dump(index)}.items()
     }
 

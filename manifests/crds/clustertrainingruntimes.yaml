@@ -21,7 +21,7 @@ spec:
       jsonPath: .metadata.creationTimestamp
     schema:
       openAPIV3Schema:
-        description: A recipe for the TrainJobs of every namespace.
+        description: A template for the TrainJobs of every namespace.
         required:
         - spec
         type: object

@@ -46,7 +46,7 @@ spec:
       priority: 1
     schema:
       openAPIV3Schema:
-        description: 'One training run: a runtime, and what differs from it.'
+        description: 'One training run: a reference to a runtime, and overrides for it.'
         required:
         - spec
         type: object
@@ -97,7 +97,7 @@ spec:
                       storageUri:
                         maxLength: 2048
                         type: string
-                        description: An hf://, s3:// or file:// address.
+                        description: An hf://, s3:// or file:// URI.
                         x-kubernetes-validations:
                         - message: must start with a scheme, such as hf://, s3:// or file://
                           rule: self == '' || self.matches('^[A-Za-z][A-Za-z0-9+.-]*://.+$')
@@ -136,7 +136,7 @@ spec:
                       storageUri:
                         maxLength: 2048
                         type: string
-                        description: An hf://, s3:// or file:// address.
+                        description: An hf://, s3:// or file:// URI.
                         x-kubernetes-validations:
                         - message: must start with a scheme, such as hf://, s3:// or file://
                           rule: self == '' || self.matches('^[A-Za-z][A-Za-z0-9+.-]*://.+$')
@@ -579,17 +579,6 @@ spec:
                   - targetJobs
                   type: object
                   properties:
-                    targetJobs:
-                      items:
-                        required:
-                        - name
-                        type: object
-                        properties:
-                          name:
-                            maxLength: 253
-                            minLength: 1
-                            type: string
-                      type: array
                     serviceAccountName:
                       type: string
                     nodeSelector:
@@ -717,6 +706,17 @@ spec:
                             type: object
                             x-kubernetes-preserve-unknown-fields: true
                       type: array
+                    targetJobs:
+                      items:
+                        required:
+                        - name
+                        type: object
+                        properties:
+                          name:
+                            maxLength: 253
+                            minLength: 1
+                            type: string
+                      type: array
                 maxItems: 128
                 type: array
                 description: Use runtimePatches instead.
@@ -757,41 +757,6 @@ spec:
                           type: object
                           additionalProperties:
                             type: string
-                        affinity:
-                          type: object
-                          x-kubernetes-preserve-unknown-fields: true
-                          properties:
-                            nodeAffinity:
-                              type: object
-                              x-kubernetes-preserve-unknown-fields: true
-                            podAffinity:
-                              type: object
-                              x-kubernetes-preserve-unknown-fields: true
-                              properties:
-                                requiredDuringSchedulingIgnoredDuringExecution:
-                                  items:
-                                    type: object
-                                    x-kubernetes-preserve-unknown-fields: true
-                                  type: array
-                                preferredDuringSchedulingIgnoredDuringExecution:
-                                  items:
-                                    type: object
-                                    x-kubernetes-preserve-unknown-fields: true
-                                  type: array
-                            podAntiAffinity:
-                              type: object
-                              x-kubernetes-preserve-unknown-fields: true
-                              properties:
-                                requiredDuringSchedulingIgnoredDuringExecution:
-                                  items:
-                                    type: object
-                                    x-kubernetes-preserve-unknown-fields: true
-                                  type: array
-                                preferredDuringSchedulingIgnoredDuringExecution:
-                                  items:
-                                    type: object
-                                    x-kubernetes-preserve-unknown-fields: true
-                                  type: array
                         tolerations:
                           items:
                             type: object
@@ -801,17 +766,6 @@ spec:
                                 type: string
                           type: array
                         schedulingGates:
-                          items:
-                            required:
-                            - name
-                            type: object
-                            properties:
-                              name:
-                                maxLength: 253
-                                minLength: 1
-                                type: string
-                          type: array
-                        imagePullSecrets:
                           items:
                             required:
                             - name
@@ -924,6 +878,52 @@ spec:
                                 type: object
                                 x-kubernetes-preserve-unknown-fields: true
                           type: array
+                        affinity:
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                          properties:
+                            nodeAffinity:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                            podAffinity:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                requiredDuringSchedulingIgnoredDuringExecution:
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                preferredDuringSchedulingIgnoredDuringExecution:
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                            podAntiAffinity:
+                              type: object
+                              x-kubernetes-preserve-unknown-fields: true
+                              properties:
+                                requiredDuringSchedulingIgnoredDuringExecution:
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                                preferredDuringSchedulingIgnoredDuringExecution:
+                                  items:
+                                    type: object
+                                    x-kubernetes-preserve-unknown-fields: true
+                                  type: array
+                        imagePullSecrets:
+                          items:
+                            required:
+                            - name
+                            type: object
+                            properties:
+                              name:
+                                maxLength: 253
+                                minLength: 1
+                                type: string
+                          type: array
                 maxItems: 128
                 type: array
                 description: Use runtimePatches instead.
@@ -960,15 +960,15 @@ spec:
                 type: string
               warning:
                 type: string
-                description: A doubt about the trained model.
+                description: A warning about the trained model.
               restarts:
                 type: integer
               countedRestarts:
                 type: integer
-                description: Restarts that spend maxRestarts.
+                description: Restarts that count to the limit.
               resumes:
                 type: integer
-                description: How often a suspension has ended.
+                description: How often the job was resumed.
               lastFailure:
                 required:
                 - time
@@ -989,10 +989,10 @@ spec:
                 description: The step of the last checkpoint.
               lostSteps:
                 type: integer
-                description: Steps that were trained and not kept.
+                description: Training steps lost to restarts.
               goodput:
                 type: number
-                description: Time in kept steps over time on devices.
+                description: Share of device time in kept steps.
               conditions:
                 items:
                   required:
@@ -1075,7 +1075,7 @@ spec:
                     type: array
               timeLeft:
                 type: string
-                description: The trainer's estimate, while it runs.
+                description: The estimated training time left.
               spans:
                 items:
                   required:
@@ -1129,18 +1129,18 @@ spec:
                     type: string
                   folder:
                     type: string
-                    description: The job's folder, on a claim that jobs share.
+                    description: The job's directory on a shared PVC.
                   created:
                     default: false
-                    description: Whether Shunter creates the claim for this job.
+                    description: Whether Shunter creates the PVC for this job.
                     type: boolean
                   singleNode:
                     default: false
-                    description: Whether only one machine can mount it.
+                    description: Whether only one node can mount it.
                     type: boolean
                   uid:
                     type: string
-                    description: The PVC's, so that its loss is noticed.
+                    description: The PVC's UID, to detect its loss.
                   contents:
                     type: string
                     description: Inputs, Checkpoints or Files.
@@ -1149,7 +1149,7 @@ spec:
                     description: The runtime's shunter/keep-claim.
               exportTo:
                 type: string
-                description: Where the exporter sends the results.
+                description: The URI that results are exported to.
               finishedJobs:
                 items:
                   type: string

@@ -1,1 +1,1 @@
-"""What users write and read: the three resources, addresses, settings and log lines."""
+"""The TrainJob and runtime resources as pydantic models, with annotations, URIs and errors."""

@@ -1,7 +1,8 @@
-"""The `shunter/` annotations: settings for the operator. A runtime's are defaults for its jobs."""
+"""The `shunter/` annotations, which configure the operator. A runtime's are its jobs' defaults."""
 
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
@@ -16,13 +17,13 @@ PREFIX = "shunter/"
 EXPORT_TO, EXPORT_REPLACE = f"{PREFIX}export-to", f"{PREFIX}export-replace"
 CHECKPOINTS_TO, RESUME_FROM = f"{PREFIX}checkpoints-to", f"{PREFIX}resume-from"
 CLAIM, KEEP_CLAIM = f"{PREFIX}claim", f"{PREFIX}keep-claim"
-_FAULTS_EXPLAINED = 10  # a job may have thousands of annotations
+_MAX_ERRORS = 10  # a job may have thousands of annotations, and each suggestion costs time
 _DURATION = re.compile(r"(?:(\d{1,6})h)?(?:(\d{1,6})m(?:in)?)?(?:(\d{1,8})s?)?")
 _STALL_FORM = "must be a time such as 10m, or several such as start=2h,step=5m,save=30m"
 
 
 class StallLimits(BaseModel):
-    """Seconds without progress."""
+    """The timeouts of `shunter/stall-timeout`: seconds that each activity may take."""
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
@@ -60,7 +61,7 @@ def _positive(size: str) -> str:
 
 def _for_checkpoints(text: str) -> str:
     if isinstance(parse_uri(text, ""), HubUri):
-        raise ValueError("must be an s3:// or file:// address; the Hub keeps no checkpoints")
+        raise ValueError("must be an s3:// or file:// URI; the Hub cannot store checkpoints")
     return text
 
 
@@ -74,8 +75,10 @@ CheckpointUri = Annotated[Uri, AfterValidator(_for_checkpoints)]
 
 
 class Annotations(BaseModel):
+    """The parsed `shunter/` annotations. A field is None if its annotation is absent."""
+
     model_config = ConfigDict(
-        alias_generator=lambda name: PREFIX + name.replace("_", "-"), defer_build=True
+        alias_generator=lambda name: PREFIX + name.replace("_", "-"), frozen=True, defer_build=True
     )
 
     claim: str | None = Field(None, pattern=OBJECT_NAME, max_length=253)
@@ -106,22 +109,28 @@ def annotation_field(key: str) -> str:
 
 
 def without_faulty(annotations: Mapping[str, str]) -> tuple[dict[str, str], list[InvalidInput]]:
-    sound, faults = dict(annotations), list[InvalidInput]()
+    """Return the annotations without the invalid ones, and the errors for those."""
+    valid, errors = dict(annotations), list[InvalidInput]()
     for key in (key for key in annotations if key.startswith(PREFIX)):
-        if key not in KEYS and len(faults) >= _FAULTS_EXPLAINED:
-            del sound[key]
+        if key not in KEYS and len(errors) >= _MAX_ERRORS:
+            del valid[key]
             continue
         try:
             read_annotations({key: annotations[key]})
-        except InvalidInput as fault:
-            faults.append(fault)
-            del sound[key]
-    return sound, faults
+        except InvalidInput as error:
+            errors.append(error)
+            del valid[key]
+    return valid, errors
 
 
 def read_annotations(annotations: Mapping[str, str]) -> Annotations:
-    for key in annotations:
-        if key.startswith(PREFIX) and key not in KEYS:
+    return _read(tuple(item for item in annotations.items() if item[0].startswith(PREFIX)))
+
+
+@lru_cache(maxsize=64)  # one reconcile reads the same annotations several times
+def _read(annotations: tuple[tuple[str, str], ...]) -> Annotations:
+    for key, _ in annotations:
+        if key not in KEYS:
             fix = suggestion(key, KEYS)
             raise InvalidInput(annotation_field(key), f"unknown annotation; {fix}")
     return parse(Annotations, dict(annotations), "metadata.annotations")

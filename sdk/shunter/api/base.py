@@ -1,9 +1,10 @@
-"""The base of every API model, and validation that ends in one readable message."""
+"""The base classes of the API models, and validation that gives one readable error."""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -16,7 +17,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Model(BaseModel):
-    """Typed as strictly as the API server types it, and closed to unknown fields."""
+    """An API model that is typed as strictly as the API server's, and refuses unknown fields."""
 
     model_config = ConfigDict(
         alias_generator=to_camel, extra="forbid", strict=True, defer_build=True
@@ -27,7 +28,7 @@ class Model(BaseModel):
     def _check_field_names(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        known = [field.alias or name for name, field in cls.model_fields.items()]
+        known = _field_names(cls)
         for key in data:
             if key not in known and cls._refuses(str(key), known):
                 raise InvalidInput(str(key), f"unknown field; {suggestion(str(key), known)}")
@@ -35,7 +36,7 @@ class Model(BaseModel):
         return {key: value for key, value in data.items() if value is not None}
 
     @classmethod
-    def _refuses(cls, key: str, known: Sequence[str]) -> bool:
+    def _refuses(cls, key: str, known: frozenset[str]) -> bool:
         return True
 
     def manifest(self) -> Manifest:
@@ -43,27 +44,37 @@ class Model(BaseModel):
 
 
 class OpenModel(Model):
-    """A Kubernetes type of which Shunter reads a part. The API server checks the rest."""
+    """A Kubernetes type of which Shunter reads some fields. The API server checks the rest."""
 
     model_config = ConfigDict(extra="allow")
 
     @classmethod
-    def _refuses(cls, key: str, known: Sequence[str]) -> bool:
-        # A laptop has no API server, so catch slips in the fields that a local run depends on.
-        return bool(get_close_matches(key[:100], known, cutoff=0.85))
+    def _refuses(cls, key: str, known: frozenset[str]) -> bool:
+        # A local run has no API server, so catch typos in the fields that Shunter reads.
+        return _is_typo(key[:100], known)
+
+
+@cache
+def _field_names(model: type[BaseModel]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
+
+
+@lru_cache(maxsize=1024)
+def _is_typo(key: str, known: frozenset[str]) -> bool:
+    return bool(get_close_matches(key, known, cutoff=0.85))
 
 
 def parse(model: type[M], data: object, prefix: str = "") -> M:
-    """Validate `data`, or raise InvalidInput for its first fault. No message quotes a value."""
+    """Validate `data`, or raise InvalidInput for its first error. No message quotes a value."""
     try:
         return model.model_validate(data)
     except ValidationError as failure:
-        fault = failure.errors()[0]
-        path = [prefix, *fault["loc"]]
-        cause = fault.get("ctx", {}).get("error")
+        error = failure.errors()[0]
+        path = [prefix, *error["loc"]]
+        cause = error.get("ctx", {}).get("error")
         if isinstance(cause, InvalidInput):
             raise type(cause)(_dotted([*path, cause.field]), cause.problem) from None
-        raise InvalidInput(_dotted(path), _problem(fault)) from None
+        raise InvalidInput(_dotted(path), _problem(error)) from None
 
 
 def _dotted(path: Sequence[str | int]) -> str:
@@ -71,28 +82,28 @@ def _dotted(path: Sequence[str | int]) -> str:
     return "".join(parts).lstrip(".")
 
 
-def _problem(fault: Mapping[str, Any]) -> str:
-    match fault["type"]:
+def _problem(error: Mapping[str, Any]) -> str:
+    match error["type"]:
         case "missing":
             return "is required; add it"
-        case "string_type" if isinstance(fault["input"], int | float):
+        case "string_type" if isinstance(error["input"], int | float):
             return "must be text; put the value in quotes"
-        case "int_type" if isinstance(fault["input"], str):
+        case "int_type" if isinstance(error["input"], str):
             return "must be a whole number, without quotes"
         case "model_type" | "dict_type":
             return "must be a mapping of fields (key: value)"
         case "value_error":
-            return str(fault["ctx"]["error"])
-    return re.sub(r"^\w+ should", "must", fault["msg"]).replace(" after validation", "")
+            return str(error["ctx"]["error"])
+    return re.sub(r"^\w+ should", "must", error["msg"]).replace(" after validation", "")
 
 
 def keyed_by(key: str) -> Manifest:
-    """Schema for a list that server-side apply merges entry by entry."""
+    """Return the schema of a list that server-side apply merges entry by entry."""
     return {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": [key]}
 
 
 def cel(*rules: tuple[str, str]) -> Manifest:
-    """Schema for (rule, message) pairs that the API server checks at `kubectl apply`."""
+    """Return the schema of (rule, message) pairs that the API server checks at `kubectl apply`."""
     return {"x-kubernetes-validations": [{"rule": r, "message": m} for r, m in rules]}
 
 
@@ -110,26 +121,28 @@ def refuse_repeats(field: str, names: Sequence[str]) -> None:
 
 MAX_DEPTH = 64
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
-_DEPTH_KEPT = 2 * MAX_DEPTH  # so that what was cut is still refused
+_DEPTH_KEPT = 2 * MAX_DEPTH  # so that `check_depth` still refuses a truncated object
 _SAFE_BRACKETS = 800  # Python's recursion limit is 1,000
 _TEXT_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"|([\[{])|([\]}])')
 
 
 def read_answer(content: bytes) -> Manifest:
+    """Parse an API server's JSON response, even if an object in it is nested too deeply."""
     try:
-        answer: Manifest = json.loads(content)
+        body: Manifest = json.loads(content)
     except RecursionError:
-        answer = json.loads(_without_depths(content))
-    return answer
+        body = json.loads(_truncate_nesting(content))
+    return body
 
 
 def shallow(content: bytes) -> bytes:
-    """JSON that any reader can parse. What is cut off lay too deep to be accepted anyway."""
+    """Return JSON that Python can parse, by truncating objects that are nested too deeply."""
     is_safe = content.count(b"{") + content.count(b"[") < _SAFE_BRACKETS
-    return content if is_safe else _without_depths(content)
+    return content if is_safe else _truncate_nesting(content)
 
 
 def check_depth(value: object, field: str) -> None:
+    """Refuse a value that is nested more than MAX_DEPTH levels deep."""
     level = [value]
     for _ in range(MAX_DEPTH + 1):
         nested = [each for each in level if isinstance(each, dict | list)]
@@ -139,7 +152,7 @@ def check_depth(value: object, field: str) -> None:
     raise InvalidInput(field, f"{TOO_DEEP}; remove that part")
 
 
-def _without_depths(content: bytes) -> bytes:
+def _truncate_nesting(content: bytes) -> bytes:
     kept, depth, start = [], 0, 0
     for token in _TEXT_OR_BRACKET.finditer(content):
         opens, closes = token.groups()

@@ -1,7 +1,8 @@
-"""The parts of Kubernetes' own types that Shunter reads."""
+"""The fields of Kubernetes' core and batch types that Shunter reads, under Kubernetes' names."""
 
 import re
 from decimal import Decimal
+from functools import lru_cache
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
@@ -18,14 +19,20 @@ _QUANTITY = re.compile(r"\+?((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)([numkMGTP
 
 
 def amount(quantity: object) -> Decimal:
-    if not (match := _QUANTITY.fullmatch(str(quantity)[:64])):
+    """Parse a Kubernetes quantity, such as 500m or 16Gi."""
+    return _amount(str(quantity)[:64])
+
+
+@lru_cache(maxsize=1024)
+def _amount(text: str) -> Decimal:
+    if not (match := _QUANTITY.fullmatch(text)):
         raise ValueError("must be a quantity, such as 2, 500m or 16Gi")
     return Decimal(match[1]) * _FACTORS[match[2]]
 
 
 def _checked(quantity: object) -> object:
     if amount(quantity) >= 2**63:
-        raise ValueError("is more than Kubernetes can count; check its unit")
+        raise ValueError("is too large for Kubernetes; check its unit")
     return quantity
 
 
@@ -34,12 +41,16 @@ Quantity = Annotated[int | float | str, PlainValidator(_checked), WithJsonSchema
 
 
 class Metadata(OpenModel):
+    """The metadata of a template, whose name is optional."""
+
     name: str | None = None
     labels: dict[str, str] | None = None
     annotations: dict[str, str] | None = None
 
 
 class ObjectMeta(Metadata):
+    """The metadata of a stored object."""
+
     name: str
     namespace: str = "default"
     uid: str = ""
@@ -47,16 +58,22 @@ class ObjectMeta(Metadata):
 
 
 class NameRef(Model):
+    """A reference to an object by name."""
+
     name: Annotated[str, Field(min_length=1, max_length=253)]
 
 
 class EnvVar(Model):
+    """An environment variable: a value, or a reference to one."""
+
     name: Annotated[str, Field(min_length=1)]
     value: str | None = None
     value_from: Manifest | None = None
 
 
 class Resources(Model):
+    """A container's or a PVC's requests and limits."""
+
     requests: dict[str, Quantity] | None = None
     limits: dict[str, Quantity] | None = None
     claims: list[Manifest] | None = None
@@ -70,21 +87,29 @@ class Resources(Model):
 
 
 class VolumeMount(OpenModel):
+    """A container's mount of a volume."""
+
     name: str
     mount_path: str
     sub_path: str | None = None
 
 
 class ClaimSource(OpenModel):
+    """A volume's reference to a PVC."""
+
     claim_name: str
 
 
 class Volume(OpenModel):
+    """A pod's volume."""
+
     name: str
     persistent_volume_claim: ClaimSource | None = None
 
 
 class Container(OpenModel):
+    """A container or an init container."""
+
     name: str
     image: str | None = None
     command: list[str] | None = None
@@ -99,21 +124,29 @@ class Container(OpenModel):
 
 
 class Toleration(OpenModel):
+    """A pod's toleration of a node's taint."""
+
     key: str | None = None
 
 
 class PodAffinity(OpenModel):
+    """A pod's affinity or anti-affinity to other pods."""
+
     required_during_scheduling_ignored_during_execution: list[Manifest] | None = None
     preferred_during_scheduling_ignored_during_execution: list[Manifest] | None = None
 
 
 class Affinity(OpenModel):
+    """A pod's scheduling constraints."""
+
     node_affinity: Manifest | None = None
     pod_affinity: PodAffinity | None = None
     pod_anti_affinity: PodAffinity | None = None
 
 
 class PodSpec(OpenModel):
+    """The spec of a step's pods."""
+
     containers: Annotated[list[Container], Field(min_length=1)]
     init_containers: list[Container] | None = None
     volumes: list[Volume] | None = None
@@ -125,11 +158,15 @@ class PodSpec(OpenModel):
 
 
 class PodTemplate(Model):
+    """The template of a step's pods."""
+
     metadata: Metadata | None = None
     spec: PodSpec
 
 
 class JobSpec(OpenModel):
+    """The spec of a step's Jobs."""
+
     template: PodTemplate
     parallelism: Annotated[int, Field(ge=0)] | None = None
     completions: Annotated[int, Field(ge=0)] | None = None
@@ -138,19 +175,27 @@ class JobSpec(OpenModel):
 
 
 class JobTemplate(Model):
+    """The template of a step's Jobs."""
+
     metadata: Metadata | None = None
     spec: JobSpec
 
 
 class ClaimSpec(OpenModel):
+    """The spec of a PVC."""
+
     access_modes: list[str] | None = None
     resources: Resources | None = None
 
 
 class ClaimMetadata(Metadata):
+    """The metadata of a PVC template, which needs a name."""
+
     name: str
 
 
 class ClaimTemplate(OpenModel):
+    """The template of a PVC."""
+
     metadata: ClaimMetadata
     spec: ClaimSpec

@@ -37,10 +37,12 @@ for _tag in ("timestamp", "value"):
 
 @dataclass(frozen=True)
 class JobFiles:
+    """The TrainJob and the runtimes in a set of files."""
+
     job: TrainJob
     runtimes: list[Runtime]
     folder: Path
-    """Of the TrainJob's file, from which `file://./` addresses start."""
+    """The directory of the TrainJob's file. `file://./` URIs are relative to it."""
 
 
 def read_job_files(paths: Sequence[Path]) -> JobFiles:
@@ -62,15 +64,14 @@ def read_job_files(paths: Sequence[Path]) -> JobFiles:
 
 
 def read_documents(path: Path) -> Iterator[Any]:
+    """Yield the documents of a YAML or JSON file, and the items of a List one by one."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise InvalidInput("", f"cannot be read: {error.strerror}") from None
     if len(content) > MAX_FILE_BYTES:
-        raise InvalidInput(
-            "", f"is larger than {MAX_FILE_BYTES // 2**20} MiB; is it the right file?"
-        )
+        raise InvalidInput("", f"is larger than {MAX_FILE_BYTES // 2**20} MiB; check the path")
     for document in load_yaml(content):
         if isinstance(document, dict) and isinstance(document.get("items"), list):
             yield from document["items"]
@@ -79,6 +80,7 @@ def read_documents(path: Path) -> Iterator[Any]:
 
 
 def load_yaml(content: bytes) -> list[Any]:
+    """Parse YAML documents as Kubernetes does, within the limits on size and depth."""
     try:
         _check_size(content)
         return list(yaml.load_all(content, _Loader))
@@ -96,7 +98,7 @@ def load_yaml(content: bytes) -> list[Any]:
 
 
 def _check_size(content: bytes) -> None:
-    """Count values as if aliases were written out, before anything is built from them."""
+    """Refuse YAML that is too large with its aliases expanded, before constructing it."""
     sizes: dict[str | None, int] = {}
     open_collections: list[tuple[str | None, int]] = []
     values = 0

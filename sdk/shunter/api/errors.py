@@ -1,11 +1,11 @@
-"""The errors that end in one line for the user."""
+"""The errors that are shown to the user as one line, without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class InvalidInput(ValueError):
-    """Names the field, what is wrong with it and the fix, in one line."""
+    """An error in the user's input. It names the field, the problem and the fix."""
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}" if field else problem)
@@ -14,15 +14,15 @@ class InvalidInput(ValueError):
 
 
 class Unsupported(InvalidInput):
-    """Valid for Kubeflow Trainer or torchtune, but not something that Shunter does."""
+    """Input that Kubeflow Trainer or torchtune accepts, but Shunter does not support."""
 
 
 class BackendError(RuntimeError):
-    """The cluster or this machine did not do what was asked."""
+    """A failure of the cluster or of the local machine."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The fix for an unknown name: the nearest known one, or else all of them."""
+    """Return the fix for an unknown name: the closest known name, or else all of them."""
     names = {name.lower(): name for name in known}
     if nearest := get_close_matches(word[:100].lower(), names, n=1):
         return f'did you mean "{names[nearest[0]]}"?'

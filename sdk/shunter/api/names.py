@@ -1,4 +1,4 @@
-"""Names that Kubeflow Trainer, JobSet, Kubernetes and Shunter's own parts agree on."""
+"""The labels, paths and environment variables that Shunter's parts and Kubeflow Trainer share."""
 
 from enum import StrEnum
 from typing import Final
@@ -16,10 +16,10 @@ STEP_LABEL = f"{JOBSET_PREFIX}replicatedjob-name"
 ATTEMPT_LABEL = f"{JOBSET_PREFIX}restart-attempt"
 JOB_INDEX_LABEL = f"{JOBSET_PREFIX}job-index"
 POD_INDEX_LABEL = "batch.kubernetes.io/job-completion-index"
-# On everything that Shunter makes, so that watches can leave out a real JobSet's children.
+# On every object that Shunter creates, so that watches can skip a real JobSet's children.
 TRAINJOB_LABEL = "shunter/trainjob"
 
-# On a runtime whose resources are mere defaults: a job's lone limit is its request too.
+# On a runtime whose resources are only defaults: a job's lone limit is its request too.
 DEFAULT_RESOURCES_LABEL = "shunter/default-resources"
 # On a Job template whose pods get the namespace's user and fsGroup on OpenShift, and else 1000.
 DEFAULT_USER_LABEL = "shunter/default-user"
@@ -29,40 +29,45 @@ TRAINER_CONTAINER = "node"
 INITIALIZER_VOLUME = "initializer"
 MASTER_PORT = 29500
 
+# Paths in a pod.
 HOME = "/home/shunter"
-STEPS_MODULE_PREFIX = "shunter_steps."
-CLAIM_TOP = "/shunter/claim"
+CLAIM_TOP = "/shunter/claim"  # the root of a PVC that jobs share
 WORKSPACE = "/workspace"
 DATASET_PATH = f"{WORKSPACE}/dataset"
 MODEL_PATH = f"{WORKSPACE}/model"
 OUTPUT_PATH = f"{WORKSPACE}/output"
 CHECKPOINTS_FOLDER, COMPILE_CACHE_FOLDER = "checkpoints", "compile-cache"
 COMPILE_CACHE_PATH = f"{WORKSPACE}/{CHECKPOINTS_FOLDER}/{COMPILE_CACHE_FOLDER}"
-TRAINING_LOOP_MODULE = "shunter_steps.train"
-NEURON_LAUNCHER = ("python", "-m", "shunter_steps.trainium.launch")
-# How many EFA interfaces a node has. It is set only where NCCL should be using them.
-EFA_VARIABLE = "SHUNTER_EFA"
-GPUS_VARIABLE = "SHUNTER_GPUS"
+
+# The modules that stored runtimes run.
+STEPS_MODULE_PREFIX = "shunter_steps."
 INITIALIZER_MODULE = "shunter_steps.initialize"
 PREPARE_MODULE = "shunter_steps.prepare"
+TRAINING_LOOP_MODULE = "shunter_steps.train"
 TUNE_COMPONENTS = "shunter_steps.tune"
-EXPORT_VARIABLE = "SHUNTER_EXPORT_TO"
-LOCAL_POD_VARIABLE = "SHUNTER_LOCAL_POD"
-# For an initializer that is to fetch less than all: "tokenizer", "nothing", or a config.json.
-FETCH_VARIABLE = "SHUNTER_FETCH"
-# For an initializer that may link to a file:// address, because the later steps mount it too.
-IN_PLACE_VARIABLE = "SHUNTER_IN_PLACE"
-# Before the variables of the dataset initializer, and of shunter/credentials, where both may meet.
-CORPUS_PREFIX, CREDENTIALS_PREFIX = "SHUNTER_CORPUS_", "SHUNTER_CREDENTIALS_"
-WORKSPACE_VARIABLE = "SHUNTER_WORKSPACE"
+NEURON_LAUNCHER = ("python", "-m", "shunter_steps.trainium.launch")
+
+# The environment variables that planning sets for the steps.
 JOB_VARIABLE = "SHUNTER_JOB"
+WORKSPACE_VARIABLE = "SHUNTER_WORKSPACE"
 CACHE_VARIABLE = "SHUNTER_CACHE"
-# The workspace again, by way of the cache's mount: a hard link cannot cross two mounts.
+LOCAL_POD_VARIABLE = "SHUNTER_LOCAL_POD"
+GPUS_VARIABLE = "SHUNTER_GPUS"
+# A node's number of EFA interfaces. It is set only where NCCL should be using them.
+EFA_VARIABLE = "SHUNTER_EFA"
+# The workspace's path under the cache's mount, because a hard link cannot cross mounts.
 LINKABLE_WORKSPACE_VARIABLE = "SHUNTER_LINKABLE_WORKSPACE"
+# Limits what an initializer downloads: "tokenizer", "nothing", or the text of a config.json.
+FETCH_VARIABLE = "SHUNTER_FETCH"
+# Lets an initializer link to a file:// URI, because the later steps mount the same volume.
+IN_PLACE_VARIABLE = "SHUNTER_IN_PLACE"
+# These keep the dataset initializer's variables apart from those of shunter/credentials.
+CORPUS_PREFIX, CREDENTIALS_PREFIX = "SHUNTER_CORPUS_", "SHUNTER_CREDENTIALS_"
+EXPORT_VARIABLE = "SHUNTER_EXPORT_TO"
 
 
 class Role(StrEnum):
-    """The values of the ancestor label that mean something to Shunter."""
+    """A step's role: the values of the ancestor label that Shunter knows."""
 
     DATASET = "dataset-initializer"
     MODEL = "model-initializer"

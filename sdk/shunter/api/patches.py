@@ -1,4 +1,4 @@
-"""What a TrainJob may change in its runtime: `runtimePatches` and the two older spellings."""
+"""The schema of `runtimePatches`, which mirrors a runtime's, and of its two predecessors."""
 
 from typing import Annotated
 
@@ -9,11 +9,15 @@ from shunter.api.core import Affinity, EnvVar, NameRef, Toleration, Volume, Volu
 
 
 class MetadataPatch(Model):
+    """Labels and annotations to add."""
+
     labels: dict[str, str] | None = None
     annotations: dict[str, str] | None = None
 
 
 class ContainerPatch(Model):
+    """The container fields that a TrainJob may patch."""
+
     name: str
     env: list[EnvVar] | None = None
     volume_mounts: list[VolumeMount] | None = None
@@ -21,6 +25,8 @@ class ContainerPatch(Model):
 
 
 class PodSpecPatch(Model):
+    """The pod fields that a TrainJob may patch."""
+
     node_selector: dict[str, str] | None = None
     affinity: Affinity | None = None
     tolerations: list[Toleration] | None = Field(None, max_length=128)
@@ -41,72 +47,86 @@ class PodSpecPatch(Model):
 
 
 class PodTemplatePatch(Model):
+    """A patch of a step's pod template."""
+
     metadata: MetadataPatch | None = None
     spec: PodSpecPatch | None = None
 
 
 class JobSpecPatch(Model):
+    """A patch of a step's Job spec."""
+
     template: PodTemplatePatch | None = None
 
 
 class JobTemplatePatch(Model):
+    """A patch of a step's Job template."""
+
     metadata: MetadataPatch | None = None
     spec: JobSpecPatch | None = None
 
 
 class ReplicatedJobPatch(Model):
+    """A patch of the step with this name."""
+
     name: str
     template: JobTemplatePatch | None = None
 
 
 class JobSetSpecPatch(Model):
+    """The patches of the runtime's steps."""
+
     replicated_jobs: list[ReplicatedJobPatch] | None = Field(
         None, max_length=100, json_schema_extra=keyed_by("name")
     )
 
 
 class JobSetTemplatePatch(Model):
+    """A patch of the runtime's JobSet template."""
+
     metadata: MetadataPatch | None = None
     spec: JobSetSpecPatch | None = None
 
 
 class RuntimeSpecPatch(Model):
+    """A patch of the runtime's spec."""
+
     template: JobSetTemplatePatch | None = None
 
 
 class RuntimePatch(Model):
+    """An entry of `runtimePatches`: one manager's changes to the runtime."""
+
     manager: Annotated[str, Field(min_length=1, max_length=253)]
     time: str | None = None
     training_runtime_spec: RuntimeSpecPatch | None = None
 
 
-class PodSpecOverride(Model):
-    """Kubeflow Trainer 2.0's spelling."""
+class _OverriddenFields(Model):
+    service_account_name: str | None = None
+    node_selector: dict[str, str] | None = None
+    tolerations: list[Toleration] | None = None
+    scheduling_gates: list[NameRef] | None = None
+    volumes: list[Volume] | None = None
+    containers: list[ContainerPatch] | None = None
+    init_containers: list[ContainerPatch] | None = None
+
+
+class PodSpecOverride(_OverriddenFields):
+    """An entry of `podSpecOverrides`, the patch format of Kubeflow Trainer 2.0."""
 
     target_jobs: list[NameRef]
-    service_account_name: str | None = None
-    node_selector: dict[str, str] | None = None
-    tolerations: list[Toleration] | None = None
-    scheduling_gates: list[NameRef] | None = None
-    volumes: list[Volume] | None = None
-    containers: list[ContainerPatch] | None = None
-    init_containers: list[ContainerPatch] | None = None
 
 
-class OverriddenPodSpec(Model):
-    service_account_name: str | None = None
-    node_selector: dict[str, str] | None = None
+class OverriddenPodSpec(_OverriddenFields):
+    """The pod fields that `podTemplateOverrides` may set."""
+
     affinity: Affinity | None = None
-    tolerations: list[Toleration] | None = None
-    scheduling_gates: list[NameRef] | None = None
     image_pull_secrets: list[NameRef] | None = None
-    volumes: list[Volume] | None = None
-    containers: list[ContainerPatch] | None = None
-    init_containers: list[ContainerPatch] | None = None
 
 
 class PodTemplateOverride(Model):
-    """Kubeflow Trainer 2.1's spelling."""
+    """An entry of `podTemplateOverrides`, the patch format of Kubeflow Trainer 2.1."""
 
     target_jobs: list[NameRef]
     metadata: MetadataPatch | None = None

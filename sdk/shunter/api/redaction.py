@@ -10,20 +10,20 @@ from urllib.parse import quote, unquote
 from shunter.api.names import CREDENTIALS_PREFIX
 
 HIDDEN = "<hidden>"
-# Planning repeats, under this prefix, what a step gets from a Secret under an innocent name.
+# Planning repeats a Secret reference under this prefix if its own name does not look secret.
 SECRET_PREFIX = "SHUNTER_SECRET_"
 _SECRET_NAME = re.compile(
     rf"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|KEY|KEY_ID|APIKEY)$"
     rf"|^({SECRET_PREFIX}|{CREDENTIALS_PREFIX})",
     re.IGNORECASE,
 )
-# Whatever stands before the @ of a URL, even a password with a slash, but not a port and a path.
+# The text before the @ of a URL, even a password with a slash, but not a port and a path.
 # In hf:// an @ starts the revision.
 _USER_INFO = r'(?<=://)(?<!hf://)(?:[^/\s"]+|[\w.%+-]{0,99}:(?!\d+/|/)[^\s"@]{1,200})(?=@)'
 _IN_A_QUERY = r"([?&](?:[\w-]{0,20}[-_])?(?i:signature|sig|token|password|secret|api_?key)=)"
 _SECRET_TEXT = re.compile(rf"{_USER_INFO}|\bhf_[A-Za-z0-9]{{20,}}|{_IN_A_QUERY}[^&#\s\"'$<]+")
 _SHORTEST_SECRET = 6  # hiding "1" or "true" wherever it occurs would garble a message
-# The least of a value's beginning or end that is hidden: anywhere, and beside an ellipsis.
+# The shortest prefix or suffix of a secret that is hidden: anywhere, and next to an ellipsis.
 _SHORTEST_PIECE, _SHORTEST_CUT = 12, 4
 _ELLIPSES = ("...", "…")
 
@@ -33,7 +33,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def secret_values(variables: Mapping[str, str]) -> list[str]:
-    """Those of the variables that are named like credentials, and the passwords in any URL."""
+    """Return the values of variables that are named like credentials, and passwords in URLs."""
     named = [value for name, value in variables.items() if is_secret_name(name)]
     users = (
         user
@@ -46,7 +46,7 @@ def secret_values(variables: Mapping[str, str]) -> list[str]:
 
 
 def secrets_in(manifest: Any) -> Iterator[str]:
-    """The values of the environment variables, at any depth, that are named like credentials."""
+    """Yield the values of a manifest's environment variables that are named like credentials."""
     if isinstance(manifest, dict):
         if _is_secret_variable(manifest):
             yield manifest["value"]
@@ -57,16 +57,16 @@ def secrets_in(manifest: Any) -> Iterator[str]:
 
 
 def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
-    """Also hides a value that was escaped, or cut so that only one of its ends is left."""
+    """Hide credentials in text, even where a secret was escaped or truncated."""
     spans: list[tuple[int, int]] = []
-    for secret in _spellings(tuple(secrets)):
-        # A variable such as TOKEN may hold a path or an endpoint, and many others begin alike.
+    for secret in _encodings(tuple(secrets)):
+        # A variable such as TOKEN may hold a path or an endpoint, whose prefix is not secret.
         if secret.startswith(("/", "http://", "https://", "s3://")):
             spans += (found.span() for found in re.finditer(re.escape(secret), text))
             continue
-        spans += _beginnings(secret, text)
+        spans += _prefix_spans(secret, text)
         if secret[-_SHORTEST_CUT:] in text:
-            ends = _beginnings(secret[::-1], text[::-1])
+            ends = _prefix_spans(secret[::-1], text[::-1])
             spans += ((len(text) - end, len(text) - start) for start, end in ends)
     parts, shown_from = [], 0
     for start, end in sorted(spans):
@@ -78,20 +78,20 @@ def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
 
 
 @lru_cache(maxsize=4)
-def _spellings(secrets: tuple[str, ...]) -> set[str]:
-    spellings = set()
+def _encodings(secrets: tuple[str, ...]) -> set[str]:
+    encodings = set()
     for secret in (secret.strip() for secret in secrets):
         if len(secret) >= _SHORTEST_SECRET:
             escaped = quote(secret, safe="", errors="replace")
-            spellings |= {secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], escaped}
+            encodings |= {secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], escaped}
             lines = map(str.strip, secret.splitlines())
-            spellings |= {line for line in lines if len(line) >= _SHORTEST_PIECE}
-            spellings.add(" ".join(secret.split()))
-    return spellings
+            encodings |= {line for line in lines if len(line) >= _SHORTEST_PIECE}
+            encodings.add(" ".join(secret.split()))
+    return encodings
 
 
-def _beginnings(secret: str, text: str) -> Iterator[tuple[int, int]]:
-    """Where the text has all of the secret, or enough of its beginning."""
+def _prefix_spans(secret: str, text: str) -> Iterator[tuple[int, int]]:
+    """Yield the spans of `text` that hold the secret, or a long enough prefix of it."""
     start = text.find(secret[:_SHORTEST_CUT])
     while start >= 0:
         end = start
@@ -104,7 +104,7 @@ def _beginnings(secret: str, text: str) -> Iterator[tuple[int, int]]:
 
 
 def redact(manifest: Any) -> Any:
-    """A copy of `manifest` that is safe to show."""
+    """Return a copy of `manifest` that is safe to show."""
     secrets = tuple(set(secrets_in(manifest)))
 
     def clean(value: Any) -> Any:

@@ -13,24 +13,32 @@ Label = Annotated[str, Field(pattern=DNS_LABEL, max_length=63)]
 
 
 class EnvInjectionTarget(Model):
+    """A step's containers that also get torchrun's variables."""
+
     job_name: str
     container_names: Annotated[list[str], Field(min_length=1, max_length=8)]
 
 
 class EnvInjection(Model):
+    """The containers besides the trainer's that get torchrun's variables."""
+
     targets: list[EnvInjectionTarget] | None = Field(None, max_length=16)
 
 
 class TorchPolicy(Model):
+    """The options of `mlPolicy.torch`."""
+
     env_injection: EnvInjection | None = None
     num_proc_per_node: ProcessCount | None = None
     elastic_policy: Manifest | None = None
 
 
 class MLPolicy(Model):
+    """A runtime's default node count, and its distributed framework."""
+
     num_nodes: int | None = Field(None, ge=0, le=MAX_NODES)
     torch: TorchPolicy | None = None
-    # Kept in the schema so that stored runtimes survive, and a job that uses one is told why not.
+    # In the schema so that stored runtimes keep them. Planning refuses any without a Framework.
     mpi: Manifest | None = None
     jax: Manifest | None = None
     xgboost: Manifest | None = None
@@ -38,24 +46,34 @@ class MLPolicy(Model):
 
 
 class Coscheduling(Model):
+    """The options of the coscheduling plugin."""
+
     schedule_timeout_seconds: int = 60
 
 
 class Volcano(Model):
+    """The options of the Volcano scheduler."""
+
     network_topology: Manifest | None = None
 
 
 class PodGroupPolicy(Model):
+    """The gang scheduler for which a PodGroup is created."""
+
     coscheduling: Coscheduling | None = None
     volcano: Volcano | None = None
 
 
 class Dependency(Model):
+    """A step that must be Complete or Ready before another starts."""
+
     name: str
     status: Literal["Complete", "Ready"]
 
 
 class ReplicatedJob(Model):
+    """One step of a runtime: a Job template, and what it waits for."""
+
     name: Label
     template: JobTemplate
     replicas: int = Field(1, ge=0, le=1000)
@@ -66,22 +84,30 @@ class ReplicatedJob(Model):
 
 
 class Network(Model):
+    """The settings of the pods' hostnames and their headless Service."""
+
     enable_dns_hostnames: bool | None = Field(None, alias="enableDNSHostnames")
     publish_not_ready_addresses: bool | None = None
     subdomain: Label | None = None
 
 
 class Coordinator(Model):
+    """The pod whose hostname is published in a label on every Job and pod."""
+
     replicated_job: str
     job_index: int = Field(0, ge=0)
     pod_index: int = Field(0, ge=0)
 
 
 class StartupPolicy(Model):
+    """Whether the steps start together or in order."""
+
     startup_policy_order: Literal["AnyOrder", "InOrder"] = "AnyOrder"
 
 
 class SuccessPolicy(Model):
+    """The steps whose success completes the job."""
+
     operator: Literal["All", "Any"] = "All"
     target_replicated_jobs: list[str] | None = None
 
@@ -96,6 +122,8 @@ JobFailureReason = Literal[
 
 
 class FailureRule(Model):
+    """What to do about the failed Jobs that match."""
+
     name: str | None = Field(
         None, max_length=128, pattern="^([A-Za-z]([A-Za-z0-9_,:]*[A-Za-z0-9_])?)?$"
     )
@@ -112,21 +140,29 @@ class FailureRule(Model):
 
 
 class FailurePolicy(Model):
+    """JobSet's rules for restarting or failing a job."""
+
     max_restarts: int = Field(0, ge=0)
     restart_strategy: Literal["Recreate", "BlockingRecreate", "InPlaceRestart"] = "Recreate"
     rules: list[FailureRule] | None = None
 
 
 class RetentionPolicy(Model):
+    """Whether PVCs are deleted with their job."""
+
     when_deleted: Literal["Delete", "Retain"] = "Delete"
 
 
 class VolumeClaimPolicy(Model):
+    """Templates of PVCs that are created for each job."""
+
     templates: list[ClaimTemplate] | None = Field(None, max_length=50)
     retention_policy: RetentionPolicy | None = None
 
 
 class JobSetSpec(Model):
+    """JobSet's spec. Shunter implements it, and creates no JobSet."""
+
     replicated_jobs: list[ReplicatedJob] = Field(
         min_length=1, max_length=100, json_schema_extra=keyed_by("name")
     )
@@ -142,18 +178,22 @@ class JobSetSpec(Model):
 
 
 class JobSetTemplate(Model):
+    """The template of the JobSet that Kubeflow Trainer would create."""
+
     metadata: Metadata | None = None
     spec: JobSetSpec
 
 
 class RuntimeSpec(Model):
+    """A runtime's policies and steps."""
+
     ml_policy: MLPolicy | None = None
     pod_group_policy: PodGroupPolicy | None = None
     template: JobSetTemplate
 
 
 class Runtime(Model):
-    """A recipe for TrainJobs: its steps, their containers and how the nodes find each other."""
+    """A template for TrainJobs: their steps, containers and distributed framework."""
 
     api_version: Literal["trainer.kubeflow.org/v1alpha1"]
     kind: RuntimeKind
@@ -172,12 +212,12 @@ class Runtime(Model):
 
 
 class TrainingRuntime(Runtime):
-    """A recipe for the TrainJobs of one namespace."""
+    """A template for the TrainJobs of one namespace."""
 
     kind: Literal["TrainingRuntime"]
 
 
 class ClusterTrainingRuntime(Runtime):
-    """A recipe for the TrainJobs of every namespace."""
+    """A template for the TrainJobs of every namespace."""
 
     kind: Literal["ClusterTrainingRuntime"]

@@ -1,4 +1,4 @@
-"""A TrainJob's status. It is also the operator's only memory."""
+"""A TrainJob's status, which is also the only state that the operator keeps."""
 
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -17,6 +17,8 @@ def timestamp(moment: datetime) -> str:
 
 
 class Phase(StrEnum):
+    """The stage of its life that a job is in."""
+
     PENDING = "Pending"
     INITIALIZING = "Initializing"
     PREPARING = "Preparing"
@@ -32,7 +34,7 @@ class Phase(StrEnum):
 
 
 class Reason(StrEnum):
-    """Programs may depend on these. Messages may change."""
+    """Why a job is in its phase. Programs may depend on reasons, but not on messages."""
 
     STEP_STARTING = "StepStarting"
     STEP_RUNNING = "StepRunning"
@@ -63,7 +65,7 @@ class Reason(StrEnum):
 
 
 class Contents(StrEnum):
-    """What a job's PVC may hold."""
+    """The kind of files that a job's PVC may hold."""
 
     INPUTS = "Inputs"
     """Only what can be downloaded or prepared again."""
@@ -74,7 +76,7 @@ class Contents(StrEnum):
 
 
 class StatusModel(Model):
-    """Shunter builds these itself, and reads past whatever another release has added."""
+    """The base of the status models. It ignores fields that another release has added."""
 
     model_config = ConfigDict(extra="ignore", strict=False, validate_by_name=True)
 
@@ -84,6 +86,8 @@ class StatusModel(Model):
 
 
 class Condition(StatusModel):
+    """A Kubernetes status condition."""
+
     type: str
     status: Literal["True", "False", "Unknown"]
     reason: str
@@ -93,7 +97,7 @@ class Condition(StatusModel):
 
 
 class StepStatus(StatusModel):
-    """Counts Jobs, not pods."""
+    """The number of a step's Jobs, not pods, in each state."""
 
     name: str
     ready: int = 0
@@ -104,24 +108,28 @@ class StepStatus(StatusModel):
 
 
 class ClaimChoice(StatusModel):
-    """The claim that serves as the job's `initializer` volume."""
+    """The PVC that serves as the job's `initializer` volume."""
 
     name: str
-    folder: str | None = Field(None, description="The job's folder, on a claim that jobs share.")
-    created: bool = Field(False, description="Whether Shunter creates the claim for this job.")
-    single_node: bool = Field(False, description="Whether only one machine can mount it.")
-    uid: str | None = Field(None, description="The PVC's, so that its loss is noticed.")
+    folder: str | None = Field(None, description="The job's directory on a shared PVC.")
+    created: bool = Field(False, description="Whether Shunter creates the PVC for this job.")
+    single_node: bool = Field(False, description="Whether only one node can mount it.")
+    uid: str | None = Field(None, description="The PVC's UID, to detect its loss.")
     contents: str | None = Field(None, description="Inputs, Checkpoints or Files.")
     keep: bool | None = Field(None, description="The runtime's shunter/keep-claim.")
 
 
 class LastFailure(StatusModel):
+    """The job's latest failure, from which backoff and repeated errors are judged."""
+
     time: Timestamp
     in_a_row: int = Field(0, description="Failures since a training step last succeeded.")
     signature: str | None = Field(None, description="Equal for the same error at the same step.")
 
 
 class Metric(StatusModel):
+    """A value that the trainer has reported."""
+
     name: str
     value: str
 
@@ -135,12 +143,12 @@ class TrainerStatus(StatusModel):
     metrics: list[Metric] | None = None
 
     def metric(self, name: str) -> str | None:
-        """Ours are `step`, `steps`, `loss`, `held_out_loss`, `lr` and `tokens_per_second`."""
+        """Return a metric's value, such as `step`, `steps`, `loss`, `held_out_loss` or `lr`."""
         return next((metric.value for metric in self.metrics or [] if metric.name == name), None)
 
 
 class StepSpan(StatusModel):
-    """One run of a step."""
+    """The start, end and outcome of one run of a step."""
 
     step: str
     attempt: int = 0
@@ -151,31 +159,35 @@ class StepSpan(StatusModel):
 
 
 class RestartRecord(StatusModel):
+    """One restart: its time, its cause, and the checkpoint that it resumed from."""
+
     time: Timestamp
     checkpoint: int | None = None
     message: str = ""
 
 
 class TrainJobStatus(StatusModel):
+    """Kubeflow Trainer's status fields, and Shunter's own."""
+
     phase: str | None = None
     reason: str | None = None
     message: str | None = None
-    warning: str | None = Field(None, description="A doubt about the trained model.")
+    warning: str | None = Field(None, description="A warning about the trained model.")
     restarts: int | None = None
-    counted_restarts: int | None = Field(None, description="Restarts that spend maxRestarts.")
-    resumes: int | None = Field(None, description="How often a suspension has ended.")
+    counted_restarts: int | None = Field(None, description="Restarts that count to the limit.")
+    resumes: int | None = Field(None, description="How often the job was resumed.")
     last_failure: LastFailure | None = None
     checkpoint: int | None = Field(None, description="The step of the last checkpoint.")
-    lost_steps: int | None = Field(None, description="Steps that were trained and not kept.")
-    goodput: float | None = Field(None, description="Time in kept steps over time on devices.")
+    lost_steps: int | None = Field(None, description="Training steps lost to restarts.")
+    goodput: float | None = Field(None, description="Share of device time in kept steps.")
     conditions: list[Condition] | None = Field(None, json_schema_extra=keyed_by("type"))
     jobs_status: list[StepStatus] | None = Field(None, json_schema_extra=keyed_by("name"))
     trainer_status: TrainerStatus | None = None
-    time_left: str | None = Field(None, description="The trainer's estimate, while it runs.")
+    time_left: str | None = Field(None, description="The estimated training time left.")
     spans: list[StepSpan] | None = Field(None, description="When each step ran.")
     restart_log: list[RestartRecord] | None = Field(None, description="The latest restarts.")
     claim: ClaimChoice | None = None
-    export_to: str | None = Field(None, description="Where the exporter sends the results.")
+    export_to: str | None = Field(None, description="The URI that results are exported to.")
     finished_jobs: list[str] | None = Field(None, description="Jobs that never run again.")
     resume_time: Timestamp | None = Field(None, description="The deadline counts from here.")
     cleanup_time: Timestamp | None = Field(None, description="When finished Jobs are deleted.")

@@ -48,12 +48,16 @@ RuntimeKind = Literal["ClusterTrainingRuntime", "TrainingRuntime"]
 
 
 class RuntimeRef(Model):
+    """The name and kind of the runtime that a TrainJob uses."""
+
     name: Annotated[str, Field(min_length=1, max_length=253)]
     api_group: Literal["trainer.kubeflow.org"] = names.GROUP
     kind: RuntimeKind = "ClusterTrainingRuntime"
 
 
 class Trainer(Model):
+    """The job's overrides for the runtime's trainer step."""
+
     image: str | None = Field(None, max_length=500)
     command: Words | None = None
     args: Words | None = Field(None, description="With Shunter's runtimes, key=value settings.")
@@ -64,10 +68,12 @@ class Trainer(Model):
 
 
 class Download(Model):
+    """The URI of a model or dataset, and the credentials to download it."""
+
     storage_uri: str | None = Field(
         None,
         max_length=2048,
-        description="An hf://, s3:// or file:// address.",
+        description="An hf://, s3:// or file:// URI.",
         json_schema_extra=cel(
             (
                 "self == '' || self.matches('^[A-Za-z][A-Za-z0-9+.-]*://.+$')",
@@ -80,11 +86,15 @@ class Download(Model):
 
 
 class Initializer(Model):
+    """The dataset and the model that are downloaded before training."""
+
     dataset: Download | None = None
     model: Download | None = None
 
 
 class TrainJobSpec(Model):
+    """The runtime that a job uses, and the job's changes to it."""
+
     runtime_ref: RuntimeRef = Field(json_schema_extra=immutable())
     initializer: Initializer | None = Field(None, json_schema_extra=immutable())
     trainer: Trainer | None = None
@@ -112,7 +122,7 @@ class TrainJobSpec(Model):
 
 
 class TrainJob(Model):
-    """One training run: a runtime, and what differs from it."""
+    """One training run: a reference to a runtime, and overrides for it."""
 
     api_version: Literal["trainer.kubeflow.org/v1alpha1"]
     kind: Literal["TrainJob"]

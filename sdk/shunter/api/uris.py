@@ -1,4 +1,4 @@
-"""Where a model or dataset comes from: `hf://`, `s3://` or `file://`."""
+"""Parses the `hf://`, `s3://` and `file://` URIs of models, datasets and results."""
 
 import re
 from dataclasses import dataclass
@@ -10,6 +10,8 @@ from shunter.api.errors import InvalidInput, Unsupported
 
 @dataclass(frozen=True)
 class HubUri:
+    """A repository on the Hugging Face Hub, or a path in one."""
+
     repository: str
     revision: str | None
     path: str
@@ -17,12 +19,16 @@ class HubUri:
 
 @dataclass(frozen=True)
 class S3Uri:
+    """An object or a prefix in an S3 bucket."""
+
     bucket: str
     key: str
 
 
 @dataclass(frozen=True)
 class FileUri:
+    """A file or a directory."""
+
     path: Path
 
 
@@ -39,13 +45,13 @@ _S3 = re.compile(r"(?P<bucket>[\w.-]+)(?:/(?P<key>.*))?", re.ASCII)
 
 
 def checked_uri(text: str) -> str:
-    """A validator for pydantic."""
+    """Validate a URI in a pydantic field."""
     parse_uri(text, "")
     return text.strip()
 
 
 def parse_uri(text: str, field: str) -> Uri:
-    """No message quotes `text`: people paste credentials into addresses."""
+    """Parse a URI. No error quotes `text`, because people paste credentials into URIs."""
     scheme, separator, rest = text.strip().partition("://")
     match scheme.lower() if separator else "":
         case "hf":
@@ -62,4 +68,4 @@ def parse_uri(text: str, field: str) -> Uri:
             return FileUri(Path(rest))
         case "cache":
             raise Unsupported(field, "cache:// is not supported; use hf://, s3:// or file://")
-    raise InvalidInput(field, "must be an address that starts with hf://, s3:// or file://")
+    raise InvalidInput(field, "must be a URI that starts with hf://, s3:// or file://")

@@ -1,1 +1,3 @@
+"""Shunter's version. The build reads it from here."""
+
 VERSION = "0.1.0"

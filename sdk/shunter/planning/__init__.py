@@ -1,1 +1,1 @@
-"""From a TrainJob and its runtime to the objects that run it. Nothing here does I/O."""
+"""Turns a TrainJob and its runtime into Kubernetes objects, without I/O. Start at `plan.py`."""

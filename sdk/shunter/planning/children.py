@@ -25,6 +25,7 @@ def child(
     *,
     owned: bool = True,
 ) -> Manifest:
+    """Return the type and metadata of an object that is created for a TrainJob."""
     given = metadata or {}
     own_labels = {names.JOBSET_NAME_LABEL: job.name, names.TRAINJOB_LABEL: job.name}
     result = {

@@ -1,20 +1,36 @@
-"""A runtime's steps as a working copy, which the rules of `plan` edit in turn."""
+"""Editable copies of a runtime's steps, and the TrainJob's patches to them."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from graphlib import TopologicalSorter
 from itertools import pairwise
+from pathlib import PurePosixPath
 
-from shunter.api.base import Manifest
-from shunter.api.errors import InvalidInput
-from shunter.api.names import ANCESTOR_LABEL, Role
-from shunter.api.runtime import Dependency, ReplicatedJob, Runtime
+from shunter.api.annotations import Annotations
+from shunter.api.base import Manifest, refuse_repeats
+from shunter.api.errors import InvalidInput, suggestion
+from shunter.api.names import Role
+from shunter.api.runtime import Dependency, JobSetSpec, ReplicatedJob, Runtime
+from shunter.api.size_limits import check_plan_size
+from shunter.api.trainjob import Trainer, TrainJob
+from shunter.planning import legacy
+from shunter.planning.kueue import is_from_kueue
 from shunter.planning.merge import merge_into
+
+_ROLES = {role.value: role for role in Role}
+_OWN_ENV_FIELDS = {
+    Role.TRAINER.container: "spec.trainer.env",
+    Role.DATASET.container: "spec.initializer.dataset.env",
+    Role.MODEL.container: "spec.initializer.model.env",
+}
 
 
 @dataclass(eq=False)
 class StepDraft:
+    """One of the runtime's replicatedJobs, whose Job template planning edits in place."""
+
     name: str
     role: Role | None
     replicas: int
@@ -22,12 +38,12 @@ class StepDraft:
     depends_on: list[Dependency]
     template: Manifest
 
-    @property
+    @cached_property
     def pod_template(self) -> Manifest:
         template: Manifest = self.template["spec"]["template"]
         return template
 
-    @property
+    @cached_property
     def pod(self) -> Manifest:
         pod: Manifest = self.pod_template["spec"]
         return pod
@@ -41,21 +57,77 @@ class StepDraft:
     def containers(self) -> list[Manifest]:
         return [*self.pod.get("initContainers", []), *self.pod["containers"]]
 
-    @property
+    @cached_property
     def main(self) -> Manifest:
-        """The container that the step's role speaks of."""
+        """The container that is named after the step's role."""
         name = self.role and self.role.container
         return next(container for container in self.containers if container["name"] == name)
 
     @property
-    def claims(self) -> set[str]:
+    def pvcs(self) -> set[str]:
         """The names of the PVCs among its volumes."""
         sources = (volume.get("persistentVolumeClaim") for volume in self.pod.get("volumes", []))
         return {source["claimName"] for source in sources if source}
 
+    @property
+    def volumes(self) -> dict[str, Manifest]:
+        return {volume["name"]: volume for volume in self.pod.get("volumes", [])}
+
+    def mount(self, volume: Manifest, mount: Manifest) -> None:
+        """Add a volume to the pod, and mount it in the main container."""
+        merge_into(self.pod, {"volumes": [volume]})
+        merge_into(self.main, {"volumeMounts": [mount]})
+
+    def mount_containing(self, path: PurePosixPath) -> Manifest | None:
+        """Return the innermost of the main container's mounts that contains `path`."""
+        mounts = (
+            m for m in self.main.get("volumeMounts", []) if path.is_relative_to(m["mountPath"])
+        )
+        return max(mounts, key=lambda mount: len(mount["mountPath"]), default=None)
+
     def mounts(self) -> Iterator[Manifest]:
         for container in self.containers:
             yield from container.get("volumeMounts", [])
+
+
+@dataclass(frozen=True)
+class JobDraft:
+    """A TrainJob, its runtime, and the steps that the rules of planning edit in turn."""
+
+    job: TrainJob
+    runtime: Runtime
+    annotations: Annotations
+    steps: Sequence[StepDraft]
+    accepted: bool
+    """True if the job has passed its checks before, so that a new rule must not refuse it."""
+
+    @property
+    def jobset(self) -> JobSetSpec:
+        return self.runtime.spec.template.spec
+
+    @cached_property
+    def spec(self) -> Trainer:
+        """The job's `spec.trainer`."""
+        return self.job.spec.trainer or Trainer()
+
+    @cached_property
+    def trainer(self) -> StepDraft:
+        """The trainer step, of a runtime that has one."""
+        return next(step for step in self.steps if step.role is Role.TRAINER)
+
+    @property
+    def subdomain(self) -> str:
+        return (self.jobset.network and self.jobset.network.subdomain) or self.job.name
+
+    def step(self, role: Role) -> StepDraft | None:
+        return next((step for step in self.steps if step.role is role), None)
+
+    def hostname(self, step: StepDraft, replica: int = 0, pod: int = 0) -> str:
+        return f"{self.job.name}-{step.name}-{replica}-{pod}.{self.subdomain}"
+
+
+def has_started(job: TrainJob) -> bool:
+    return bool(job.status and job.status.jobs_status)
 
 
 def runtime_field(runtime: Runtime, path: str) -> str:
@@ -72,11 +144,7 @@ def draft_steps(runtime: Runtime) -> list[StepDraft]:
 
 
 def role_of(job: ReplicatedJob) -> Role | None:
-    # Runtimes from before Kubeflow Trainer 2.0 have the label on the pod.
-    for metadata in (job.template.metadata, job.template.spec.template.metadata):
-        if metadata and (value := (metadata.labels or {}).get(ANCESTOR_LABEL)):
-            return Role(value) if value in list(Role) else None
-    return None
+    return _ROLES.get(legacy.ancestor_label(job) or "")
 
 
 def _draft(runtime: Runtime, job: ReplicatedJob) -> StepDraft:
@@ -92,12 +160,8 @@ def _draft(runtime: Runtime, job: ReplicatedJob) -> StepDraft:
     )
 
 
-def step_with_role(steps: Iterable[StepDraft], role: Role) -> StepDraft | None:
-    return next((step for step in steps if step.role is role), None)
-
-
 def completed_before(steps: Sequence[StepDraft]) -> dict[str, set[str]]:
-    """For each step, those that have completed by the time that it starts."""
+    """Map each step to the steps that are complete by the time it starts."""
     waits = {step.name: step.depends_on for step in steps}
     graph = {name: [dependency.name for dependency in waits[name]] for name in waits}
     earlier: dict[str, set[str]] = {}
@@ -114,26 +178,112 @@ def add_tolerations(step: StepDraft, tolerations: Iterable[Manifest]) -> None:
 
 
 def set_env(container: Manifest, variables: Iterable[Manifest]) -> None:
-    """A name that is there already keeps its place."""
+    """Add or replace environment variables. A replaced variable keeps its position."""
     if variables := list(variables):
         merge_into(container, {"env": variables})
 
 
+def set_values(container: Manifest, values: Mapping[str, str]) -> None:
+    set_env(container, ({"name": name, "value": value} for name, value in values.items()))
+
+
 def set_defaults(container: Manifest, values: Mapping[str, str]) -> None:
-    """A variable that the job or its runtime sets, in whatever way, is left as it is."""
-    given = {entry["name"] for entry in container.get("env", [])}
-    set_env(
-        container, ({"name": n, "value": value} for n, value in values.items() if n not in given)
-    )
+    """Set only the variables that the container does not have, as a value or a reference."""
+    given = env_names(container)
+    set_values(container, {name: value for name, value in values.items() if name not in given})
+
+
+def env_names(container: Manifest) -> set[str]:
+    return {entry["name"] for entry in container.get("env", [])}
+
+
+def mount_paths(container: Manifest) -> set[str]:
+    return {mount["mountPath"].rstrip("/") for mount in container.get("volumeMounts", [])}
+
+
+def literal(text: str) -> str:
+    """Escape text so that Kubernetes expands no $(VARIABLE) in it."""
+    return text.replace("$", "$$")
+
+
+def env_value(container: Manifest, name: str) -> str | None:
+    return next((v.get("value") for v in container.get("env", []) if v["name"] == name), None)
 
 
 def keep_together(step: StepDraft, labels: Mapping[str, str], topology: str) -> None:
-    """The first pod with `labels` goes anywhere, and the others follow it."""
+    """Require all pods with `labels` to run in the same zone or on the same node."""
     affinity = step.pod.setdefault("affinity", {}).setdefault("podAffinity", {})
     affinity.setdefault("requiredDuringSchedulingIgnoredDuringExecution", []).append(
         {"labelSelector": {"matchLabels": dict(labels)}, "topologyKey": topology}
     )
 
 
-def env_value(container: Manifest, name: str) -> str | None:
-    return next((v.get("value") for v in container.get("env", []) if v["name"] == name), None)
+@dataclass(frozen=True)
+class StepPatch:
+    """A patch of one step's Job template, with the TrainJob field that it came from."""
+
+    field: str
+    step: str
+    template: Manifest
+    by_kueue: bool
+
+
+def step_patches(draft: JobDraft) -> list[StepPatch]:
+    """Return the job's patches in the order in which they apply."""
+    patches = list(_in_order(draft.job))
+    known = {step.name: step for step in draft.steps}
+    for patch in patches:
+        if patch.step not in known:
+            fix = suggestion(patch.step, known)
+            raise InvalidInput(patch.field, f'the runtime has no step "{patch.step}"; {fix}')
+    check_plan_size([(patch.template, max(1, known[patch.step].replicas)) for patch in patches])
+    return patches
+
+
+def apply_patches(step: StepDraft, patches: Sequence[StepPatch]) -> None:
+    # Kueue chooses a flavor by the pod's own tolerations, and its patch lists only the flavor's.
+    before_kueue = None
+    for patch in patches:
+        if patch.step == step.name:
+            _check_containers(step, patch)
+            if patch.by_kueue and before_kueue is None:
+                before_kueue = step.pod.get("tolerations", [])
+            merge_into(step.template, patch.template)
+    if before_kueue:
+        add_tolerations(step, before_kueue)
+
+
+def jobset_metadata(draft: JobDraft) -> Manifest:
+    """Return the metadata that Kubeflow would give its JobSet. It names Volcano's queue."""
+    metadata = draft.runtime.spec.template.metadata
+    merged = metadata.manifest() if metadata else {}
+    merge_into(merged, legacy.jobset_patch(draft.job.spec))
+    for patch in draft.job.spec.runtime_patches or []:
+        template = patch.manifest().get("trainingRuntimeSpec", {}).get("template", {})
+        merge_into(merged, template.get("metadata", {}))
+    return merged
+
+
+def _in_order(job: TrainJob) -> Iterator[StepPatch]:
+    for field, name, pod in legacy.overrides(job.spec):
+        yield StepPatch(field, name, {"spec": {"template": pod}}, is_from_kueue(pod))
+    for index, patch in enumerate(entry.manifest() for entry in job.spec.runtime_patches or []):
+        jobset = patch.get("trainingRuntimeSpec", {}).get("template", {}).get("spec", {})
+        for step in jobset.get("replicatedJobs", []):
+            field, template = f"spec.runtimePatches[{index}]", step.get("template", {})
+            yield StepPatch(field, step["name"], template, is_from_kueue(patch))
+
+
+def _check_containers(step: StepDraft, patch: StepPatch) -> None:
+    pod = patch.template.get("spec", {}).get("template", {}).get("spec", {})
+    for kind in ("containers", "initContainers"):
+        known = {container["name"] for container in step.pod.get(kind, [])}
+        refuse_repeats(patch.field, [container["name"] for container in pod.get(kind, [])])
+        for container in pod.get(kind, []):
+            name = container["name"]
+            if name not in known:
+                problem = f'step "{step.name}" has no "{name}" in {kind}'
+                raise InvalidInput(patch.field, f"{problem}; {suggestion(name, known)}")
+            if container.get("env") and name in _OWN_ENV_FIELDS:
+                fix = f"use {_OWN_ENV_FIELDS[name]}"
+                raise InvalidInput(patch.field, f'cannot set env on "{name}"; {fix}')

@@ -1,18 +1,12 @@
-"""What a trainer gets with EFA: its share of the interfaces, their settings, and one zone."""
+"""Configures a trainer for AWS EFA: its share of the interfaces, their variables, and one zone."""
 
 import math
 
 from shunter.api.base import Manifest
 from shunter.api.names import EFA_VARIABLE, OUTPUT_PATH, STEP_LABEL, TRAINJOB_LABEL
 from shunter.api.trainjob import Trainer
-from shunter.planning.draft import StepDraft, keep_together, set_defaults
-from shunter.planning.resources import (
-    count_of,
-    gpu_count,
-    instance_of,
-    own_resources,
-    set_resource,
-)
+from shunter.planning.draft import StepDraft, env_names, keep_together, set_defaults
+from shunter.planning.resources import count_of, gpu_count, instance_of, own_resources, set_resource
 from shunter.training.engines.megatron import MegatronSpec
 from shunter.training.hardware import CHIPS, EFA, HUGE_PAGES, NEURON, NEURON_CORE
 from shunter.training.topology import Topology
@@ -27,15 +21,15 @@ _NCCL = {
 
 
 def share_efa(step: StepDraft, before: Manifest, trainer: Trainer) -> None:
-    """The runtime's EFA count is for its own devices, so it follows a job that changes those.
+    """Scale the EFA interfaces and huge pages if the job changes the number of devices.
 
-    `before` is the runtime's container.
+    `before` is the runtime's container, without the job's resources.
     """
     instance, own = instance_of(step), own_resources(trainer)
     if not instance or not count_of(before, EFA) or own.get(EFA):
         return
     had, has = (_devices(container, instance.device) for container in (before, step.main))
-    # Alone on part of a node, a job would only keep interfaces from those that can use them.
+    # A single-node job on part of a node has no use for EFA, so leave it to other jobs.
     idle = step.pods_per_job == 1 and has < instance.devices
     share = 0 if idle or EFA in own or not instance.efa else has / had if had else 1
     if share == 1:
@@ -56,7 +50,7 @@ def configure_efa(job_name: str, step: StepDraft, topology: Topology) -> None:
     if topology.device in CHIPS:
         settings["FI_EFA_FORK_SAFE"] = "1"
     if topology.on_gpus:
-        settings |= _NCCL | _reports(step, topology, interfaces)
+        settings |= _NCCL | _nccl_logging(step, topology, interfaces)
     if topology.engine == MegatronSpec.name:
         settings["NCCL_NET_PLUGIN"] = "ofi"  # NVIDIA's image chooses the one for its own network
     set_defaults(step.main, settings)
@@ -65,8 +59,8 @@ def configure_efa(job_name: str, step: StepDraft, topology: Topology) -> None:
         keep_together(step, {TRAINJOB_LABEL: job_name, STEP_LABEL: step.name}, _ZONE_LABEL)
 
 
-def _reports(step: StepDraft, topology: Topology, interfaces: int) -> dict[str, str]:
-    """NCCL names its network only in its log. Shunter's engines read that, and others print it."""
+def _nccl_logging(step: StepDraft, topology: Topology, interfaces: int) -> dict[str, str]:
+    """Make NCCL log which network it uses: to a file for Shunter's engines, else to stdout."""
     ours, settings = not topology.runs_own_code, {}
     if ours:
         settings["TORCH_FR_DUMP_TEMP_FILE"] = f"{OUTPUT_PATH}/logs/nccl-trace-"
@@ -74,7 +68,7 @@ def _reports(step: StepDraft, topology: Topology, interfaces: int) -> dict[str, 
     if topology.nodes == 1:
         return settings
     settings[EFA_VARIABLE] = str(interfaces)
-    if all(entry["name"] != "NCCL_DEBUG" for entry in step.main.get("env", [])):
+    if "NCCL_DEBUG" not in env_names(step.main):
         settings |= {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "INIT,NET"}
         settings |= {"NCCL_DEBUG_FILE": "/tmp/nccl-%p.log"} if ours else {}
     return settings

@@ -1,34 +1,95 @@
-"""Which PVC serves as the `initializer` volume."""
+"""Chooses or creates a job's PVCs: the `initializer` volume, and `volumeClaimPolicies`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from shunter.api.annotations import KEEP_CLAIM, Annotations
 from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
 from shunter.api.names import INITIALIZER_VOLUME
+from shunter.api.runtime import RetentionPolicy
 from shunter.api.status import ClaimChoice
 from shunter.api.trainjob import TrainJob
 from shunter.planning.children import child
-from shunter.planning.claim_templates import DeclaredClaim
-from shunter.planning.merge import merge_into
+from shunter.planning.draft import JobDraft, StepDraft, runtime_field
+from shunter.planning.merge import copy_json, merge_into
 
 SHARED = "ReadWriteMany"
-# A later job of the same name gets a directory on such a PVC.
+# On a PVC that shunter/keep-claim kept. A later job of the same name gets a directory on it.
 KEPT_LABEL = "shunter/kept"
-# Such a PVC holds one job's work, and a later job of the same name gets another.
+# On a PVC that holds a deleted job's work. A later job of the same name gets a new PVC.
 RETAINED_LABEL = "shunter/retained"
 _DEFAULT_SPEC = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "20Gi"}}}
 
 
 @dataclass(frozen=True)
+class PvcTemplate:
+    """A PVC template from the runtime's `volumeClaimPolicies`."""
+
+    template: Manifest
+    retained: bool
+
+    def manifest(self, job: TrainJob) -> Manifest:
+        metadata = self.template["metadata"]
+        name = f"{metadata['name']}-{job.name}"
+        pvc = child(job, "v1", "PersistentVolumeClaim", name, metadata, owned=not self.retained)
+        return pvc | {"spec": self.template["spec"]}
+
+
+def pvc_templates(draft: JobDraft) -> dict[str, PvcTemplate]:
+    """Check and return the templates by name. Call it before patches replace their volumes."""
+    field = runtime_field(draft.runtime, "volumeClaimPolicies")
+    mounted = {step: {mount["name"] for mount in step.mounts()} for step in draft.steps}
+    volumes = {step: step.volumes for step in draft.steps}
+    templates: dict[str, PvcTemplate] = {}
+    for policy in draft.jobset.volume_claim_policies or []:
+        retention = policy.retention_policy or RetentionPolicy()
+        for template in (template.manifest() for template in policy.templates or []):
+            if (name := template["metadata"]["name"]) in templates:
+                raise InvalidInput(field, f'"{name}" is listed twice; keep one')
+            templates[name] = PvcTemplate(template, retention.when_deleted == "Retain")
+            if "namespace" in template["metadata"]:
+                raise InvalidInput(field, f'"{name}" names a namespace; remove it')
+            if not (users := [step for step in draft.steps if name in mounted[step]]):
+                raise InvalidInput(field, f'no container mounts "{name}"; mount it or remove it')
+            for step in (step for step in users if name in volumes[step]):
+                raise InvalidInput(field, f'step "{step.name}" has a volume "{name}" too; keep one')
+    return templates
+
+
+def attach_volumes(job: TrainJob, step: StepDraft, declared: Collection[str]) -> None:
+    """Add a volume for each PVC template that the step mounts by name."""
+    volumes = step.volumes
+    for name in dict.fromkeys(mount["name"] for mount in step.mounts()):
+        if name in volumes:
+            continue
+        if name not in declared:
+            problem = f'"{name}" is mounted but not among its volumes; add it there'
+            raise InvalidInput(f'step "{step.name}" volumeMounts', problem)
+        # `mount_pvcs` replaces the initializer's claimName once the PVC is chosen.
+        pvc = {"claimName": name if name == INITIALIZER_VOLUME else f"{name}-{job.name}"}
+        step.pod.setdefault("volumes", []).append({"name": name, "persistentVolumeClaim": pvc})
+
+
+@dataclass(frozen=True)
 class ExistingClaim:
+    """A PVC in the job's namespace that could serve as its `initializer` volume."""
+
     access_modes: Sequence[str]
     labels: Mapping[str, str]
 
 
 class MissingClaim(LookupError):
-    """`shunter/claim` names a claim that does not exist yet."""
+    """The PVC that `shunter/claim` names does not exist yet."""
+
+
+def initializer_volumes(step: StepDraft) -> list[Manifest]:
+    """Return the step's volumes whose claimName is the placeholder `initializer`."""
+    return [
+        volume
+        for volume in step.pod.get("volumes", [])
+        if volume.get("persistentVolumeClaim", {}).get("claimName") == INITIALIZER_VOLUME
+    ]
 
 
 def own_claim_name(job_name: str) -> str:
@@ -36,64 +97,60 @@ def own_claim_name(job_name: str) -> str:
 
 
 def candidate_names(job_name: str, annotations: Annotations) -> list[str]:
+    """Return the PVCs that could serve as the `initializer` volume, best first."""
     if annotations.claim:
         return [annotations.claim]
     return [own_claim_name(job_name), INITIALIZER_VOLUME]
 
 
-def choose_claim(
-    job: TrainJob,
-    annotations: Annotations,
-    declared: DeclaredClaim | None,
-    nodes: int,
-    existing: Mapping[str, ExistingClaim],
-) -> ClaimChoice:
-    candidates = candidate_names(job.name, annotations)
-    own = own_claim_name(job.name)
-    is_taken = not annotations.claim and own in existing and _is_retained(existing[own])
+def choose_pvc(
+    draft: JobDraft, declared: PvcTemplate | None, existing: Mapping[str, ExistingClaim]
+) -> ClaimChoice | None:
+    """Keep the PVC in the status, or choose the first candidate that exists, or else a new one."""
+    job, annotations = draft.job, draft.annotations
+    if not (users := [step for step in draft.steps if initializer_volumes(step)]):
+        return None
+    if job.status and job.status.claim:
+        return job.status.claim
+    nodes = max(step.pods_per_job * step.replicas for step in users)
+    candidates, own = candidate_names(job.name, annotations), own_claim_name(job.name)
+    labels = existing[own].labels if own in existing else {}
+    is_taken = not annotations.claim and RETAINED_LABEL in labels and KEPT_LABEL not in labels
     name = next((n for n in candidates if n in existing and not (is_taken and n == own)), None)
     if name is None and annotations.claim:
         raise MissingClaim(annotations.claim)
     if name is None:
         modes = declared.template["spec"].get("accessModes", []) if declared else []
         single_node = nodes == 1 and SHARED not in modes
-        is_the_jobs = KEEP_CLAIM in (job.metadata.annotations or {})  # which may yet change
+        set_by_job = KEEP_CLAIM in (job.metadata.annotations or {})  # the user may still edit it
         return ClaimChoice(
             name=f"{own}-{job.metadata.uid[:8]}" if is_taken else own,
             created=True,
             single_node=single_node,
-            keep=None if is_the_jobs else annotations.keep_claim,
+            keep=None if set_by_job else annotations.keep_claim,
         )
 
-    claim = existing[name]
-    if nodes > 1 and SHARED not in claim.access_modes:
+    pvc = existing[name]
+    if nodes > 1 and SHARED not in pvc.access_modes:
         raise InvalidInput(
             "spec.trainer.numNodes",
-            f'{nodes} nodes need a {SHARED} claim, but "{name}" is not one; use 1 node, '
-            "or name another claim in the annotation shunter/claim",
+            f'{nodes} nodes need a {SHARED} PVC, but "{name}" is not one; use 1 node, '
+            "or name another PVC in the annotation shunter/claim",
         )
-    # A claim made for this name is the job's alone, unless it holds an earlier job's results.
-    alone = name == own and not {KEPT_LABEL, RETAINED_LABEL} & claim.labels.keys()
+    # A PVC named after the job is not shared, unless it holds an earlier job's results.
+    alone = name == own and not {KEPT_LABEL, RETAINED_LABEL} & pvc.labels.keys()
     return ClaimChoice(
         name=name,
         folder=None if alone else f"{job.name}-{job.metadata.uid}",
-        single_node=SHARED not in claim.access_modes,
+        single_node=SHARED not in pvc.access_modes,
     )
 
 
-def _is_retained(claim: ExistingClaim) -> bool:
-    return RETAINED_LABEL in claim.labels and KEPT_LABEL not in claim.labels
-
-
-def initializer_claim(
-    job: TrainJob,
-    choice: ClaimChoice,
-    annotations: Annotations,
-    declared: DeclaredClaim | None,
-) -> Manifest:
+def initializer_pvc(draft: JobDraft, choice: ClaimChoice, declared: PvcTemplate | None) -> Manifest:
+    """Return the manifest of a new `initializer` PVC."""
+    job, annotations = draft.job, draft.annotations
     template = declared.template if declared else {}
-    spec: Manifest = {}
-    merge_into(spec, _DEFAULT_SPEC)
+    spec: Manifest = copy_json(_DEFAULT_SPEC)
     merge_into(spec, template.get("spec", {}))
     if not choice.single_node and SHARED not in spec["accessModes"]:
         spec["accessModes"] = [SHARED]
@@ -104,7 +161,7 @@ def initializer_claim(
     retained = bool(declared and declared.retained)
     keep = retained if annotations.keep_claim is None else annotations.keep_claim
     metadata = template.get("metadata")
-    claim = child(job, "v1", "PersistentVolumeClaim", choice.name, metadata, owned=not keep)
+    pvc = child(job, "v1", "PersistentVolumeClaim", choice.name, metadata, owned=not keep)
     if annotations.keep_claim:
-        claim["metadata"]["labels"][KEPT_LABEL] = "true"
-    return claim | {"spec": spec}
+        pvc["metadata"]["labels"][KEPT_LABEL] = "true"
+    return pvc | {"spec": spec}

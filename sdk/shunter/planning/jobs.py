@@ -1,63 +1,58 @@
-"""The Jobs and the Service, with the names and labels that JobSet gives them."""
+"""Builds a TrainJob's Jobs, Service and PodGroup, with the names and labels that JobSet uses."""
 
 import hashlib
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from copy import deepcopy
+from decimal import Decimal
 
 from shunter.api import names
 from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
-from shunter.api.runtime import JobSetSpec, Network
+from shunter.api.names import Role
+from shunter.api.runtime import Network, PodGroupPolicy
 from shunter.api.size_limits import check_plan_size
 from shunter.api.trainjob import TrainJob
 from shunter.planning.children import child
-from shunter.planning.draft import StepDraft
+from shunter.planning.draft import JobDraft, StepDraft
 from shunter.planning.kueue import QUEUE_LABEL
-from shunter.planning.merge import merge_into
+from shunter.planning.merge import copy_json, merge_into
+from shunter.planning.resources import requests_of
 from shunter.protocol.termination import ATTEMPT_VARIABLE, RESTARTS_VARIABLE
 
 MAX_JOBS = 1000
 _MAX_NAME = 63
 _POD_SUFFIX = "-xxxxx"
+_VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
 
 
-def subdomain(job: TrainJob, spec: JobSetSpec) -> str:
-    return (spec.network and spec.network.subdomain) or job.name
-
-
-def pod_address(job: TrainJob, spec: JobSetSpec, step: str, index: int = 0, pod: int = 0) -> str:
-    return f"{job.name}-{step}-{index}-{pod}.{subdomain(job, spec)}"
-
-
-def headless_service(job: TrainJob, spec: JobSetSpec) -> Manifest | None:
-    network = spec.network or Network()
+def headless_service(draft: JobDraft) -> Manifest | None:
+    network = draft.jobset.network or Network()
     if network.enable_dns_hostnames is False:
         return None
-    return child(job, "v1", "Service", subdomain(job, spec)) | {
+    return child(draft.job, "v1", "Service", draft.subdomain) | {
         "spec": {
             "clusterIP": "None",
-            "selector": {names.JOBSET_NAME_LABEL: job.name},
+            "selector": {names.JOBSET_NAME_LABEL: draft.job.name},
             "publishNotReadyAddresses": network.publish_not_ready_addresses is not False,
         }
     }
 
 
-def build_jobs(
-    job: TrainJob, spec: JobSetSpec, steps: Sequence[StepDraft]
-) -> dict[str, list[Manifest]]:
-    """Each step's Jobs, for the first attempt. A step's replicas share all but their metadata."""
+def build_jobs(draft: JobDraft) -> dict[str, list[Manifest]]:
+    """Return each step's Jobs for the first attempt. Replicas share all but their metadata."""
+    job, steps = draft.job, draft.steps
     _check_sizes(job, steps)
     shared = {"jobset-name": job.name, "jobset-uid": job.metadata.uid, "restart-attempt": 0}
     shared |= {"global-replicas": sum(step.replicas for step in steps)}
-    shared |= _coordinator(job, spec, steps)
+    shared |= _coordinator(draft)
     in_group: Counter[str] = Counter()
     jobs: dict[str, list[Manifest]] = {step.name: [] for step in steps}
     for step in steps:
         group_size = sum(other.replicas for other in steps if other.group == step.group)
         for index in range(step.replicas):
             name = f"{job.name}-{step.name}-{index}"
-            marks = shared | {
+            labels = shared | {
                 "replicatedjob-name": step.name,
                 "replicatedjob-replicas": step.replicas,
                 "job-index": index,
@@ -68,14 +63,15 @@ def build_jobs(
                 "job-key": _job_key(job.metadata.namespace, name),
             }
             in_group[step.group] += 1
-            jobset_marks = {names.JOBSET_PREFIX + key: str(value) for key, value in marks.items()}
-            jobs[step.name].append(_job(job, spec, step, name, jobset_marks))
+            prefixed = {names.JOBSET_PREFIX + key: str(value) for key, value in labels.items()}
+            jobs[step.name].append(_job(draft, step, name, prefixed))
     return jobs
 
 
 def for_attempt(job: Manifest, attempt: int, resumes: int = 0) -> Manifest:
-    result = deepcopy(job)
-    _mark(result, {names.ATTEMPT_LABEL: str(attempt)})
+    """Return a copy of a planned Job with the attempt's number in its labels and variables."""
+    result: Manifest = copy_json(job)
+    _add_labels_and_annotations(result, {names.ATTEMPT_LABEL: str(attempt)})
     counts = {ATTEMPT_VARIABLE: attempt + resumes, RESTARTS_VARIABLE: attempt}
     for container in result["spec"]["template"]["spec"]["containers"]:
         for variable in container.get("env", []):
@@ -84,35 +80,33 @@ def for_attempt(job: Manifest, attempt: int, resumes: int = 0) -> Manifest:
     return result
 
 
-def _job(
-    job: TrainJob, spec: JobSetSpec, step: StepDraft, name: str, marks: dict[str, str]
-) -> Manifest:
+def _job(draft: JobDraft, step: StepDraft, name: str, labels: dict[str, str]) -> Manifest:
     template = step.template
-    manifest = child(job, "batch/v1", "Job", name, deepcopy(template.get("metadata")))
+    manifest = child(draft.job, "batch/v1", "Job", name, template.get("metadata"))
     # Kueue would queue such a Job a second time, on its own.
     manifest["metadata"]["labels"].pop(QUEUE_LABEL, None)
     manifest["spec"] = {"completionMode": "Indexed"} | template["spec"]
     manifest["spec"] |= {
         "parallelism": step.pods_per_job,
         "completions": step.pods_per_job,
-        "suspend": job.spec.suspend,
+        "suspend": draft.job.spec.suspend,
     }
     # A Job that vanished before the operator saw it finish would be run again.
     manifest["spec"].pop("ttlSecondsAfterFinished", None)
-    pod = {"metadata": deepcopy(step.pod_template.get("metadata", {})), "spec": dict(step.pod)}
+    pod = {"metadata": copy_json(step.pod_template.get("metadata", {})), "spec": dict(step.pod)}
     manifest["spec"]["template"] = pod
     pod["spec"].setdefault("restartPolicy", "OnFailure")
-    if not spec.network or spec.network.enable_dns_hostnames is not False:
-        pod["spec"]["subdomain"] = subdomain(job, spec)
-    merge_into(pod, {"metadata": {"labels": {names.TRAINJOB_LABEL: job.name}}})
-    _mark(manifest, marks)
+    if not draft.jobset.network or draft.jobset.network.enable_dns_hostnames is not False:
+        pod["spec"]["subdomain"] = draft.subdomain
+    merge_into(pod, {"metadata": {"labels": {names.TRAINJOB_LABEL: draft.job.name}}})
+    _add_labels_and_annotations(manifest, labels)
     return manifest
 
 
-def _mark(job: Manifest, marks: dict[str, str]) -> None:
+def _add_labels_and_annotations(job: Manifest, labels: dict[str, str]) -> None:
     for metadata in (job["metadata"], job["spec"]["template"]["metadata"]):
         for field in ("labels", "annotations"):
-            metadata[field] = metadata.get(field, {}) | marks
+            metadata[field] = metadata.get(field, {}) | labels
 
 
 def _job_key(namespace: str, name: str) -> str:
@@ -122,7 +116,7 @@ def _job_key(namespace: str, name: str) -> str:
 def _check_sizes(job: TrainJob, steps: Sequence[StepDraft]) -> None:
     if sum(step.replicas for step in steps) > MAX_JOBS:
         raise InvalidInput("replicas", f"add up to more than {MAX_JOBS:,} Jobs; use parallelism")
-    check_plan_size((step.template, max(1, step.replicas)) for step in steps)
+    check_plan_size([(step.template, max(1, step.replicas)) for step in steps])
     longest = max((f"-{s.name}-{s.replicas - 1}-{s.pods_per_job - 1}" for s in steps), key=len)
     room = _MAX_NAME - len(longest) - len(_POD_SUFFIX)
     if len(job.name) > room:
@@ -133,15 +127,67 @@ def _check_sizes(job: TrainJob, steps: Sequence[StepDraft]) -> None:
         )
 
 
-def _coordinator(job: TrainJob, spec: JobSetSpec, steps: Sequence[StepDraft]) -> dict[str, str]:
-    if not (wanted := spec.coordinator):
+def _coordinator(draft: JobDraft) -> dict[str, str]:
+    if not (wanted := draft.jobset.coordinator):
         return {}
-    step = next(step for step in steps if step.name == wanted.replicated_job)
+    step = next(step for step in draft.steps if step.name == wanted.replicated_job)
     indexed = step.template["spec"].get("completionMode", "Indexed") == "Indexed"
     if not indexed or wanted.job_index >= step.replicas or wanted.pod_index >= step.pods_per_job:
         raise InvalidInput("coordinator", "names no pod of an Indexed Job; lower its indexes")
-    address = pod_address(job, spec, step.name, wanted.job_index, wanted.pod_index)
-    if len(address) > _MAX_NAME:
-        problem = f"makes the coordinator's address, {address}, too long for a label; shorten it"
+    hostname = draft.hostname(step, wanted.job_index, wanted.pod_index)
+    if len(hostname) > _MAX_NAME:
+        problem = f"makes the coordinator's hostname, {hostname}, too long for a label; shorten it"
         raise InvalidInput("metadata.name", problem)
-    return {"coordinator": address}
+    return {"coordinator": hostname}
+
+
+def gang(draft: JobDraft) -> list[StepDraft]:
+    """Return the trainer and the steps that start with it. Any other would block the PodGroup."""
+    leader = draft.step(Role.TRAINER) or draft.steps[-1]
+
+    def waits_for(step: StepDraft) -> set[tuple[str, str]]:
+        return {(dependency.name, dependency.status) for dependency in step.depends_on}
+
+    return [step for step in draft.steps if waits_for(step) == waits_for(leader)]
+
+
+def form_pod_group(
+    job: TrainJob, policy: PodGroupPolicy, members: Sequence[StepDraft], jobset: Manifest
+) -> Manifest | None:
+    """Add the members' pods to a PodGroup, and return it."""
+    spec: Manifest = {
+        "minMember": sum(step.replicas * step.pods_per_job for step in members),
+        "minResources": _total_requests(members),
+    }
+    if policy.coscheduling:
+        version = "scheduling.x-k8s.io/v1alpha1"
+        membership = {"labels": {"scheduling.x-k8s.io/pod-group": job.name}}
+        spec["scheduleTimeoutSeconds"] = policy.coscheduling.schedule_timeout_seconds
+    elif policy.volcano:
+        version = "scheduling.volcano.sh/v1beta1"
+        membership = {"annotations": {"scheduling.k8s.io/group-name": job.name}}
+        priorities = [step.pod.get("priorityClassName") for step in reversed(members)]
+        optional = {
+            "queue": jobset["annotations"].get(_VOLCANO_QUEUE),
+            "priorityClassName": next(filter(None, priorities), None),
+            "networkTopology": policy.volcano.network_topology,
+        }
+        spec |= {field: value for field, value in optional.items() if value}
+    else:
+        return None
+    for step in members:
+        merge_into(step.pod_template, {"metadata": membership})
+    return child(job, version, "PodGroup", job.name) | {"spec": spec}
+
+
+def _total_requests(members: Sequence[StepDraft]) -> dict[str, str]:
+    totals: dict[str, Decimal] = defaultdict(Decimal)
+    for step in members:
+        sidecars = [c for c in step.pod.get("initContainers", []) if c.get("restartPolicy")]
+        for container in [*step.pod["containers"], *sidecars]:
+            for name, amount in requests_of(container).items():
+                totals[name] += amount * step.replicas * step.pods_per_job
+    return {
+        name: f"{math.ceil(total * 1000)}m" if total % 1 else str(int(total))
+        for name, total in totals.items()
+    }

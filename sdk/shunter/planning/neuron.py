@@ -1,4 +1,4 @@
-"""What a Trainium runtime's trainer gets: a process for each core, settings and a launcher."""
+"""Configures a trainer for AWS Trainium: one process per NeuronCore, variables and a launcher."""
 
 import math
 from dataclasses import replace
@@ -9,7 +9,7 @@ from shunter.api.errors import InvalidInput
 from shunter.api.names import COMPILE_CACHE_PATH, FRAMEWORK_LABEL, NEURON_LAUNCHER
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import Trainer
-from shunter.planning.draft import StepDraft, env_value, set_defaults, set_env
+from shunter.planning.draft import StepDraft, env_names, env_value, set_defaults, set_env
 from shunter.planning.resources import count_of, instance_of, own_resources, set_resource
 from shunter.training.hardware import CHIPS, INSTANCE_LABEL, INSTANCES, NEURON, NEURON_CORE, Chip
 from shunter.training.parallelism import either
@@ -18,7 +18,7 @@ _RESOURCES = "spec.trainer.resourcesPerNode"
 _PAIRING = "NEURON_LOGICAL_NC_CONFIG"
 _COMPILER_FLAGS = "--model-type transformer --retry_failed_compilation"
 _SETTINGS = {
-    # Rounding at random would make a run depend on more than its seed.
+    # Stochastic rounding would make a run depend on more than its seed.
     "NEURON_RT_STOCHASTIC_ROUNDING_EN": "0",
     "NEURON_COMPILE_CACHE_URL": COMPILE_CACHE_PATH,
     "NEURON_CC_FLAGS": _COMPILER_FLAGS,
@@ -33,9 +33,9 @@ def is_trainium(runtime: Runtime) -> bool:
 
 
 def choose_cores(step: StepDraft, before: Manifest, trainer: Trainer) -> None:
-    """Applies what the job says of them, before they are counted.
+    """Apply the job's choice of chips or cores, and scale CPUs and memory to match.
 
-    `before` is the runtime's container.
+    `before` is the runtime's container, without the job's resources.
     """
     set_env(step.main, (entry.manifest() for entry in trainer.env or [] if entry.name == _PAIRING))
     wanted = [name for name in (NEURON, NEURON_CORE) if own_resources(trainer).get(name)]
@@ -54,7 +54,7 @@ def choose_cores(step: StepDraft, before: Manifest, trainer: Trainer) -> None:
 
 
 def neuron_workers(step: StepDraft, wanted: str) -> int:
-    """`wanted` is numProcPerNode."""
+    """Check and return the number of processes per node. `wanted` is numProcPerNode."""
     name, chip = _instance_name(step), _chip(step)
     whole = INSTANCES[name].devices * chip.cores
     cores = _cores(step.main, chip)
@@ -98,7 +98,7 @@ def _cores(container: Manifest, chip: Chip) -> int:
 
 
 def _instance_name(step: StepDraft) -> str:
-    """16 chips are 32 cores on trn1 and 64 on trn2, so the resources alone do not say enough."""
+    """Return the instance type. It is required: 16 chips are 32 cores on trn1, 64 on trn2."""
     if not (instance := instance_of(step)) or instance.device not in CHIPS:
         known = [name for name, instance in INSTANCES.items() if instance.device in CHIPS]
         problem = f"must name a Trainium instance in {INSTANCE_LABEL}"
@@ -114,7 +114,7 @@ def _chip(step: StepDraft) -> Chip:
 
 
 def _pairing(step: StepDraft) -> str:
-    given = any(entry["name"] == _PAIRING for entry in step.main.get("env", []))
+    given = _PAIRING in env_names(step.main)
     if (value := env_value(step.main, _PAIRING) if given else "2") not in ("1", "2"):
-        raise InvalidInput("spec.trainer.env", f"{_PAIRING} must be 1 or 2, as a value")
+        raise InvalidInput("spec.trainer.env", f"{_PAIRING} must be 1 or 2, and not a reference")
     return value

@@ -3,20 +3,20 @@
 It is added to a planned Job last, since only whoever creates that knows the endpoint's address.
 """
 
-from copy import deepcopy
 from urllib.parse import urlsplit
 
 from shunter.api import names
 from shunter.api.base import Manifest
-from shunter.planning.draft import set_defaults, set_env
+from shunter.planning.draft import mount_paths, set_defaults, set_values
+from shunter.planning.merge import copy_json
 from shunter.protocol import progress
 from shunter.protocol.termination import REPORT_VARIABLE
 
-DEFAULT_ADDRESS = "https://shunter-operator.kubeflow-system.svc:10443"
+DEFAULT_ENDPOINT = "https://shunter-operator.kubeflow-system.svc:10443"
 NO_PROXY = ("no_proxy", "NO_PROXY")
-_VOLUME, _FOLDER = "kubeflow-trainer-token", "/var/run/secrets/kubeflow/trainer"
+_TOKEN_VOLUME, _TOKEN_DIRECTORY = "kubeflow-trainer-token", "/var/run/secrets/kubeflow/trainer"
 _PROXIES = ("https_proxy", "all_proxy", "no_proxy")
-_USERS_OF_THE_CACHE = {names.INITIALIZER_MODULE, names.PREPARE_MODULE}
+_CACHING_MODULES = {names.INITIALIZER_MODULE, names.PREPARE_MODULE}
 
 
 def is_trainer(job: Manifest) -> bool:
@@ -24,12 +24,13 @@ def is_trainer(job: Manifest) -> bool:
     return bool(labels.get(names.ANCESTOR_LABEL) == names.Role.TRAINER)
 
 
-def with_reporting(job: Manifest, address: str | None) -> Manifest:
+def with_reporting(job: Manifest, endpoint: str | None) -> Manifest:
+    """Return the Job with what its pods need to report: Kubeflow's variables, token and CA."""
     if is_trainer(job):
-        return _with_endpoint(deepcopy(job), address) if address else job
+        return _with_endpoint(copy_json(job), endpoint) if endpoint else job
     for index, container in enumerate(_pod(job)["containers"]):
-        if _USERS_OF_THE_CACHE.intersection(container.get("command", [])):
-            path, job = container.get("terminationMessagePath"), deepcopy(job)
+        if _CACHING_MODULES.intersection(container.get("command", [])):
+            path, job = container.get("terminationMessagePath"), copy_json(job)
             report = {REPORT_VARIABLE: path or "/dev/termination-log"}
             set_defaults(_pod(job)["containers"][index], report)
     return job
@@ -40,37 +41,37 @@ def _pod(job: Manifest) -> Manifest:
     return pod
 
 
-def _with_endpoint(job: Manifest, address: str) -> Manifest:
+def _with_endpoint(job: Manifest, endpoint: str) -> Manifest:
     containers, volumes = _pod(job)["containers"], _pod(job).setdefault("volumes", [])
-    paths = [m["mountPath"].rstrip("/") for c in containers for m in c.get("volumeMounts", [])]
-    if _FOLDER in paths or any(volume["name"] == _VOLUME for volume in volumes):
-        return job  # the runtime has made its own arrangements
+    is_mounted = any(_TOKEN_DIRECTORY in mount_paths(container) for container in containers)
+    if is_mounted or any(volume["name"] == _TOKEN_VOLUME for volume in volumes):
+        return job  # the runtime mounts its own token
     owner = job["metadata"]["namespace"], job["metadata"]["labels"][names.TRAINJOB_LABEL]
     token = {"audience": progress.audience(*owner), "expirationSeconds": 3600, "path": "token"}
     # Optional, or a missing CA would keep the pod from starting.
-    authority = {
+    ca = {
         "name": progress.CA_CONFIG_MAP,
         "items": [{"key": progress.CA_KEY, "path": progress.CA_KEY}],
         "optional": True,
     }
-    sources = [{"serviceAccountToken": token}, {"configMap": authority}]
-    volumes.append({"name": _VOLUME, "projected": {"sources": sources}})
+    sources = [{"serviceAccountToken": token}, {"configMap": ca}]
+    volumes.append({"name": _TOKEN_VOLUME, "projected": {"sources": sources}})
     variables = {
-        progress.URL_VARIABLE: address + progress.route(*owner),
-        progress.CA_VARIABLE: f"{_FOLDER}/{progress.CA_KEY}",
-        progress.TOKEN_VARIABLE: f"{_FOLDER}/token",
+        progress.URL_VARIABLE: endpoint + progress.route(*owner),
+        progress.CA_VARIABLE: f"{_TOKEN_DIRECTORY}/{progress.CA_KEY}",
+        progress.TOKEN_VARIABLE: f"{_TOKEN_DIRECTORY}/token",
     }
     for container in containers:
         set_defaults(container, variables)
-        mount = {"name": _VOLUME, "mountPath": _FOLDER, "readOnly": True}
+        mount = {"name": _TOKEN_VOLUME, "mountPath": _TOKEN_DIRECTORY, "readOnly": True}
         container.setdefault("volumeMounts", []).append(mount)
-        if address.startswith("https:"):  # a local run also knows the shell's proxy
-            _bypass_proxy(container, urlsplit(address).hostname or "")
+        if endpoint.startswith("https:"):  # the local runner handles the shell's proxy itself
+            _bypass_proxy(container, urlsplit(endpoint).hostname or "")
     return job
 
 
 def _bypass_proxy(container: Manifest, host: str) -> None:
-    """Kubeflow's SDK obeys these variables. An image's own list is unknown, and would be lost."""
+    """Add `host` to NO_PROXY, but only if the job sets a proxy: it hides the image's own list."""
     entries = {entry["name"]: entry for entry in container["env"]}
     sourced = any(not source.get("prefix") for source in container.get("envFrom", []))
     if not sourced and not any(name.lower() in _PROXIES for name in entries):
@@ -87,4 +88,4 @@ def _bypass_proxy(container: Manifest, host: str) -> None:
     for name in NO_PROXY:
         hosts = [lists[name]] if name in lists else [*lists.values(), *unknown]
         value = "*" if hosts == ["*"] else ",".join(filter(None, [*hosts, host]))
-        set_env(container, [{"name": name, "value": value}])
+        set_values(container, {name: value})

@@ -13,6 +13,7 @@ from shunter.planning.draft import StepDraft
 
 
 def mark_secret_variables(steps: Sequence[StepDraft]) -> None:
+    """Tell Shunter's own programs which variables come from a Secret, so that they mask them."""
     for container in (container for step in steps for container in step.containers):
         words = [*container.get("command", []), *container.get("args", [])]
         if any(STEPS_MODULE_PREFIX in word for word in words):
@@ -20,7 +21,11 @@ def mark_secret_variables(steps: Sequence[StepDraft]) -> None:
 
 
 def with_secret_copies(container: Manifest) -> Manifest:
-    """Only for the references whose names would not show what they hold."""
+    """Return the container with each Secret reference repeated under SECRET_PREFIX.
+
+    Planning reads no Secret, so it cannot list the keys of an `envFrom`. References whose names
+    already look secret are not repeated.
+    """
     variables = (
         entry
         for entry in container.get("env", [])

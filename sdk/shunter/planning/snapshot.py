@@ -1,4 +1,4 @@
-"""A job's own copy of its runtime, so that editing the runtime does not disturb the job."""
+"""The ConfigMap with a job's copy of its runtime, which later edits of the runtime leave alone."""
 
 import json
 from functools import lru_cache
@@ -12,7 +12,7 @@ from shunter.api.trainjob import TrainJob
 from shunter.planning.children import child
 
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
-# Writing or reading YAML costs more than the rest of a pass, and jobs of one runtime have the same.
+# YAML costs more than the rest of a reconcile, and all jobs of a runtime have the same text.
 _RUNTIMES_IN_USE = 32
 
 

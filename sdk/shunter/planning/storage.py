@@ -19,6 +19,8 @@ _FILE_SYSTEMS = {
 
 
 class KnownClaim(Protocol):
+    """A PVC as the operator has observed it."""
+
     @property
     def bound(self) -> bool: ...
 
@@ -28,23 +30,27 @@ class KnownClaim(Protocol):
 
 @dataclass(frozen=True)
 class BoundClaim:
-    """A PVC of which nothing else is known."""
+    """A bound PVC, for callers that cannot observe the cluster."""
 
     bound: bool = True
     spec: Manifest = field(default_factory=dict)
 
 
 class KnownClaims(Protocol):
+    """The namespace's PVCs by name."""
+
     def get(self, name: str, /) -> KnownClaim | None: ...
 
 
 @dataclass(frozen=True)
 class Storage:
+    """The cluster's StorageClasses and the namespace's PVCs, as far as they are known."""
+
     classes: Sequence[Manifest] = ()
     claims: KnownClaims = field(default_factory=dict[str, KnownClaim])
 
     def is_bound_by_first_pod(self, existing: KnownClaim | None, planned: Manifest | None) -> bool:
-        """Whether the PVC's first pod decides which nodes can mount it. In doubt, it does."""
+        """True if the PVC's first pod decides which nodes can mount it, or if that is unknown."""
         if existing and existing.bound:
             return False
         spec = existing.spec if existing else planned["spec"] if planned else None
@@ -54,7 +60,7 @@ class Storage:
         return waits and found["provisioner"] not in _FILE_SYSTEMS
 
     def _class(self, name: str | None) -> Manifest | None:
-        """Of several default classes, Kubernetes takes the newest."""
+        """Return the named StorageClass, or the newest default one, as Kubernetes does."""
 
         def matches(metadata: Manifest) -> bool:
             if name is None:

@@ -22,7 +22,7 @@ def _lora(batch: int, accumulation: int, checkpointing: bool, rank: int) -> dict
     return _full(batch, accumulation, checkpointing) | adapter
 
 
-# What each sets, of the settings that decide the number of steps and the memory.
+# The defaults of torchtune 0.6.1 that decide step count and memory. A test compares them.
 CONFIGS = {
     "llama3_1/8B_full": _full(2, 1, True),
     "llama3_1/8B_full_single_device": _full(2, 1, True, _PAGED),
@@ -56,7 +56,7 @@ MODELS = sorted({name[: name.index("B_") + 1] for name in CONFIGS})
 
 
 def config_for(model: str, method: str, nodes: int, single: bool) -> str:
-    """Kubeflow's choice, or else the nearest: a recipe runs any config of its own family."""
+    """Return the config that Kubeflow would choose, or else the nearest one that exists."""
     shape = "_single_device" if single else "_multinode" if nodes > 1 else ""
     kinds = {"full": ["full"], "qlora": ["qlora", "lora"]}.get(method, ["lora"])
     names = [f"{model}_{kind}{suffix}" for suffix in (shape, "") for kind in kinds]

@@ -1,8 +1,10 @@
-"""The cache of downloads and tokens, as it lies on a disk.
+"""The on-disk cache of downloads and tokens, and a script that lists or deletes its entries.
 
-<kind>/<key>/       an entry's files, and its record
-addresses/<key>     the entry that an address last led to
-locks/<key>
+    <kind>/<key>/       an entry's files, and its record
+    addresses/<key>     the entry that a URI last resolved to
+    locks/<key>
+
+Usage: cache.py ROOT [NAME...]. The source is sent to a pod, so it uses only the standard library.
 """
 
 import contextlib
@@ -22,17 +24,18 @@ CACHE_FOLDER = "cache"
 FORMAT_VERSION = 1
 KINDS = ("downloads", "tokens")
 RECORD = ".shunter-entry.json"
+_JOB_DIRECTORY = re.compile(r"(.+)-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
 
 
-def key_of(*facts: object) -> str:
-    """Releases with other formats then share a folder, and never meet."""
-    text = json.dumps([FORMAT_VERSION, *facts], sort_keys=True)
+def key_of(*inputs: object) -> str:
+    """Return a cache key. It includes the format's version, so releases can share a cache."""
+    text = json.dumps([FORMAT_VERSION, *inputs], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 @contextlib.contextmanager
 def locked(cache: Path, key: str, *, wait: bool = True) -> Iterator[None]:
-    """Raises BlockingIOError if another process has the entry, and `wait` is false."""
+    """Lock an entry. Unless `wait`, raise BlockingIOError if another process holds the lock."""
     (cache / "locks").mkdir(parents=True, exist_ok=True)
     with (cache / "locks" / key).open("a") as file:
         try:
@@ -40,12 +43,12 @@ def locked(cache: Path, key: str, *, wait: bool = True) -> Iterator[None]:
         except BlockingIOError:
             raise
         except OSError:
-            pass  # Lustre may have no locks. Entries appear by a rename, so work is only repeated
+            pass  # Lustre may lack locks. Entries appear by rename, so work is at worst repeated
         yield
 
 
 def entry_record(entry: Path) -> dict[str, Any]:
-    """Empty unless the entry is whole."""
+    """Return an entry's metadata, which is empty unless the entry is complete."""
     try:
         record: dict[str, Any] = json.loads((entry / RECORD).read_bytes())
     except (OSError, ValueError):
@@ -54,7 +57,7 @@ def entry_record(entry: Path) -> dict[str, Any]:
 
 
 def remove_entry(cache: Path, entry: Path) -> bool:
-    """False if a job is reading or writing it."""
+    """Delete an entry. Return False, and keep it, if a job is using it."""
     try:
         with locked(cache, entry.name.partition(".")[0], wait=False):
             (entry / RECORD).unlink(missing_ok=True)
@@ -64,13 +67,12 @@ def remove_entry(cache: Path, entry: Path) -> bool:
     return True
 
 
-_JOB_FOLDER = re.compile(r"(.+)-([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})")
-
-
 @dataclass(frozen=True)
 class Holding:
+    """A cache entry or a job's directory, on a PVC or in the local state directory."""
+
     name: str
-    """Its path from the top."""
+    """Its path, relative to the root."""
     kind: str
     """`downloads`, `tokens` or `job`."""
     label: str
@@ -79,46 +81,43 @@ class Holding:
     uid: str = ""
 
 
-def holdings(top: Path) -> list[Holding]:
-    return [*_cached(top), *_job_folders(top)]
+def holdings(root: Path) -> list[Holding]:
+    return [*_cache_entries(root), *_job_directories(root)]
 
 
-def remove(top: Path, names: Collection[str]) -> list[Holding]:
-    """Returns what is gone. A name counts only if `holdings` gives it."""
+def remove(root: Path, names: Collection[str]) -> list[Holding]:
+    """Delete the listed items that have these names, and return those that were deleted."""
     removed = []
-    for holding in (holding for holding in holdings(top) if holding.name in names):
-        if holding.kind == "job":
-            shutil.rmtree(top / holding.name)
-        elif not remove_entry(top / CACHE_FOLDER, top / holding.name):
+    for item in (item for item in holdings(root) if item.name in names):
+        if item.kind == "job":
+            shutil.rmtree(root / item.name)
+        elif not remove_entry(root / CACHE_FOLDER, root / item.name):
             continue
-        removed.append(holding)
+        removed.append(item)
     return removed
 
 
-def _cached(top: Path) -> Iterator[Holding]:
+def _cache_entries(root: Path) -> Iterator[Holding]:
     for kind in KINDS:
-        for entry in sorted((top / CACHE_FOLDER / kind).glob("*")):
+        for entry in sorted((root / CACHE_FOLDER / kind).glob("*")):
             with contextlib.suppress(FileNotFoundError):  # pruned or renamed meanwhile
                 record = entry_record(entry)
                 used = (entry / RECORD if record else entry).stat().st_mtime
                 label = record.get("label", "unfinished")
-                yield Holding(str(entry.relative_to(top)), kind, label, _size(entry), used)
+                yield Holding(str(entry.relative_to(root)), kind, label, _size(entry), used)
 
 
-def _job_folders(top: Path) -> Iterator[Holding]:
-    for folder in sorted([*top.glob("*"), *top.glob("claims/*/*")]):
-        if (
-            (found := _JOB_FOLDER.fullmatch(folder.name))
-            and folder.is_dir()
-            and not folder.is_symlink()
-        ):
-            name, used = str(folder.relative_to(top)), folder.stat().st_mtime
-            yield Holding(name, "job", found[1], _size(folder), used, found[2])
+def _job_directories(root: Path) -> Iterator[Holding]:
+    for directory in sorted([*root.glob("*"), *root.glob("claims/*/*")]):
+        found = _JOB_DIRECTORY.fullmatch(directory.name)
+        if found and directory.is_dir() and not directory.is_symlink():
+            name, used = str(directory.relative_to(root)), directory.stat().st_mtime
+            yield Holding(name, "job", found[1], _size(directory), used, found[2])
 
 
-def _size(folder: Path) -> int:
+def _size(directory: Path) -> int:
     total = 0
-    for parent, _, names in os.walk(folder):
+    for parent, _, names in os.walk(directory):
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 total += Path(parent, name).lstat().st_size
@@ -126,6 +125,6 @@ def _size(folder: Path) -> int:
 
 
 if __name__ == "__main__":
-    top, names = Path(sys.argv[1]), set(sys.argv[2:])
-    for holding in remove(top, names) if names else holdings(top):
-        print(json.dumps(asdict(holding)))
+    root, names = Path(sys.argv[1]), set(sys.argv[2:])
+    for item in remove(root, names) if names else holdings(root):
+        print(json.dumps(asdict(item)))

@@ -1,4 +1,4 @@
-"""What is kept of a job for its charts and timeline. It is bounded, however long the job runs."""
+"""A job's history for its charts and timeline. Its size is bounded, however long the job runs."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -26,10 +26,14 @@ HISTORY_KEY = "history"
 Point = tuple[float, float]
 Name = Annotated[str, Field(min_length=1, max_length=80)]
 Text = Annotated[str, Field(max_length=300)]
+# The `activity` that a successful initializer or `prepare` reports. These are wire values, which
+# released images send: never reword them.
+FROM_CACHE, AFRESH = "taking its work from the cache", "doing its work afresh"
+_FIRST_SPANS, _LAST_SPANS, _RESTARTS, _LONGEST_CAUSE = 8, 40, 20, 200
 
 
 def history_name(job_name: str) -> str:
-    """Of the ConfigMap that holds it on a cluster, as JSON under HISTORY_KEY."""
+    """Return the name of the ConfigMap that holds the history, as JSON under HISTORY_KEY."""
     return f"{job_name}-history"
 
 
@@ -38,12 +42,16 @@ class _Part(BaseModel):
 
 
 class Series(_Part):
+    """One metric's values, by training step or by time."""
+
     axis: Literal["step", "time"] = "step"
-    """A time is in seconds since 1970."""
+    """Times are Unix timestamps."""
     points: list[Point] = Field([], max_length=MAX_POINTS)
 
 
 class Mark(_Part):
+    """A checkpoint or a restart, to be marked on the charts."""
+
     kind: Literal["checkpoint", "restart"]
     time: float
     step: int | None = None
@@ -51,7 +59,7 @@ class Mark(_Part):
 
 
 class Span(_Part):
-    """One run of one of the job's steps."""
+    """One run of one of the job's steps, for the timeline."""
 
     step: Name
     attempt: int = 0
@@ -59,10 +67,12 @@ class Span(_Part):
     ended: float | None = None
     outcome: Literal["running", "succeeded", "failed", "stopped"] = "running"
     cached: bool | None = None
-    """Whether the cache spared it its work. None if it did not say."""
+    """Whether its result came from the cache. None if the step did not report that."""
 
 
 class History(_Part):
+    """A job's metrics, checkpoints, restarts and timeline."""
+
     format_version: int = FORMAT_VERSION
     series: dict[Name, Series] = Field({}, max_length=MAX_SERIES)
     """`loss`, `held_out_loss`, `lr`, `grad_norm` and `tokens_per_second` by step; `node-0/cpu` in
@@ -85,7 +95,7 @@ def read_history(stored: object) -> History:
 
 
 def history_in(config_map: Manifest | None, job_uid: str) -> History:
-    """Empty unless the ConfigMap is this job's: an earlier namesake's may still be there."""
+    """Return the history in a ConfigMap. It is empty if that belongs to an earlier job."""
     owners = config_map["metadata"].get("ownerReferences", []) if config_map else []
     if not config_map or all(owner["uid"] != job_uid for owner in owners):
         return History()
@@ -96,16 +106,16 @@ def history_in(config_map: Manifest | None, job_uid: str) -> History:
     return read_history(stored)
 
 
-def thinned(points: Sequence[Point], most: int = MAX_POINTS) -> list[Point]:
-    """The ends, and the lowest and highest of each stretch between, so that a spike stays."""
-    if len(points) <= most:
+def thinned(points: Sequence[Point], limit: int = MAX_POINTS) -> list[Point]:
+    """Downsample points. Keep both ends and each bucket's extremes, so that spikes survive."""
+    if len(points) <= limit:
         return list(points)
-    first, span, stretches = points[0][0], points[-1][0] - points[0][0], (most - 2) // 2
+    first, span, buckets = points[0][0], points[-1][0] - points[0][0], (limit - 2) // 2
     extremes: dict[int, tuple[int, int]] = {}
     for index, (x, y) in enumerate(points):
-        stretch = max(0, min(int((x - first) / (span or 1) * stretches), stretches - 1))
-        low, high = extremes.get(stretch, (index, index))
-        extremes[stretch] = (
+        bucket = max(0, min(int((x - first) / (span or 1) * buckets), buckets - 1))
+        low, high = extremes.get(bucket, (index, index))
+        extremes[bucket] = (
             index if y < points[low][1] else low,
             index if y > points[high][1] else high,
         )
@@ -113,15 +123,13 @@ def thinned(points: Sequence[Point], most: int = MAX_POINTS) -> list[Point]:
     return [points[index] for index in sorted(kept)]
 
 
-# The `activity` in the termination message of an initializer or `prepare` that has succeeded.
-FROM_CACHE, AFRESH = "taking its work from the cache", "doing its work afresh"
-_FIRST_SPANS, _LAST_SPANS, _RESTARTS, _LONGEST_CAUSE = 8, 40, 20, 200
-
-
 def stamped(
     before: TrainJobStatus, status: TrainJobStatus, activities: Mapping[str, str], now: datetime
 ) -> TrainJobStatus:
-    """`status`, with what has begun and ended since `before`. `activities` are by step."""
+    """Return `status` with the step runs and restarts since `before` added to its timeline.
+
+    `activities` holds each step's reported activity.
+    """
     time, spans = timestamp(now), list(before.spans or [])
     attempt, restarts = status.restarts or 0, before.restart_log
     if attempt > (before.restarts or 0):
@@ -140,8 +148,8 @@ def stamped(
             running[step.name] = len(spans)
             spans.append(StepSpan(step=step.name, attempt=before.restarts or 0, started=time))
         if outcome := _outcome(step, halted):
-            said = activities.get(step.name) if outcome == "succeeded" else None
-            cached = {FROM_CACHE: True, AFRESH: False}.get(said or "")
+            activity = activities.get(step.name) if outcome == "succeeded" else None
+            cached = {FROM_CACHE: True, AFRESH: False}.get(activity or "")
             end = {"ended": time, "outcome": outcome, "cached": cached}
             spans[running[step.name]] = spans[running[step.name]].model_copy(update=end)
     del spans[_FIRST_SPANS:-_LAST_SPANS]
@@ -160,7 +168,7 @@ def _outcome(step: StepStatus, halted: bool) -> Outcome | None:
 
 
 def with_timeline(history: History, status: TrainJobStatus) -> History:
-    """The stored history keeps the restarts for which the status no longer has room."""
+    """Return the history with the status's timeline added. Older restarts are kept."""
     restarts = [
         Mark(kind="restart", time=_seconds(r.time), step=r.checkpoint, text=r.message)
         for r in status.restart_log or []

@@ -1,4 +1,4 @@
-"""The lines in a step's log that programs read as well as people."""
+"""The format of the log lines that both programs and people read."""
 
 import json
 import re
@@ -10,9 +10,9 @@ FORMAT_VARIABLE = "SHUNTER_LOG_FORMAT"
 JSON_KEY = "shunter_log"
 _JSON_LINE = re.compile(rf'(?:\[\w+\]: ?)?(\{{"{JSON_KEY}": .*)')
 _PROGRESS = re.compile(r"\[(\d{1,18})/(\d{1,18}|\?) (\w+)\] ?(.*)")
-# torchrun ends every failure with a report of its own, which hides the worker's last words.
+# torchrun ends every failure with a report of its own, which buries the worker's error.
 LAUNCHER_REPORT = re.compile(r"[EW]\d{4} [\d:.]+ +\d+ \S*torch/distributed/elastic/")
-# What the other ranks say when one goes away.
+# The errors of the other ranks when one rank dies.
 PEER_ERROR = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|DistNetworkError"
     r"|RendezvousConnectionError|SignalException|ncclRemoteError|got signal: 15"
@@ -22,7 +22,7 @@ _TERMINAL_CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f
 
 
 def message_of(line: str) -> str:
-    """What a step's line says, in whichever format it was written."""
+    """Return the message of a plain or JSON log line."""
     try:
         return str(json.loads(found[1])["message"]) if (found := _JSON_LINE.match(line)) else line
     except (ValueError, KeyError, RecursionError):
@@ -30,23 +30,23 @@ def message_of(line: str) -> str:
 
 
 def as_plain_text(text: str) -> str:
-    """Its words alone: without a JSON line's fields, or sequences that a terminal would act on."""
+    """Return a log line's message without terminal control sequences."""
     return _TERMINAL_CONTROL.sub("", message_of(text))
 
 
 def escaped(text: str) -> str:
-    """With the characters that a terminal would act on spelled out."""
+    """Return the text with terminal control characters escaped."""
     return _TERMINAL_CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def attempt_mark(attempt: int) -> str:
-    """Where an attempt begins. People count them from 1."""
+    """Return the line that starts an attempt's log. It counts attempts from 1."""
     return f"--- attempt {attempt + 1} ---"
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Written as `[3/10 steps] loss 2.31`."""
+    """A progress line in a log, such as `[3/10 steps] loss 2.31`."""
 
     done: int
     total: int | None

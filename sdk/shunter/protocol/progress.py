@@ -1,4 +1,4 @@
-"""Kubeflow's protocol for reporting progress, with one field of our own beside its one."""
+"""Kubeflow's HTTP protocol for progress reports, with Shunter's extension, and their buffering."""
 
 import contextlib
 import json
@@ -38,6 +38,11 @@ _Time = Annotated[
     AwareDatetime, Field(gt=datetime(1000, 1, 1, tzinfo=UTC), lt=datetime(9999, 1, 1, tzinfo=UTC))
 ]
 
+# Together these keep a history under a ConfigMap's 1 MiB.
+_MAX_CURVES, _POINTS_OF_ALL_NODES, _LARGEST_X = 48, 8000, 1e11
+_NODE_SERIES = re.compile(r"node-\d{1,5}/(cpu|memory|accelerator|accelerator_memory)")
+_STEP_NAMES = ("step", "global_step")
+
 
 def audience(namespace: str, name: str) -> str:
     return f"{API_VERSION}/namespaces/{namespace}/trainjobs/{name}/status"
@@ -48,6 +53,8 @@ def route(namespace: str, name: str) -> str:
 
 
 class Rejected(Exception):
+    """A refused report, with the HTTP code to answer with."""
+
     def __init__(self, code: Literal[403, 404, 413, 422, 429, 500], message: str) -> None:
         super().__init__(message)
         self.code = code
@@ -95,7 +102,7 @@ class _Progress(_Part):
 
 
 class Costs(_Part):
-    """The status's fields of these names, so far."""
+    """The current values of the status fields with these names."""
 
     checkpoint: _Count | None = None
     lost_steps: _Count | None = None
@@ -103,15 +110,19 @@ class Costs(_Part):
 
 
 class Extras(_Part):
+    """Shunter's extension of a report: metric series, checkpoints and costs."""
+
     version: Literal[1]
     series: dict[Name, Series] = Field({}, max_length=MAX_METRICS)
-    """One by step replaces what is stored from its first step on."""
+    """A series by step replaces the stored points from its first step on."""
     checkpoints: list[tuple[_Count, float]] = Field([], max_length=MAX_MARKS)
-    """Steps and times."""
+    """(step, time) pairs."""
     costs: Costs | None = None
 
 
 class Update(_Part):
+    """The body of one progress report."""
+
     trainer_status: _Progress | None = None
     shunter: Extras | None = None
 
@@ -121,9 +132,9 @@ def read_update(body: bytes) -> Update:
     try:
         return Update.model_validate_json(body)
     except ValidationError as failure:
-        fault = failure.errors()[0]
-        field = ".".join(map(str, fault["loc"]))[:200] or "the body"
-        raise Rejected(422, f"{field}: {fault['msg']}") from None
+        error = failure.errors()[0]
+        field = ".".join(map(str, error["loc"]))[:200] or "the body"
+        raise Rejected(422, f"{field}: {error['msg']}") from None
 
 
 def encoded(fields: Manifest) -> bytes:
@@ -131,7 +142,7 @@ def encoded(fields: Manifest) -> bytes:
 
 
 def trainer_status(percent: float | None, seconds: float | None, metrics: Manifest) -> Manifest:
-    """Brought within the protocol's limits."""
+    """Build a report's `trainerStatus`, clamped to the protocol's limits."""
     fields: Manifest = {"lastUpdatedTime": datetime.now(UTC).isoformat()}
     if percent is not None:
         fields["progressPercentage"] = int(max(0, min(100, percent)))
@@ -143,14 +154,10 @@ def trainer_status(percent: float | None, seconds: float | None, metrics: Manife
     return fields
 
 
-# Together these keep a history under a ConfigMap's 1 MiB.
-_MAX_CURVES, _POINTS_OF_ALL_NODES, _LARGEST_X = 48, 8000, 1e11
-_OF_A_NODE = re.compile(r"node-\d{1,5}/(cpu|memory|accelerator|accelerator_memory)")
-_STEP_NAMES = ("step", "global_step")
-
-
 @dataclass
 class PendingProgress:
+    """A buffer of one job's reports that have not been stored yet."""
+
     series: dict[str, Series] = field(default_factory=dict)
     checkpoints: list[Mark] = field(default_factory=list)
     progress: TrainerStatus | None = None
@@ -165,14 +172,14 @@ class PendingProgress:
         if extras := update.shunter:
             series, self.costs = extras.series, extras.costs or self.costs
             marks = [Mark(kind="checkpoint", step=s, time=time) for s, time in extras.checkpoints]
-            self.checkpoints = _joined_marks(self.checkpoints, marks)
-        tidy = {name: _rounded(curve) for name, curve in series.items()}
-        self.series = _joined(self.series, tidy, is_newer=True)
+            self.checkpoints = _merge_marks(self.checkpoints, marks)
+        rounded = {name: _rounded(curve) for name, curve in series.items()}
+        self.series = _merge_series(self.series, rounded, is_newer=True)
 
     def follow(self, earlier: "PendingProgress") -> None:
-        """Takes back what could not be stored."""
-        self.series = _joined(earlier.series, self.series, is_newer=True)
-        self.checkpoints = _joined_marks(earlier.checkpoints, self.checkpoints)
+        """Merge the updates of a failed write back into the buffer."""
+        self.series = _merge_series(earlier.series, self.series, is_newer=True)
+        self.checkpoints = _merge_marks(earlier.checkpoints, self.checkpoints)
         self.progress, self.costs = self.progress or earlier.progress, self.costs or earlier.costs
         self.reported = self.reported or earlier.reported
 
@@ -180,17 +187,19 @@ class PendingProgress:
         return self.reported >= history.reported
 
     def added_to(self, history: History) -> History:
+        """Return the history with the buffered series and checkpoints."""
         return History(
-            series=_joined(history.series, self.series, self.is_newer_than(history)),
-            marks=_joined_marks(history.marks, self.checkpoints),
+            series=_merge_series(history.series, self.series, self.is_newer_than(history)),
+            marks=_merge_marks(history.marks, self.checkpoints),
             reported=max(history.reported, self.reported),
         )
 
     def shown_in(self, status: TrainJobStatus) -> TrainJobStatus:
+        """Return the status with the latest progress."""
         if not self.progress:
             return status
         fields: Manifest = {"trainer_status": self.progress}
-        # Once a trainer has ended, its termination message knows better.
+        # After training, these come from the termination message, which is more exact.
         if status.is_training:
             seconds = self.progress.estimated_remaining_seconds
             fields["time_left"] = None if seconds is None else _duration(seconds)
@@ -216,37 +225,38 @@ def _rounded(series: Series) -> Series:
     return Series(axis=series.axis, points=sorted(points.items()))
 
 
-def _joined(
+def _merge_series(
     old: Mapping[str, Series], new: Mapping[str, Series], is_newer: bool
 ) -> dict[str, Series]:
     names = [*old, *(name for name in new if name not in old and new[name].points)]
-    nodes = [name for name in names if _OF_A_NODE.fullmatch(name)][: MAX_SERIES - _MAX_CURVES]
-    curves = [name for name in names if not _OF_A_NODE.fullmatch(name)][:_MAX_CURVES]
+    nodes = [name for name in names if _NODE_SERIES.fullmatch(name)][: MAX_SERIES - _MAX_CURVES]
+    curves = [name for name in names if not _NODE_SERIES.fullmatch(name)][:_MAX_CURVES]
     room = dict.fromkeys(curves, MAX_POINTS)
     room |= dict.fromkeys(nodes, min(MAX_POINTS, _POINTS_OF_ALL_NODES // (len(nodes) or 1)))
     return {
-        name: _extended(old.get(name), new.get(name), is_newer, most) for name, most in room.items()
+        name: _merge_points(old.get(name), new.get(name), is_newer, limit)
+        for name, limit in room.items()
     }
 
 
-def _extended(old: Series | None, new: Series | None, is_newer: bool, most: int) -> Series:
+def _merge_points(old: Series | None, new: Series | None, is_newer: bool, limit: int) -> Series:
     if not new or not new.points:
         assert old
-        if len(old.points) <= most:
+        if len(old.points) <= limit:
             return old
-        return Series(axis=old.axis, points=thinned(old.points, most))
+        return Series(axis=old.axis, points=thinned(old.points, limit))
     kept = old.points if old and old.axis == new.axis else []
-    if is_newer and new.axis == "step":  # after a restart, the steps that were lost come again
+    if is_newer and new.axis == "step":  # a restart repeats the steps that were lost
         kept = [point for point in kept if point[0] < new.points[0][0]]
     points = dict([*kept, *new.points] if is_newer else [*new.points, *kept])
-    return Series(axis=new.axis, points=thinned(sorted(points.items()), most))
+    return Series(axis=new.axis, points=thinned(sorted(points.items()), limit))
 
 
-def _joined_marks(old: list[Mark], new: list[Mark]) -> list[Mark]:
+def _merge_marks(old: list[Mark], new: list[Mark]) -> list[Mark]:
     restarts = [mark for mark in old if mark.kind == "restart"][-MAX_MARKS // 2 :]
     by_step = {mark.step: mark for mark in [*new, *old] if mark.kind == "checkpoint"}
     saved = sorted(by_step.values(), key=lambda mark: mark.step or 0)
-    while len(saved) > MAX_MARKS // 2:  # the one nearest to its neighbours goes
+    while len(saved) > MAX_MARKS // 2:  # drop the one closest to its neighbours
         steps = [mark.step or 0 for mark in saved]
         del saved[min(range(1, len(saved) - 1), key=lambda i: steps[i + 1] - steps[i - 1])]
     return sorted([*restarts, *saved], key=lambda mark: mark.time)

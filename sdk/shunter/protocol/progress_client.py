@@ -1,4 +1,4 @@
-"""Sends reports from a thread of its own, past any proxy. It never raises."""
+"""The HTTP client that a trainer sends its progress reports with."""
 
 import contextlib
 import os
@@ -15,24 +15,26 @@ _TIMEOUT_SECONDS = 5
 
 
 class ProgressClient:
+    """Sends reports from a background thread, bypassing any proxy. It never raises."""
+
     def __init__(self, compose: Callable[[], bytes | None]) -> None:
-        """`compose` gives the body that is due, if any. It runs on the courier's thread."""
+        """`compose` runs on that thread, and returns the next report's body, if there is one."""
         self._compose, self._url = compose, urlsplit(os.environ[URL_VARIABLE])
-        # A local runner has no API server to spare.
+        # A local run has no API server to overload.
         self.pause = 5.0 if self._url.scheme == "https" else 1.0
         self.delivered: bytes | None = None
         self._is_failing, self._is_stopped = False, False
-        self._asked, self._served = 0, 0
-        self._change = threading.Condition()
+        self._requested, self._completed = 0, 0
+        self._condition = threading.Condition()
         threading.Thread(target=self._run, name="shunter-progress", daemon=True).start()
 
     def hurry(self, seconds: float = 0) -> bool:
-        """Sends now. Waits that long for the answer, unless the last report failed."""
-        with self._change:
-            self._asked = ticket = self._asked + 1
-            self._change.notify_all()
-            patience = 0 if self._is_failing else seconds
-            answered = self._change.wait_for(lambda: self._served >= ticket, patience)
+        """Send now, and wait up to `seconds` for success, unless the last report failed."""
+        with self._condition:
+            self._requested = ticket = self._requested + 1
+            self._condition.notify_all()
+            timeout = 0 if self._is_failing else seconds
+            answered = self._condition.wait_for(lambda: self._completed >= ticket, timeout)
             return answered and not self._is_failing
 
     def stop(self) -> None:
@@ -40,25 +42,25 @@ class ProgressClient:
 
     def _run(self) -> None:
         while True:
-            with self._change:
-                self._change.wait_for(lambda: self._asked > self._served, self.pause)
-                ticket = self._asked
-                if self._is_stopped and ticket == self._served:
+            with self._condition:
+                self._condition.wait_for(lambda: self._requested > self._completed, self.pause)
+                ticket = self._requested
+                if self._is_stopped and ticket == self._completed:
                     return
             is_failing = True
-            with contextlib.suppress(Exception):  # whatever it was, training goes on
+            with contextlib.suppress(Exception):  # a failed report must never stop training
                 if (body := self._compose()) and self._post(body):
                     self.delivered = body
                 is_failing = bool(body) and self.delivered is not body
-            with self._change:
-                self._served, self._is_failing = ticket, is_failing
-                self._change.notify_all()
+            with self._condition:
+                self._completed, self._is_failing = ticket, is_failing
+                self._condition.notify_all()
 
     def _post(self, body: bytes) -> bool:
         # Both files are read each time: the token is rotated, and the CA may come late.
-        token, authority = Path(os.environ[TOKEN_VARIABLE]).read_text(), os.environ.get(CA_VARIABLE)
+        token, ca = Path(os.environ[TOKEN_VARIABLE]).read_text(), os.environ.get(CA_VARIABLE)
         if self._url.scheme == "https":
-            context = ssl.create_default_context(cafile=authority)
+            context = ssl.create_default_context(cafile=ca)
             connection: HTTPConnection = HTTPSConnection(
                 self._url.netloc, timeout=_TIMEOUT_SECONDS, context=context
             )

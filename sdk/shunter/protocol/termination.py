@@ -1,10 +1,10 @@
-"""What the operator tells a trainer about recovery, and what a trainer reports as it ends."""
+"""The recovery variables that a trainer receives, and the termination message that it writes."""
 
 from enum import StrEnum
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-# Grows with each restart and each resumption, so that a later trainer can shut an earlier one out.
+# Grows with each restart and each resumption, so that a trainer can fence off earlier ones.
 ATTEMPT_VARIABLE = "SHUNTER_ATTEMPT"
 RESTARTS_VARIABLE = "SHUNTER_RESTARTS"
 STALL_VARIABLE = "SHUNTER_STALL_TIMEOUT"
@@ -16,22 +16,22 @@ LOST_NODE_SECONDS = 30
 
 
 def resume_command(name: str, namespace: str | None) -> str:
-    """Without a namespace, for a local run."""
+    """Return the command that resumes a job. `namespace` is None for a local run."""
     return f"shunter resume {name} {f'-n {namespace}' if namespace else '--local'}"
 
 
 class ErrorKind(StrEnum):
-    """Why a rank ended. Of several ranks' troubles, the earliest in this list is the cause."""
+    """Why a rank ended. If ranks differ, the kind that is listed first is the cause."""
 
     LASTING = "lasting"
-    """It would come again: bad settings, a loss that is not finite."""
+    """A restart would not help: bad settings, or a loss that is not finite."""
     ERROR = "error"
     KILLED = "killed"
     STOPPED = "stopped"
-    """By SIGTERM, to this rank or to a peer."""
+    """This rank or a peer received SIGTERM."""
     STALLED = "stalled"
     PEER_ERROR = "echo"
-    """A peer went away."""
+    """The connection to another rank was lost."""
 
 
 class Report(BaseModel):
@@ -42,30 +42,30 @@ class Report(BaseModel):
     shunter_report: int
     """The format's version."""
     step: int | None = Field(None, ge=0, lt=2**31)
-    """The last that was finished."""
+    """The last finished training step."""
     stepped: bool = False
-    """Whether this attempt finished any."""
+    """Whether this attempt finished a step."""
     checkpoint: int | None = Field(None, ge=0, lt=2**31)
     lost_steps: int | None = Field(None, ge=0, lt=2**31)
-    """Like the goodput: over all attempts, should this one end now."""
+    """This and the goodput cover all attempts, as if this one ended now."""
     goodput: float | None = Field(None, ge=0, le=1)
     first_held_out_loss: float | None = None
     last_held_out_loss: float | None = None
-    """Of the model that the run began with, and of the one that it delivers. Set as it finishes.
+    """The held-out losses of the initial and the final model. Both are set when training ends.
 
     A first loss without a last one means that the last is not finite.
     """
     trouble: ErrorKind | None = None
     rank: int | None = None
     first_rank: int | None = None
-    """Of the pod."""
+    """The lowest rank in the pod."""
     activity: str = ""
     """Such as `in step 12`."""
     message: str = ""
 
 
 def read_report(text: str) -> Report | None:
-    """None for any other termination message."""
+    """Parse a termination message. Return None if it is not a Report."""
     if not text.startswith("{"):
         return None
     try:

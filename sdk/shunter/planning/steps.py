@@ -1,0 +1,177 @@
+"""Configures the steps around the trainer: the initializers, `prepare` and `exporter`."""
+
+import json
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+
+from shunter.api import names
+from shunter.api.annotations import EXPORT_TO, Annotations, annotation_field
+from shunter.api.base import Manifest
+from shunter.api.errors import InvalidInput
+from shunter.api.names import WORKSPACE, Role
+from shunter.api.uris import FileUri, HubUri, parse_uri
+from shunter.planning.draft import JobDraft, StepDraft, env_value, literal, set_env, set_values
+from shunter.planning.frameworks import FRAMEWORKS
+from shunter.planning.initializers import STORAGE_URI, USE_FINETUNE, cluster_uri
+from shunter.planning.merge import merge_into
+from shunter.protocol.export import (
+    EXPORTER_LABEL,
+    JOB_UID_VARIABLE,
+    REPLACE_VARIABLE,
+    TEMPORARY_MOUNT_VARIABLE,
+)
+from shunter.training.catalogue import known_config
+from shunter.training.settings import Settings
+
+# Kubeflow's users do not know these steps, so they inherit the trainer's configuration.
+AUXILIARY_ROLES = (Role.PREPARE, Role.EXPORTER)
+_POD_FIELDS = ("serviceAccountName", "imagePullSecrets", "securityContext", "volumes")
+_CONTAINER_FIELDS = ("env", "envFrom", "securityContext", "volumeMounts")
+_EXPORT_FIELD = annotation_field(EXPORT_TO)
+_DEFAULT_TOKEN = {
+    "name": "SHUNTER_DEFAULT_HF_TOKEN",
+    "valueFrom": {"secretKeyRef": {"name": "hf-token", "key": "token", "optional": True}},
+}
+_SYNTHETIC = "USE_SYNTHETIC_DATA"
+_REFERENCE = re.compile(r"(?<!\$)\$\(")
+_YES, _NO = ("true", "1", "yes"), ("false", "0", "no")
+
+
+def inherit_from_trainer(step: StepDraft, trainer: StepDraft, settings: Sequence[str]) -> None:
+    """Give an auxiliary step the trainer's variables, volumes, identity and settings."""
+    inherited = _pick(trainer.main, _CONTAINER_FIELDS)
+    reserved = {name for framework in FRAMEWORKS.values() for name in framework.reserved}
+    if "env" in inherited:
+        inherited["env"] = [entry for entry in inherited["env"] if entry["name"] not in reserved]
+    if own_sources := step.main.get("envFrom"):
+        inherited["envFrom"] = [*own_sources, *inherited.get("envFrom", [])]
+    merge_into(step.main, inherited)
+    merge_into(step.pod, _pick(trainer.pod, _POD_FIELDS))
+    if settings:
+        step.main["args"] = [*step.main.get("args", []), *settings]
+
+
+def _pick(source: Manifest, fields: Sequence[str]) -> Manifest:
+    return {field: source[field] for field in fields if field in source}
+
+
+def add_credentials(step: StepDraft, annotations: Annotations) -> None:
+    """Give a step the Secret that `shunter/credentials` names, if any."""
+    if annotations.credentials:
+        secret = {"secretRef": {"name": annotations.credentials}}
+        step.main.setdefault("envFrom", []).append(secret | {"prefix": names.CREDENTIALS_PREFIX})
+
+
+def configure_export(draft: JobDraft) -> None:
+    """Tell `prepare` and `exporter` where the results go, and with which credentials."""
+    job, annotations = draft.job, draft.annotations
+    auxiliary = [step for step in draft.steps if step.role in AUXILIARY_ROLES]
+    for step in auxiliary:
+        add_credentials(step, annotations)
+    if not annotations.export_to:
+        return
+    if not (exporter := draft.step(Role.EXPORTER)):
+        problem = f'runtime "{job.spec.runtime_ref.name}" has no exporter step'
+        raise InvalidInput(_EXPORT_FIELD, f"{problem}; {USE_FINETUNE}")
+    uri = cluster_uri(annotations.export_to, _EXPORT_FIELD)
+    if isinstance(uri, HubUri) and "/" not in uri.repository:
+        raise InvalidInput(_EXPORT_FIELD, "must name the owner too, as in hf://owner/name")
+    variables = {
+        names.EXPORT_VARIABLE: literal(annotations.export_to),
+        names.JOB_VARIABLE: f"{job.metadata.namespace}/{job.name}",
+        JOB_UID_VARIABLE: job.metadata.uid,
+        REPLACE_VARIABLE: "true" if annotations.export_replace else "false",
+    }
+    for step in auxiliary:
+        set_values(step.main, variables)
+        if isinstance(uri, HubUri):
+            set_env(step.main, [_DEFAULT_TOKEN])
+    merge_into(exporter.pod_template, {"metadata": {"labels": {EXPORTER_LABEL: "true"}}})
+
+
+def mark_temporary_export(draft: JobDraft, new_pvcs: Sequence[Manifest]) -> None:
+    """Tell `prepare` to refuse an export to a volume that is deleted with the pod or the job.
+
+    Planning cannot refuse it, because in a local run the same path may be a permanent directory.
+    """
+    exporter = draft.step(Role.EXPORTER)
+    uri = draft.annotations.export_to and parse_uri(draft.annotations.export_to, _EXPORT_FIELD)
+    if not exporter or not isinstance(uri, FileUri):
+        return
+    if not (mount := exporter.mount_containing(PurePosixPath(posixpath.normpath(uri.path)))):
+        return
+    volumes = exporter.volumes
+    pvcs = {n: v.get("persistentVolumeClaim", {}).get("claimName") for n, v in volumes.items()}
+    # The job's own PVC is deleted with the job once its results are exported.
+    own = [pvcs[m["name"]] for m in exporter.mounts() if m["mountPath"].rstrip("/") == WORKSPACE]
+    temporary = {
+        metadata["name"]
+        for metadata in (pvc["metadata"] for pvc in new_pvcs)
+        if metadata.get("ownerReferences") or metadata["name"] in own
+    }
+    volume, pvc = volumes[mount["name"]], pvcs[mount["name"]]
+    # A volume with no source is an emptyDir.
+    if pvc in temporary or volume.keys() <= {"name", "emptyDir", "ephemeral"}:
+        for step in (step for step in draft.steps if step.role in AUXILIARY_ROLES):
+            set_values(step.main, {TEMPORARY_MOUNT_VARIABLE: literal(mount["mountPath"])})
+
+
+def settings_in_variables(trainer: StepDraft) -> Iterator[str]:
+    """Yield the settings for the three variables that benchmark jobs commonly set."""
+    variables = {entry["name"]: entry for entry in trainer.main.get("env", [])}
+    if _SYNTHETIC in variables:
+        if (wanted := variables[_SYNTHETIC].get("value", "").lower()) not in (*_YES, *_NO):
+            problem = f"{_SYNTHETIC} must be true or false, and not a reference"
+            raise InvalidInput("spec.trainer.env", problem)
+        yield "dataset=synthetic" if wanted in _YES else "dataset=corpus"
+    for name in ("DTYPE", "MAX_STEPS"):
+        if name in variables and (value := variables[name].get("value", f"$({name})")):
+            yield f"{name.lower()}={value}"
+
+
+def configure_pretraining(draft: JobDraft, settings: Settings) -> None:
+    """Skip the downloads that pre-training does not need. `prepare` streams the corpus."""
+    dataset, model, prepare = map(draft.step, (Role.DATASET, Role.MODEL, Role.PREPARE))
+    has_data = draft.job.spec.initializer and draft.job.spec.initializer.dataset
+    in_env = any(variable.name == _SYNTHETIC for variable in draft.spec.env or [])
+    is_the_jobs_choice = in_env or "dataset=synthetic" in (draft.spec.args or [])
+    if settings.synthetic and has_data and not is_the_jobs_choice:
+        problem = "is not used with synthetic data; remove it, or set dataset=corpus"
+        raise InvalidInput("spec.initializer.dataset", problem)
+    if dataset and prepare:
+        if not settings.synthetic:
+            _stream_in(prepare, dataset)
+        set_values(dataset.main, {names.FETCH_VARIABLE: "nothing"})
+    if prepare and settings.tokenizer_path:
+        set_env(prepare.main, [_DEFAULT_TOKEN])
+    if model and settings.from_scratch:
+        config = _shipped_config(model) if settings.synthetic else None
+        set_values(model.main, {names.FETCH_VARIABLE: config or "tokenizer"})
+
+
+def _stream_in(prepare: StepDraft, dataset: StepDraft) -> None:
+    """Give `prepare` the dataset initializer's variables, Secrets, volumes and ServiceAccount."""
+    own = dataset.main
+    for entry in own.get("env", []):
+        renamed = entry | {"name": names.CORPUS_PREFIX + entry["name"]}
+        if "value" in entry:
+            renamed["value"] = _REFERENCE.sub(rf"\g<0>{names.CORPUS_PREFIX}", entry["value"])
+        set_env(prepare.main, [renamed])
+    for source in own.get("envFrom", []):
+        prefixed = source | {"prefix": names.CORPUS_PREFIX + source.get("prefix", "")}
+        prepare.main.setdefault("envFrom", []).append(prefixed)
+    merge_into(prepare.main, {"volumeMounts": own.get("volumeMounts", [])})
+    merge_into(prepare.pod, {"volumes": dataset.pod.get("volumes", [])})
+    if account := dataset.pod.get("serviceAccountName"):
+        prepare.pod.setdefault("serviceAccountName", account)
+
+
+def _shipped_config(model: StepDraft) -> str | None:
+    """Return a known model's config.json, so that a benchmark needs no Hub and no token."""
+    text = env_value(model.main, STORAGE_URI) or ""
+    uri = parse_uri(text, "spec.initializer.model.storageUri") if text else None
+    if not isinstance(uri, HubUri) or uri.path:
+        return None
+    return json.dumps(config) if (config := known_config(uri.repository)) else None
