@@ -1,6 +1,14 @@
 """Small TrainJobs and runtimes, as a user would write them."""
 
+import functools
+import re
+from pathlib import Path
+
+import pytest
+import yaml
+
 from shunter.api.base import parse
+from shunter.api.errors import InvalidInput
 from shunter.api.names import ANCESTOR_LABEL, API_VERSION
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import TrainJob
@@ -11,6 +19,9 @@ WORKSPACE = {"name": "initializer", "mountPath": "/workspace"}
 INITIALIZER_CLAIM = {"name": "initializer", "persistentVolumeClaim": {"claimName": "initializer"}}
 _COUNTERS = dict.fromkeys(["active", "ready", "succeeded", "failed", "suspended"], 0)
 STARTED = {"status": {"jobsStatus": [{"name": "node", **_COUNTERS}]}}
+COMPONENTS = Path(__file__).parent.parent.parent / "manifests/components"
+
+shipped = functools.cache(shipped_runtime)  # planning never edits a runtime
 
 
 def train_job(name="job", runtime="test", annotations=None, **spec):
@@ -89,8 +100,36 @@ def claim(name, *modes, **spec):
 def planned(job, runtime_body=None, claims=None, storage=None):
     job["metadata"] |= {"uid": "uid", "creationTimestamp": "2026-01-01T00:00:00Z"}
     name = job["spec"]["runtimeRef"]["name"]
-    chosen = parse(Runtime, runtime_body) if runtime_body else shipped_runtime(name)
+    chosen = parse(Runtime, runtime_body) if runtime_body else shipped(name)
     return plan(parse(TrainJob, job), chosen or parse(Runtime, runtime()), claims, storage)
+
+
+def refusal(function, *arguments, **options):
+    with pytest.raises(InvalidInput) as raised:
+        function(*arguments, **options)
+    return raised.value
+
+
+def with_component(component, name):
+    """A shipped runtime with a kustomize component's patches, without starting kustomize."""
+    body = shipped(name).manifest()
+    for patch in _patches(component):
+        for change in patch["changes"] if re.match(patch["name"], name) else ():
+            *parents, last = (key.replace("~1", "/") for key in change["path"].split("/")[1:])
+            target = body
+            for key in parents:
+                target = target[int(key) if isinstance(target, list) else key]
+            target[last] = change["value"]
+    return body
+
+
+@functools.cache
+def _patches(component):
+    text = (COMPONENTS / component / "kustomization.yaml").read_text()
+    return [
+        {"name": patch["target"]["name"], "changes": yaml.load(patch["patch"], yaml.CSafeLoader)}
+        for patch in yaml.load(text, yaml.CSafeLoader)["patches"]
+    ]
 
 
 def job_of(plan, step_name):

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import yaml
@@ -35,12 +36,14 @@ def test_a_file_as_people_save_it_gives_the_same_job(tmp_path, content):
 
 def test_runtimes_come_with_the_job(tmp_path):
     files = read(tmp_path, yaml.safe_dump_all([runtime(name="mine"), JOB]))
-    assert ([r.name for r in files.runtimes], files.folder) == (["mine"], tmp_path)
+    assert [r.name for r in files.runtimes] == ["mine"]
+    assert files.folder == tmp_path
 
 
 def test_generate_name(tmp_path):
     name = read(tmp_path, TEXT.replace("name: job", "generateName: try-")).job.name
-    assert (name[:4], len(name)) == ("try-", 9)
+    assert name[:4] == "try-"
+    assert len(name) == 9
 
 
 def bomb():
@@ -55,42 +58,42 @@ def spec(**fields):
 BAD = {
     "slip": (
         spec(trainer={"numnodes": 2}),
-        'spec.trainer.numnodes: unknown field; did you mean "numNodes"',
+        'spec.trainer.numnodes: .*"numNodes"',
     ),
-    "quoted": (spec(trainer={"numNodes": "2"}), "spec.trainer.numNodes: must be a whole number"),
-    "negative": (spec(trainer={"numNodes": -1}), "numNodes: must be greater than or equal to 0"),
+    "quoted": (spec(trainer={"numNodes": "2"}), "spec.trainer.numNodes: .*quotes"),
+    "negative": (spec(trainer={"numNodes": -1}), "spec.trainer.numNodes: .*0"),
     "number": (
         spec(trainer={"env": [{"name": "A", "value": 1}]}),
-        "env[0].value: must be text; put",
+        r"env\[0\].value: .*quotes",
     ),
-    "twice": (spec(trainer={"env": [{"name": "A"}] * 2}), 'spec.trainer.env: "A" is listed twice'),
+    "twice": (spec(trainer={"env": [{"name": "A"}] * 2}), 'spec.trainer.env: "A"'),
     "quantity": (
         spec(trainer={"resourcesPerNode": {"limits": {"memory": "4GB"}}}),
-        "limits.memory: must be a quantity",
+        "limits.memory: .*16Gi",
     ),
-    "name": (spec(name="My_Job"), "metadata.name: must be lower-case"),
-    "no-runtime": (TEXT.replace("runtimeRef", "runtime"), 'did you mean "runtimeRef"'),
-    "kind": (TEXT.replace("TrainJob", "Trainjob"), 'did you mean "TrainJob"'),
+    "name": (spec(name="My_Job"), "metadata.name: "),
+    "no-runtime": (TEXT.replace("runtimeRef", "runtime"), 'spec.runtime: .*"runtimeRef"'),
+    "kind": (TEXT.replace("TrainJob", "Trainjob"), 'kind: .*mean "TrainJob"'),
     "container": (
         yaml.safe_dump(runtime()).replace("command", "comand"),
-        'containers[0].comand: unknown field; did you mean "command"',
+        r'containers\[0\].comand: .*"command"',
     ),
-    "empty": ("", "found 0 TrainJobs"),
-    "two": (f"{TEXT}---\n{TEXT}", "found 2 TrainJobs"),
-    "repeated-key": (TEXT + "spec: {}\n", '"spec" appears twice'),
-    "tabs": ("spec:\n\ttrainer: {}\n", "indent with spaces"),
-    "latin-1": (b"name: caf\xe9\n", "save it as UTF-8"),
-    "type": ("a: !!int abc", "does not fit its YAML type"),
-    "items": ("{kind: List, items: 3}", "is not a TrainJob"),
+    "empty": ("", "0 TrainJobs"),
+    "two": (f"{TEXT}---\n{TEXT}", "2 TrainJobs"),
+    "repeated-key": (TEXT + "spec: {}\n", 'line .*"spec"'),
+    "tabs": ("spec:\n\ttrainer: {}\n", "spaces"),
+    "latin-1": (b"name: caf\xe9\n", "UTF-8"),
+    "type": ("a: !!int abc", "YAML type"),
+    "items": ("{kind: List, items: 3}", "kind: "),
     "affinity": (
         spec(runtimePatches=[pod_patch("node", affinity={"podAffinity": []})]),
-        "podAffinity: must be a mapping",
+        "podAffinity: ",
     ),
-    "list": ("- a\n", "not a Kubernetes object"),
-    "bomb": (bomb(), "counting aliases"),
-    "loop": ("a: &a [*a]", "counting aliases"),
-    "deep": ("[" * 100 + "]" * 100, "levels deep"),
-    "huge": ("#" * (MAX_FILE_BYTES + 1), "larger than 3 MiB"),
+    "list": ("- a\n", "apiVersion"),
+    "bomb": (bomb(), "aliases"),
+    "loop": ("a: &a [*a]", "aliases"),
+    "deep": ("[" * 100 + "]" * 100, "64 levels"),
+    "huge": ("#" * (MAX_FILE_BYTES + 1), "3 MiB"),
 }
 
 
@@ -99,7 +102,7 @@ def test_bad_input_names_the_field_and_the_fix(tmp_path, case):
     content, expected = BAD[case]
     with pytest.raises(InvalidInput) as refusal:
         read(tmp_path, content)
-    assert expected in str(refusal.value)
+    assert re.search(expected, refusal.value.problem)
     assert "\n" not in str(refusal.value)
 
 

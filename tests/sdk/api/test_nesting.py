@@ -16,13 +16,14 @@ def nested(depth):
 
 def test_the_limit_is_that_of_files():
     check_depth(json.loads(nested(64)), "spec")
-    with pytest.raises(InvalidInput, match="spec: is nested more than 64 levels deep"):
+    with pytest.raises(InvalidInput, match=r"spec: .*64"):
         check_depth([json.loads(nested(64))], "spec")
 
 
 def test_what_python_cannot_read_is_cut_and_its_neighbours_are_whole():
     items = f"[{nested(10)}, {nested(9000)}, {nested(60)}, {nested(2000)}]"
     first, cut, third, _ = read_answer(f'{{"items": {items}}}'.encode())["items"]
-    assert (first, third) == (json.loads(nested(10)), json.loads(nested(60)))
+    assert first == json.loads(nested(10))
+    assert third == json.loads(nested(60))
     with pytest.raises(InvalidInput):
         check_depth(cut, "spec")

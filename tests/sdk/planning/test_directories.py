@@ -28,7 +28,8 @@ def test_the_init_container_has_the_rights_of_its_step_and_no_device():
     job = train_job("job", "torch-distributed", {"shunter/storage-size": "1Gi"}, trainer=trainer)
     pod = pod_of(planned(job), "node")
     (first,), (main,) = pod["initContainers"], pod["containers"]
-    assert (first["image"], first["securityContext"]) == ("mine", main["securityContext"])
+    assert first["image"] == "mine"
+    assert first["securityContext"] == main["securityContext"]
     assert first["resources"]["limits"].keys() == {"cpu", "memory"}
 
 
@@ -43,7 +44,8 @@ def test_a_templates_sub_paths_are_made_after_the_runtimes_own_init_container():
     )
     plan = planned(train_job(), runtime(node, volumeClaimPolicies=[{"templates": [claim("data")]}]))
     own, added = pod_of(plan, "node")["initContainers"]
-    assert (own["name"], made(plan)) == ("own", {"node": ["$$(a)", "$(POD)"]})
+    assert own["name"] == "own"
+    assert made(plan) == {"node": ["$$(a)", "$(POD)"]}
     assert env[0] in added["env"]
 
 

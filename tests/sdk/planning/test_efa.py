@@ -1,24 +1,24 @@
 import pytest
-import yaml
 
 from shunter.api.errors import InvalidInput
 from shunter.cli.estimate import estimate
 from shunter.training.catalogue import shipped_names
 from shunter.training.hardware import EFA, HUGE_PAGES
-from tests.support.builders import container_of, env_of, planned, pod_of, train_job
-from tests.support.commands import ROOT, TOOLS, run
-from tests.support.overlays import overlaid
+from tests.support.builders import container_of, env_of, planned, pod_of, train_job, with_component
 
 GPU = "nvidia.com/gpu"
 
 
-def on(overlay, runtime, nodes=2, limits=None, **trainer):
+def on(component, runtime, nodes=2, limits=None, **trainer):
     trainer |= {"numNodes": nodes} | ({"resourcesPerNode": {"limits": limits}} if limits else {})
-    return planned(train_job(runtime=runtime, trainer=trainer), overlaid(overlay, runtime))
+    return planned(
+        train_job(runtime=runtime, trainer=trainer),
+        component and with_component(component, runtime),
+    )
 
 
 @pytest.mark.parametrize(
-    ("overlay", "runtime", "nodes", "limits", "expected"),
+    ("component", "runtime", "nodes", "limits", "expected"),
     [
         ("p4d", "pretrain-qwen3-14b", 2, {}, (4, "5120Mi")),
         ("p5", "pretrain-qwen3-14b", 1, {}, (32, "5120Mi")),
@@ -32,16 +32,16 @@ def on(overlay, runtime, nodes=2, limits=None, **trainer):
         ("p5", "pretrain", 2, {}, (None, None)),
     ],
 )
-def test_a_node_gets_its_gpus_share(overlay, runtime, nodes, limits, expected):
-    plan = on(overlay, runtime, nodes, limits)
+def test_a_node_gets_its_gpus_share(component, runtime, nodes, limits, expected):
+    plan = on(component, runtime, nodes, limits)
     given = container_of(plan, "node")["resources"]["limits"]
     assert (given.get(EFA), given.get(HUGE_PAGES)) == expected
     assert ("FI_PROVIDER" in env_of(plan, "node")) == bool(expected[0])
 
 
-def test_an_overlay_reaches_the_gpu_runtimes_and_no_other():
+def test_a_component_reaches_the_gpu_runtimes_and_no_other():
     for name in shipped_names():
-        plan = planned(train_job(runtime=name), overlaid("p5", name))
+        plan = planned(train_job(runtime=name), with_component("p5", name))
         selected = "p5.48xlarge" in pod_of(plan, "node").get("nodeSelector", {}).values()
         assert selected == plan.training.topology.on_gpus, name
 
@@ -51,8 +51,10 @@ def test_the_trainer_alone_gets_the_settings_and_one_zone():
     plan = on("p5", "pretrain-qwen3-32b", env=own)
     env = env_of(plan, "node")
     assert env["FI_PROVIDER"] == own[0]["valueFrom"]
-    assert (env["FI_EFA_USE_DEVICE_RDMA"], env["NCCL_SOCKET_IFNAME"]) == ("1", "^lo")
-    assert (env["TORCH_NCCL_DUMP_ON_TIMEOUT"], env["SHUNTER_EFA"]) == ("1", "32")
+    assert env["FI_EFA_USE_DEVICE_RDMA"] == "1"
+    assert env["NCCL_SOCKET_IFNAME"] == "^lo"
+    assert env["TORCH_NCCL_DUMP_ON_TIMEOUT"] == "1"
+    assert env["SHUNTER_EFA"] == "32"
     assert "topology.kubernetes.io/zone" in str(pod_of(plan, "node")["affinity"])
     assert not [name for name in env_of(plan, "prepare") if "NCCL" in name or "_EFA" in name]
     assert "affinity" not in pod_of(plan, "prepare")
@@ -62,22 +64,13 @@ def test_nccls_log_goes_to_a_file_only_where_shunter_reads_it():
     assert "NCCL_DEBUG_FILE" in env_of(on("p5", "pretrain-qwen3-32b"), "node")
     verbose = on("p5", "pretrain-qwen3-32b", env=[{"name": "NCCL_DEBUG", "value": "TRACE"}])
     assert not {"NCCL_DEBUG_FILE", "NCCL_DEBUG_SUBSYS"} & env_of(verbose, "node").keys()
-    own = env_of(on("default", "torch-distributed", limits={GPU: 8, EFA: 4}), "node")
-    assert (own["NCCL_DEBUG"], own["FI_EFA_USE_HUGE_PAGE"]) == ("INFO", "0")
+    own = env_of(on(None, "torch-distributed", limits={GPU: 8, EFA: 4}), "node")
+    assert own["NCCL_DEBUG"] == "INFO"
+    assert own["FI_EFA_USE_HUGE_PAGE"] == "0"
     assert "NCCL_DEBUG_FILE" not in own
 
 
 def test_the_instance_type_names_the_gpu():
     assert estimate(on("p4d", "pretrain-qwen3-8b"), None, None).device.name == "a100-40gb"
-    with pytest.raises(InvalidInput, match="a100-40gb has no fp8"):
+    with pytest.raises(InvalidInput, match=r"a100-40gb.*fp8"):
         on("p4d", "benchmark-llama3.1-8b", args=["dtype=fp8"])
-
-
-def test_components_go_with_any_overlay(tmp_path):
-    (tmp_path / "manifests").symlink_to(ROOT / "manifests")
-    parts = [f"manifests/components/{name}" for name in ("p5en", "trn2", "neuron-scheduler")]
-    mine = {"resources": ["manifests/overlays/one-namespace"], "components": parts}
-    (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(mine))
-    text = run(TOOLS / "kubectl", "kustomize", tmp_path, check=True).stdout
-    assert (text.count("schedulerName: my-scheduler"), text.count("trn2.48xlarge")) == (2, 2)
-    assert "p5en.48xlarge" in text

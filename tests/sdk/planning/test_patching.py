@@ -1,6 +1,5 @@
 import pytest
 
-from shunter.api.errors import InvalidInput
 from tests.support.builders import (
     INITIALIZER_CLAIM,
     container_of,
@@ -9,6 +8,7 @@ from tests.support.builders import (
     planned,
     pod_of,
     pod_patch,
+    refusal,
     runtime,
     step,
     train_job,
@@ -23,7 +23,8 @@ def test_patches_merge_in_order():
     ]
     pod = pod_of(planned(train_job(runtimePatches=patches), runtime(step("node", pod=own))), "node")
     assert pod["nodeSelector"] == {"a": "1", "b": "2"}
-    assert (pod["tolerations"], pod["schedulingGates"]) == ([{"key": "new"}], [{"name": "g"}])
+    assert pod["tolerations"] == [{"key": "new"}]
+    assert pod["schedulingGates"] == [{"name": "g"}]
 
 
 def test_the_older_spellings_mean_the_same():
@@ -45,8 +46,8 @@ def test_the_queue_label_never_reaches_a_job():
 @pytest.mark.parametrize(
     ("patch", "expected"),
     [
-        (pod_patch("nodes"), 'no step "nodes"; did you mean "node"'),
-        (pod_patch("node", containers=[{"name": "main"}]), 'has no "main" in containers'),
+        (pod_patch("nodes"), 'mean "node"'),
+        (pod_patch("node", containers=[{"name": "main"}]), '"main"'),
         (
             pod_patch("node", containers=[{"name": "node", "env": [{"name": "A"}]}]),
             "spec.trainer.env",
@@ -54,8 +55,9 @@ def test_the_queue_label_never_reaches_a_job():
     ],
 )
 def test_bad_patches(patch, expected):
-    with pytest.raises(InvalidInput, match=rf"spec.runtimePatches\[0\]: .*{expected}"):
-        planned(train_job(runtimePatches=[patch]))
+    error = refusal(planned, train_job(runtimePatches=[patch]))
+    assert error.field == "spec.runtimePatches[0]"
+    assert expected in error.problem
 
 
 def test_a_runtime_as_admins_copied_it_in_2025():

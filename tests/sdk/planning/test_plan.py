@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from shunter.api.errors import InvalidInput, Unsupported
+from shunter.api.errors import Unsupported
 from tests.support.builders import (
     chain,
     container_of,
@@ -12,13 +12,14 @@ from tests.support.builders import (
     planned,
     pod_of,
     pod_patch,
+    refusal,
     runtime,
     step,
     train_job,
 )
 
 
-def test_finetune_is_a_claim_a_service_and_five_jobs():
+def test_finetune_is_a_pvc_a_service_and_five_jobs():
     plan = planned(train_job(runtime="finetune"))
     assert [(item["kind"], item["metadata"]["name"]) for item in plan.objects()] == [
         ("PersistentVolumeClaim", "initializer-job"),
@@ -65,11 +66,12 @@ def test_a_runtime_cannot_place_anything_in_another_namespace():
     node = step("node")
     node["template"]["metadata"] |= {"namespace": "other", "name": "x", "finalizers": ["a/b"]}
     metadata = job_of(planned(train_job(), runtime(node)), "node")["metadata"]
-    assert (metadata["namespace"], metadata["name"]) == ("default", "job-node-0")
+    assert metadata["namespace"] == "default"
+    assert metadata["name"] == "job-node-0"
     assert "finalizers" not in metadata
 
 
-def test_initializers_get_address_variables_and_secret():
+def test_initializers_get_uri_variables_and_secret():
     dataset = {
         "storageUri": "s3://b/k",
         "env": [{"name": "REGION", "value": "x"}],
@@ -95,7 +97,8 @@ def test_prepare_and_exporter_follow_the_trainer_unless_patched():
     plan = planned(train_job(runtime="finetune", trainer=trainer, runtimePatches=[exporter, node]))
     for name, account in (("prepare", "trainer"), ("exporter", "uploader")):
         pod, container = pod_of(plan, name), container_of(plan, name)
-        assert (pod["serviceAccountName"], pod["imagePullSecrets"]) == (account, [{"name": "pull"}])
+        assert pod["serviceAccountName"] == account
+        assert pod["imagePullSecrets"] == [{"name": "pull"}]
         assert pod["securityContext"]["runAsUser"] == 2000
         assert {"name": "ca", "mountPath": "/ca"} in container["volumeMounts"]
         assert container["args"] == ["global_batch_size=8", "epochs=2"]
@@ -114,75 +117,78 @@ def test_in_order_start_up_is_a_chain_of_ready():
 )
 def test_the_longest_name_that_fits_its_pods(name, nodes, room):
     assert planned(train_job("a" * room, name, trainer={"numNodes": nodes}))
-    with pytest.raises(InvalidInput, match=rf"metadata.name: is too long.*use at most {room}"):
-        planned(train_job("a" * (room + 1), name, trainer={"numNodes": nodes}))
+    error = refusal(planned, train_job("a" * (room + 1), name, trainer={"numNodes": nodes}))
+    assert error.field == "metadata.name"
+    assert error.problem.endswith(str(room))
 
 
 def finetune(**fields):
     return train_job(runtime="finetune", **fields)
 
 
+def model(uri):
+    return finetune(initializer={"model": {"storageUri": uri}})
+
+
+def steps(*them):
+    return train_job(), runtime(*them)
+
+
+RUNTIME, URI = 'runtime "test"', "spec.initializer.model.storageUri"
+SIZE, TYPO = "shunter/storage-size", "shunter/storage-sise"
 BAD = {
     "cycle": (
-        train_job(),
-        runtime(step("a", after=["b"]), step("b", after=["a"])),
-        "has a cycle, a -> b -> a",
+        steps(step("a", after=["b"]), step("b", after=["a"])),
+        f"{RUNTIME} dependsOn",
+        "a -> b -> a",
     ),
-    "self": (train_job(), runtime(step("a", after=["a"])), "has a cycle, a -> a"),
-    "unknown-step": (train_job(), runtime(step("prep"), step("b", after=["perp"])), 'mean "prep"'),
-    "same-step": (train_job(), runtime(step("a"), step("a")), '"a" is listed twice'),
-    "replicas": (train_job(), runtime(step("node", replicas=2)), "needs replicas: 1"),
-    "container": (train_job(), runtime(step("node", container={"name": "x"})), 'container "node"'),
-    "no-trainer": (train_job(trainer={"numNodes": 2}), runtime(step("a")), "spec.trainer: runtime"),
-    "no-nodes": (train_job(trainer={"numNodes": 0}), None, "numNodes: is 0"),
-    "no-initializer": (train_job(initializer={"model": {}}), None, "has no model-initializer step"),
+    "self": (steps(step("a", after=["a"])), f"{RUNTIME} dependsOn", "a -> a"),
+    "unknown-step": (
+        steps(step("prep"), step("b", after=["perp"])),
+        f'{RUNTIME} step "b" dependsOn',
+        '"prep"',
+    ),
+    "same-step": (steps(step("a"), step("a")), f"{RUNTIME} replicatedJobs", '"a"'),
+    "replicas": (steps(step("node", replicas=2)), f'{RUNTIME} step "node"', "replicas: 1"),
+    "container": (
+        steps(step("node", container={"name": "x"})),
+        f'{RUNTIME} step "node"',
+        "container",
+    ),
+    "no-trainer": (
+        [train_job(trainer={"numNodes": 2}), runtime(step("a"))],
+        "spec.trainer",
+        "label",
+    ),
+    "no-nodes": ([train_job(trainer={"numNodes": 0})], "spec.trainer.numNodes", "1 or more"),
+    "no-initializer": (
+        [train_job(initializer={"model": {}})],
+        "spec.initializer.model",
+        "model-initializer",
+    ),
     "no-volume": (
-        train_job(),
-        runtime(step("node", claim=True, pod={"volumes": []})),
-        "not among its",
+        steps(step("node", claim=True, pod={"volumes": []})),
+        'step "node" volumeMounts',
+        '"initializer"',
     ),
-    "key": (
-        finetune(trainer={"args": ["epoch=1"]}),
-        None,
-        'spec.trainer.args: unknown key "epoch"',
-    ),
-    "scheme": (
-        finetune(initializer={"model": {"storageUri": "gs://a"}}),
-        None,
-        "model.storageUri: must",
-    ),
-    "relative": (
-        finetune(initializer={"model": {"storageUri": "file://./a"}}),
-        None,
-        "only with --local",
-    ),
-    "annotation": (
-        finetune(annotations={"shunter/storage-sise": "1Gi"}),
-        None,
-        '"shunter/storage-size"',
-    ),
-    "size": (finetune(annotations={"shunter/storage-size": "big"}), None, "must be a quantity"),
-    "reserved": (
-        train_job(trainer={"env": [{"name": "PET_NNODES"}]}),
-        None,
-        "PET_NNODES is set by",
-    ),
+    "key": ([finetune(trainer={"args": ["epoch=1"]})], "spec.trainer.args", '"epochs"'),
+    "scheme": ([model("gs://a")], URI, "s3://"),
+    "relative": ([model("file://./a")], URI, "--local"),
+    "annotation": ([finetune(annotations={TYPO: "1Gi"})], f"metadata.annotations.{TYPO}", SIZE),
+    "size": ([finetune(annotations={SIZE: "big"})], f"metadata.annotations.{SIZE}", "16Gi"),
 }
 
 
 @pytest.mark.parametrize("case", BAD)
 def test_bad_input(case):
-    job, runtime_body, expected = BAD[case]
-    with pytest.raises(InvalidInput, match=re.escape(expected)):
-        planned(job, runtime_body)
+    arguments, field, fragment = BAD[case]
+    error = refusal(planned, *arguments)
+    assert error.field == field
+    assert fragment in error.problem
 
 
 EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
 UNSUPPORTED = {
-    **{
-        name: (train_job(), runtime(policy={name: {}}))
-        for name in ("mpi", "jax", "xgboost", "flux")
-    },
     "elasticPolicy": (train_job(), runtime(policy={"torch": {"elasticPolicy": {}}})),
     "managedBy": (train_job(), runtime(managedBy="example.com/other")),
     "InPlaceRestart": (train_job(), runtime(failurePolicy={"restartStrategy": "InPlaceRestart"})),

@@ -2,8 +2,8 @@ import pytest
 import yaml
 
 from shunter.planning.pod_user import with_default_user
-from shunter.training.catalogue import shipped_names, shipped_runtime
-from tests.support.builders import job_of, planned, pod_patch, train_job
+from shunter.training.catalogue import shipped_names
+from tests.support.builders import job_of, planned, pod_patch, shipped, train_job
 from tests.support.commands import ROOT
 
 IDS = ("runAsUser", "runAsGroup", "fsGroup")
@@ -40,7 +40,7 @@ def test_nothing_that_is_shipped_names_an_id():
     _, deployment = yaml.safe_load_all((ROOT / "manifests/base/operator.yaml").read_text())
     pods = [deployment["spec"]["template"]["spec"]]
     for name in shipped_names():
-        steps = shipped_runtime(name).spec.template.spec.replicated_jobs
+        steps = shipped(name).spec.template.spec.replicated_jobs
         pods += [step.template.spec.template.spec.manifest() for step in steps]
     for pod in pods:
         for holder in [pod, *pod["containers"]]:

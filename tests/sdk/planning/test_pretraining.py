@@ -37,10 +37,12 @@ def test_a_budget_as_people_write_it(budget):
 def test_the_benchmark_needs_no_download_and_takes_its_variables():
     plan = pretrain("benchmark-llama3.1-8b", ["max_steps=7"], {"DTYPE": "FP8", "MAX_STEPS": "3"})
     settings = plan.training.parsed
-    assert (settings.synthetic, settings.dtype, settings.max_steps) == (True, "fp8", 7)
+    assert settings.synthetic
+    assert settings.dtype == "fp8"
+    assert settings.max_steps == 7
     assert json.loads(env_of(plan, "model-initializer")["SHUNTER_FETCH"])["hidden_size"] == 4096
     assert container_of(plan, "node")["resources"]["requests"] == {"cpu": 32, "memory": "596Gi"}
-    with pytest.raises(InvalidInput, match="a100 has no fp8"):
+    with pytest.raises(InvalidInput, match="fp8"):
         estimate(plan, "a100", None)
 
     real = pretrain("benchmark-llama3.1-8b", env={"USE_SYNTHETIC_DATA": "false"})
@@ -51,35 +53,23 @@ def test_the_benchmark_needs_no_download_and_takes_its_variables():
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        (
-            {"runtime": "pretrain-qwen3-32b", "numNodes": 3},
-            "is 16, with 24 process(es); make it 1, 2, 3, 4, 6, 8, 12 or 24",
-        ),
-        (
-            {"runtime": "pretrain-qwen3-8b", "numNodes": 3},
-            "among 3 data-parallel ranks; use 30 or 33",
-        ),
-        (
-            {"args": ["parallel.tensor=2"], "numNodes": 2},
-            "does not divide the model's 9 heads; use 1 or 3",
-        ),
-        (
-            {"args": ["parallel.pipeline=4"], "numNodes": 4},
-            "does not divide 30 layers; use 1, 2, 3, 5, 6",
-        ),
-        ({"args": ["model.init=$(A)"]}, "cannot be a variable"),
-        ({"args": ["dataset.cache=s3://"]}, "dataset.cache must look like s3://bucket/prefix"),
-        ({"args": ["dtype=fp8"]}, "dtype=fp8 needs a GPU"),
-        ({"args": ["model.lora_rank=8"]}, "LoRA cannot be combined"),
-        ({"args": ["dataset.max_tokens=many"]}, "must be a number of tokens"),
-        ({"runtime": "finetune", "args": ["dataset=synthetic"]}, "is for pre-training"),
-        ({"env": {"USE_SYNTHETIC_DATA": "maybe"}}, "must be true or false"),
+        ({"runtime": "pretrain-qwen3-32b", "numNodes": 3}, "1, 2, 3, 4, 6, 8, 12 or 24"),
+        ({"runtime": "pretrain-qwen3-8b", "numNodes": 3}, "30 or 33"),
+        ({"args": ["parallel.tensor=2"], "numNodes": 2}, "1 or 3"),
+        ({"args": ["parallel.pipeline=4"], "numNodes": 4}, "1, 2, 3, 5, 6"),
+        ({"args": ["model.init=$(A)"]}, "model.init"),
+        ({"args": ["dataset.cache=s3://"]}, "s3://bucket/prefix"),
+        ({"args": ["dtype=fp8"]}, "H100"),
+        ({"args": ["model.lora_rank=8"]}, "LoRA"),
+        ({"args": ["dataset.max_tokens=many"]}, "dataset.max_tokens"),
+        ({"runtime": "finetune", "args": ["dataset=synthetic"]}, "pretrain runtime"),
+        ({"env": {"USE_SYNTHETIC_DATA": "maybe"}}, "USE_SYNTHETIC_DATA"),
         (
             {
                 "runtime": "benchmark-llama3.1-8b",
                 "initializer": {"dataset": {"storageUri": "s3://b"}},
             },
-            "would go unread",
+            "dataset=corpus",
         ),
     ],
 )

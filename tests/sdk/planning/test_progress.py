@@ -34,7 +34,8 @@ def env(**values):
 )
 def test_the_endpoint_joins_the_hosts_that_no_proxy_serves(container, hosts):
     found = variables(**container)
-    assert (found.get("no_proxy"), found.get("NO_PROXY")) == (hosts, hosts)
+    assert found.get("no_proxy") == hosts
+    assert found.get("NO_PROXY") == hosts
 
 
 def test_a_plan_shows_the_token_and_a_ca_that_may_be_missing():

@@ -1,9 +1,6 @@
-import re
-
 import pytest
 
 from shunter.api.annotations import StallLimits
-from shunter.api.errors import InvalidInput
 from shunter.planning.jobs import for_attempt
 from tests.support.builders import (
     container_of,
@@ -12,6 +9,7 @@ from tests.support.builders import (
     planned,
     pod_of,
     pod_patch,
+    refusal,
     runtime,
     train_job,
 )
@@ -33,17 +31,16 @@ def plan_of(name="finetune", own=None, spec=None, **annotations):
         ("torch-distributed", 0),
     ],
 )
-def test_every_shipped_runtime_recovers_and_minds_its_nodes(name, budget):
+def test_every_shipped_runtime_restarts_and_leaves_a_lost_node(name, budget):
     plan = plan_of(name)
-    assert (plan.recovery.max_restarts, plan_of(name, max_restarts=" 3").recovery.max_restarts) == (
-        budget,
-        3,
-    )
+    assert plan.recovery.max_restarts == budget
+    assert plan_of(name, max_restarts=" 3").recovery.max_restarts == 3
     waits = [
         t["tolerationSeconds"] for t in pod_of(plan, "node")["tolerations"] if "node." in t["key"]
     ]
     marks = job_of(plan, "node")["spec"]["template"]["metadata"]["annotations"]
-    assert (waits, marks["karpenter.sh/do-not-disrupt"]) == ([30, 30], "true")
+    assert waits == [30, 30]
+    assert marks["karpenter.sh/do-not-disrupt"] == "true"
 
 
 def test_another_runtime_keeps_jobsets_rules_unless_it_asks():
@@ -55,7 +52,7 @@ def test_another_runtime_keeps_jobsets_rules_unless_it_asks():
     assert plan_of("test", recipe).recovery is None
 
 
-def test_the_jobs_own_patience_wins():
+def test_the_jobs_own_timeouts_win():
     patient = {"key": "node.kubernetes.io/unreachable", "operator": "Exists"}
     patch = pod_patch("node", tolerations=[patient], terminationGracePeriodSeconds=90)
     plan = plan_of(spec={"runtimePatches": [patch]})
@@ -98,22 +95,19 @@ def test_stall_limits(text, limits):
 
 
 @pytest.mark.parametrize(
-    ("name", "annotations", "expected"),
+    ("name", "key", "value", "fragment"),
     [
-        ("finetune", {"max_restarts": "-1"}, "max-restarts: must be greater than or equal to 0"),
-        ("finetune", {"max_restarts": "many"}, "max-restarts: must be a valid integer"),
-        ("finetune", {"stall_timeout": "0"}, "stall-timeout: must be a time such as 10m"),
-        ("finetune", {"stall_timeout": "load=5m"}, "such as start=2h"),
-        ("finetune", {"stall_timeout": "5m,step=6m"}, "such as start=2h"),
-        ("finetune", {"checkpoints_to": "hf://a/b"}, "must be an s3:// or file:// address"),
-        ("finetune", {"resume_from": "file://./a"}, "works only with --local"),
-        (
-            "torch-distributed",
-            {"resume_from": "s3://b"},
-            "resume-from: Shunter keeps no checkpoints",
-        ),
+        ("finetune", "max-restarts", "-1", "0"),
+        ("finetune", "max-restarts", "many", "integer"),
+        ("finetune", "stall-timeout", "0", "10m"),
+        ("finetune", "stall-timeout", "load=5m", "start=2h"),
+        ("finetune", "stall-timeout", "5m,step=6m", "start=2h"),
+        ("finetune", "checkpoints-to", "hf://a/b", "s3://"),
+        ("finetune", "resume-from", "file://./a", "--local"),
+        ("torch-distributed", "resume-from", "s3://b", "finetune"),
     ],
 )
-def test_bad_annotations(name, annotations, expected):
-    with pytest.raises(InvalidInput, match=re.escape(expected)):
-        plan_of(name, **annotations)
+def test_bad_annotations(name, key, value, fragment):
+    error = refusal(plan_of, name, **{key: value})
+    assert error.field == f"metadata.annotations.shunter/{key}"
+    assert fragment in error.problem

@@ -24,7 +24,9 @@ def test_torch_variables():
         "PET_MASTER_PORT": "29500",
     }
     spec = job_of(plan, "node")["spec"]
-    assert (spec["parallelism"], spec["completions"], spec["completionMode"]) == (3, 3, "Indexed")
+    assert spec["parallelism"] == 3
+    assert spec["completions"] == 3
+    assert spec["completionMode"] == "Indexed"
     assert container_of(plan, "node")["ports"] == [{"containerPort": 29500}]
     assert pod_of(plan, "node")["subdomain"] == plan.service["metadata"]["name"] == "peers"
 
@@ -90,7 +92,8 @@ def test_command_args_and_env_are_replaced_independently():
     }
     plan = planned(train_job(trainer=trainer), runtime(step("node", container=own), policy={}))
     container = container_of(plan, "node")
-    assert (container["command"], container["args"]) == (["new"], ["kept"])
+    assert container["command"] == ["new"]
+    assert container["args"] == ["kept"]
     assert container["env"] == [{"name": name, "value": name.lower()} for name in "ABC"]
 
 
@@ -131,10 +134,8 @@ def test_on_a_shipped_runtime_a_lone_limit_is_the_request_too():
         "memory": "2Gi",
         "nvidia.com/gpu": 8,
     }
-    assert (env_of(plan, "node")["SHUNTER_GPUS"], "SHUNTER_GPUS" in env_of(plan, "prepare")) == (
-        "8",
-        False,
-    )
+    assert env_of(plan, "node")["SHUNTER_GPUS"] == "8"
+    assert "SHUNTER_GPUS" not in env_of(plan, "prepare")
 
 
 def test_a_steps_own_ttl_is_dropped():

@@ -1,9 +1,7 @@
-import re
-
 import pytest
 
 from shunter.api.errors import InvalidInput
-from tests.support.builders import container_of, env_of, planned, runtime, step, train_job
+from tests.support.builders import container_of, env_of, planned, refusal, runtime, step, train_job
 
 LORA, ENDPOINT = "model.lora_attn_modules=[q_proj]", "--rdzv_endpoint=job-node-0-0.job:29500"
 QLORA = "model.quantize_base=True"
@@ -119,32 +117,30 @@ def test_prepare_gets_the_data_settings_and_the_configs_defaults():
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ("model.lora_rank=0", "model.lora_rank must be greater than or equal to 1"),
-        ("model.lora_dropout=1.5", "model.lora_dropout must be less than 1"),
-        ("epochs=0", "epochs must be greater than or equal to 1"),
-        (
-            "model.lora_attn_modules=[] model.apply_lora_to_mlp=False",
-            "model.lora_attn_modules is empty",
-        ),
-        ("model.lora_attn_modules=[qkv]", "model.lora_attn_modules[0] must be"),
-        ("epoch=3", 'did you mean "epochs"?'),
-        ("model.lora_r=3", 'did you mean "model.lora_rank"?'),
-        ("dataset.source=xml", "dataset.source must be"),
-        ("dataset.held_out=0.1", "the torchtune runtimes have no dataset.held_out"),
-        ("optimizer.learning_rate=1", "unknown key"),
-        ("model.quantise_base=True", 'did you mean "model.quantize_base"?'),
-        ("batch_size=None", "batch_size must be a valid integer"),
-        ("enable_activation_offloading=True", "needs a GPU, and enable_activation_checkpointing"),
-        ("model.lora_rank=$(R)", "cannot be a variable"),
-        ("tokenizer.path=/x", "tokenizer.path belongs to the runtime"),
-        ("global_batch_size=7", "cannot deal global_batch_size evenly"),
-        ("epochs=2 max_steps=3", "use max_steps_per_epoch"),
-        ("optimizer_in_bwd=True", "optimizer_in_bwd cannot accumulate"),
+        ("model.lora_rank=0", "model.lora_rank"),
+        ("model.lora_dropout=1.5", "model.lora_dropout"),
+        ("epochs=0", "epochs"),
+        ("model.lora_attn_modules=[] model.apply_lora_to_mlp=False", "model.lora_attn_modules"),
+        ("model.lora_attn_modules=[qkv]", "model.lora_attn_modules[0]"),
+        ("epoch=3", '"epochs"'),
+        ("model.lora_r=3", '"model.lora_rank"'),
+        ("dataset.source=xml", "dataset.source"),
+        ("dataset.held_out=0.1", "finetune runtime"),
+        ("optimizer.learning_rate=1", "optimizer.learning_rate"),
+        ("model.quantise_base=True", '"model.quantize_base"'),
+        ("batch_size=None", "batch_size"),
+        ("enable_activation_offloading=True", "enable_activation_checkpointing"),
+        ("model.lora_rank=$(R)", "variable"),
+        ("tokenizer.path=/x", "tokenizer.path"),
+        ("global_batch_size=7", "2 processes"),
+        ("epochs=2 max_steps=3", "max_steps_per_epoch"),
+        ("optimizer_in_bwd=True", "gradient_accumulation_steps=1"),
     ],
 )
 def test_bad_settings_are_refused_at_submission(given, expected):
-    with pytest.raises(InvalidInput, match=rf"^spec.trainer.args: .*{re.escape(expected)}"):
-        on_ours(given.split())
+    error = refusal(on_ours, given.split())
+    assert error.field == "spec.trainer.args"
+    assert expected in error.problem
 
 
 def test_a_command_of_the_jobs_own_is_left_alone():

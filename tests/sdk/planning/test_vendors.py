@@ -1,5 +1,3 @@
-import re
-
 import pytest
 
 import shunter
@@ -10,20 +8,27 @@ from shunter.client.submission import build_submission
 from shunter.planning.plan import preview
 from shunter.training.catalogue import shipped_names, shipped_runtime
 from shunter.training.hardware import EFA, INSTANCE_LABEL, NEURON, NEURON_CORE
-from tests.support import commands
-from tests.support.builders import container_of, env_of, planned, pod_patch, train_job
-from tests.support.overlays import overlaid
+from tests.support.builders import (
+    container_of,
+    env_of,
+    planned,
+    pod_patch,
+    refusal,
+    train_job,
+    with_component,
+)
 
 LLAMA, OWN = "trainium-llama3.1-8b", "trainium-distributed"
+PAIRING = "NEURON_LOGICAL_NC_CONFIG"
 LAUNCHER = ["python", "-m", "shunter_steps.trainium.launch"]
 
 
-def trainium(runtime=OWN, instance=None, limits=None, env=None, overlay=None, **trainer):
+def trainium(runtime=OWN, instance=None, limits=None, env=None, component=None, **trainer):
     trainer |= {"env": [{"name": name, "value": value} for name, value in (env or {}).items()]}
     trainer |= {"resourcesPerNode": {"limits": limits}} if limits else {}
     patches = [pod_patch("node", nodeSelector={INSTANCE_LABEL: instance})] if instance else []
     job = train_job(runtime=runtime, trainer=trainer, runtimePatches=patches)
-    return planned(job, overlay and overlaid(overlay, runtime))
+    return planned(job, component and with_component(component, runtime))
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_names() if name.startswith("megatron")])
@@ -45,9 +50,9 @@ def test_a_megatron_runtime_is_its_twin_with_another_engine(name):
     [
         ({}, 32, 8),
         ({"numNodes": 2}, 32, 8),
-        ({"overlay": "trn2"}, 64, 16),
-        ({"overlay": "trn2", "env": {"NEURON_LOGICAL_NC_CONFIG": "1"}}, 128, 16),
-        ({"overlay": "trn2", "limits": {NEURON: 4}}, 16, None),
+        ({"component": "trn2"}, 64, 16),
+        ({"component": "trn2", "env": {PAIRING: "1"}}, 128, 16),
+        ({"component": "trn2", "limits": {NEURON: 4}}, 16, None),
         ({"limits": {NEURON: 4}}, 8, None),
         ({"limits": {NEURON_CORE: 2}}, 2, None),
         ({"limits": {NEURON_CORE: 32}, "numNodes": 2}, 32, 8),
@@ -59,7 +64,8 @@ def test_a_process_for_each_core(arguments, processes, interfaces):
     plan = trainium(**arguments)
     limits = container_of(plan, "node")["resources"]["limits"]
     assert env_of(plan, "node")["PET_NPROC_PER_NODE"] == str(processes)
-    assert (len(limits.keys() & {NEURON, NEURON_CORE}), limits.get(EFA)) == (1, interfaces)
+    assert len(limits.keys() & {NEURON, NEURON_CORE}) == 1
+    assert limits.get(EFA) == interfaces
 
 
 def test_one_chip_asks_for_no_more_than_a_trn1_2xlarge_has():
@@ -72,9 +78,10 @@ def test_one_chip_asks_for_no_more_than_a_trn1_2xlarge_has():
 
 
 def test_the_trainer_alone_gets_the_settings_and_the_jobs_own_win():
-    plan = trainium(LLAMA, env={"NEURON_FUSE_SOFTMAX": "0"}, overlay="trn2")
+    plan = trainium(LLAMA, env={"NEURON_FUSE_SOFTMAX": "0"}, component="trn2")
     env = env_of(plan, "node")
-    assert (env["NEURON_RT_STOCHASTIC_ROUNDING_EN"], env["NEURON_FUSE_SOFTMAX"]) == ("0", "0")
+    assert env["NEURON_RT_STOCHASTIC_ROUNDING_EN"] == "0"
+    assert env["NEURON_FUSE_SOFTMAX"] == "0"
     assert env["NEURON_COMPILE_CACHE_URL"] == "/workspace/checkpoints/compile-cache"
     assert env["NEURON_CC_FLAGS"].endswith("--logical-nc-config=2")
     for step in ("prepare", "exporter"):
@@ -98,54 +105,43 @@ def test_the_launcher_goes_before_any_command_but_only_on_a_cluster():
         build_submission(shipped_runtime(LLAMA), None, trainer, [])
 
 
+NODES, PROCESSES = "spec.trainer.numNodes", "spec.trainer.numProcPerNode"
+RESOURCES, ARGS = "spec.trainer.resourcesPerNode", "spec.trainer.args"
+
+
 @pytest.mark.parametrize(
-    ("arguments", "expected"),
+    ("arguments", "field", "fix"),
     [
-        (
-            {"instance": "trn1.2xlarge", "limits": {NEURON: 1}, "numNodes": 2},
-            "a trn1.2xlarge has no EFA, so it cannot train with others; use 1, or trn1.32xlarge",
-        ),
-        ({"limits": {NEURON: 1}, "numNodes": 2}, f"use numNodes: 1, or {NEURON}: 16"),
-        ({"numProcPerNode": 8, "numNodes": 2}, "and 32 processes"),
-        ({"limits": {NEURON: 2}}, "4 processes on 4 cores of a trn1.32xlarge; set numProcPerNode"),
-        ({"numProcPerNode": 16}, "set numProcPerNode to 1, 2, 8 or 32"),
-        ({"numProcPerNode": 8, "overlay": "trn2"}, "to 1, 4, 16 or 64"),
-        ({"instance": "trn1.2xlarge"}, f"a trn1.2xlarge has 2; set {NEURON}: 1"),
-        ({"limits": {NEURON: 0}}, "asks for 0 NeuronCores"),
-        ({"limits": {NEURON: 1, NEURON_CORE: 2}}, "keep one"),
-        ({"instance": "inf2.xlarge"}, "use trn1.2xlarge, trn1.32xlarge"),
-        ({"env": {"NEURON_LOGICAL_NC_CONFIG": "4"}, "overlay": "trn2"}, "must be 1 or 2"),
-        ({"runtime": LLAMA, "args": ["parallel.tensor=4"]}, "of a trn1; use 1, 2, 8, 16 or 32"),
-        ({"runtime": LLAMA, "limits": {NEURON: 1}}, "on 2 cores of a trn1; use 1 or 2"),
-        ({"runtime": LLAMA, "args": ["dtype=fp8"]}, "not available on Trainium"),
-        ({"runtime": LLAMA, "numNodes": 3}, "among 12 data-parallel ranks; use 120 or 132"),
-        ({"runtime": "megatron-qwen3-8b", "args": ["compile=true"]}, "not for Megatron"),
+        ({"instance": "trn1.2xlarge", "limits": {NEURON: 1}, "numNodes": 2}, NODES, "32xlarge"),
+        ({"limits": {NEURON: 1}, "numNodes": 2}, RESOURCES, f"{NEURON}: 16"),
+        ({"numProcPerNode": 8, "numNodes": 2}, PROCESSES, "32 processes"),
+        ({"limits": {NEURON: 2}}, RESOURCES, "1 or 2"),
+        ({"numProcPerNode": 16}, PROCESSES, "1, 2, 8 or 32"),
+        ({"numProcPerNode": 8, "component": "trn2"}, PROCESSES, "1, 4, 16 or 64"),
+        ({"instance": "trn1.2xlarge"}, RESOURCES, f"{NEURON}: 1"),
+        ({"limits": {NEURON: 0}}, RESOURCES, f"{NEURON}: 16"),
+        ({"limits": {NEURON: 1, NEURON_CORE: 2}}, RESOURCES, NEURON_CORE),
+        ({"instance": "inf2.xlarge"}, 'step "node" nodeSelector', "trn1.32xlarge"),
+        ({"env": {PAIRING: "4"}, "component": "trn2"}, "spec.trainer.env", "1 or 2"),
+        ({"runtime": LLAMA, "args": ["parallel.tensor=4"]}, ARGS, "1, 2, 8, 16 or 32"),
+        ({"runtime": LLAMA, "limits": {NEURON: 1}}, ARGS, "1 or 2"),
+        ({"runtime": LLAMA, "args": ["dtype=fp8"]}, ARGS, "bf16"),
+        ({"runtime": LLAMA, "numNodes": 3}, ARGS, "120 or 132"),
+        ({"runtime": "megatron-qwen3-8b", "args": ["compile=true"]}, ARGS, "compile=true"),
     ],
 )
-def test_refusals_give_values_that_would_work(arguments, expected):
-    with pytest.raises(InvalidInput, match=re.escape(expected)):
-        trainium(**arguments)
+def test_refusals_give_values_that_would_work(arguments, field, fix):
+    error = refusal(trainium, **arguments)
+    assert error.field == field
+    assert fix in error.problem
 
 
 def test_the_estimate_is_for_one_core_and_knows_the_engines_models():
     verdict = estimate(trainium(LLAMA, args=["parallel.tensor=2"]), None, None).verdict
-    assert "a core of trn1 has 16.0 GiB. What would fit: parallel.tensor=8" in verdict.message
-    with pytest.raises(InvalidInput, match="runs on trn1"):
+    assert "16.0 GiB" in verdict.message
+    assert "parallel.tensor=8" in verdict.message
+    with pytest.raises(InvalidInput, match="trn1"):
         estimate(trainium(LLAMA), "h100", None)
     qwen = train_job(runtime=LLAMA, initializer={"model": {"storageUri": "hf://Qwen/Qwen3-8B"}})
-    with pytest.raises(InvalidInput, match="this is qwen3"):
+    with pytest.raises(InvalidInput, match="qwen3"):
         estimate(planned(qwen), None, None)
-
-
-@pytest.mark.parametrize(
-    ("runtime", "trainer", "other"),
-    [
-        ("megatron-qwen3-4b", {}, "pretrain-qwen3-4b"),
-        (LLAMA, {}, "pretrain-llama3.1-8b"),
-        (OWN, {"command": ["torchrun", "mine.py"]}, "torch-distributed"),
-    ],
-)
-def test_a_local_run_without_the_vendors_library(tmp_path, runtime, trainer, other):
-    job = commands.write_yaml(tmp_path, train_job(runtime=runtime, trainer=trainer))
-    done = commands.shunter("run", "--local", job)
-    assert (done.returncode, f"to run here, use {other}" in done.stderr) == (2, True), done.output

@@ -7,7 +7,7 @@ from shunter.api.uris import FileUri, HubUri, S3Uri, parse_uri
 
 
 @pytest.mark.parametrize(
-    ("text", "address"),
+    ("text", "uri"),
     [
         ("hf://org/name", HubUri("org/name", None, "")),
         (" HF://org/name/ ", HubUri("org/name", None, "")),
@@ -20,14 +20,14 @@ from shunter.api.uris import FileUri, HubUri, S3Uri, parse_uri
         ("file:///data/a b.json", FileUri(Path("/data/a b.json"))),
     ],
 )
-def test_addresses(text, address):
-    assert parse_uri(text, "field") == address
+def test_uris(text, uri):
+    assert parse_uri(text, "field") == uri
 
 
 @pytest.mark.parametrize(
     "text", ["", "org/name", "gs://a", "hf://", "hf://a/b/../c", "file://", "s3://me:hunter2@b/k"]
 )
-def test_bad_addresses_are_refused_without_being_quoted(text):
+def test_bad_uris_are_refused_without_being_quoted(text):
     with pytest.raises(InvalidInput, match=r"^field: must") as refusal:
         parse_uri(text, "field")
     assert "hunter2" not in str(refusal.value)

@@ -1,6 +1,5 @@
 import pytest
 
-from shunter.api.errors import InvalidInput
 from shunter.planning.initializer_claim import ExistingClaim, MissingClaim
 from tests.support.builders import (
     chain,
@@ -9,6 +8,7 @@ from tests.support.builders import (
     planned,
     pod_of,
     pod_patch,
+    refusal,
     runtime,
     step,
     train_job,
@@ -36,12 +36,13 @@ def finetune(**fields):
         ({}, {}, "initializer-job", None),
     ],
 )
-def test_which_claim(declared, annotations, existing, name, folder):
+def test_which_pvc(declared, annotations, existing, name, folder):
     plan = planned(finetune(annotations=annotations), declared, existing)
-    assert (plan.mounted_claims, bool(plan.claims)) == ({name}, not existing)
+    assert plan.mounted_claims == {name}
+    assert bool(plan.claims) == (not existing)
     for each in plan.steps:
         mounts = container_of(plan, each.name)["volumeMounts"]
-        # Only Shunter's own programs see the top of a shared claim, for the cache.
+        # Only Shunter's own programs see the root of a shared PVC, for the cache.
         caches = folder and not declared and each.name not in ("node", "exporter")
         expected = [folder, None] if caches else [folder]
         assert [m.get("subPath") for m in mounts if m["name"] == "initializer"] == expected
@@ -52,12 +53,12 @@ def test_a_recorded_choice_stands():
     assert planned(job, claims={"initializer": SHARED}).mounted_claims == {"initializer-job"}
 
 
-def test_a_named_claim_is_never_created():
+def test_a_named_pvc_is_never_created():
     with pytest.raises(MissingClaim):
         planned(finetune(annotations={"shunter/claim": "fsx"}))
 
 
-def test_annotations_shape_our_claim_and_a_runtimes_are_defaults():
+def test_annotations_shape_a_new_pvc_and_a_runtimes_are_defaults():
     defaults = {"shunter/storage-class": "fast", "shunter/storage-size": "1Gi"}
     job = train_job(annotations={"shunter/storage-size": "9Gi", "shunter/keep-claim": "True"})
     (made,) = planned(job, runtime(*chain(claim=True), annotations=defaults)).claims
@@ -70,19 +71,21 @@ def test_several_nodes_need_read_write_many():
     plan = planned(finetune(trainer={"numNodes": 2}))
     assert plan.claims[0]["spec"]["accessModes"] == ["ReadWriteMany"]
     assert "affinity" not in pod_of(plan, "node")
-    with pytest.raises(InvalidInput, match="2 nodes need a ReadWriteMany claim"):
-        planned(finetune(trainer={"numNodes": 2}), claims={"initializer": SINGLE})
+    error = refusal(planned, finetune(trainer={"numNodes": 2}), claims={"initializer": SINGLE})
+    assert error.field == "spec.trainer.numNodes"
 
 
-def test_other_claims_are_mounted_as_written():
+def test_other_pvcs_are_mounted_as_written():
     volumes = [{"name": "initializer", "persistentVolumeClaim": {"claimName": "mine"}}]
     job = train_job(runtimePatches=[pod_patch("node", volumes=volumes)])
     plan = planned(job, runtime(step("node", claim=True)))
-    assert (plan.claim, plan.claims, plan.mounted_claims) == (None, [], {"mine"})
+    assert plan.claim is None
+    assert plan.claims == []
+    assert plan.mounted_claims == {"mine"}
 
 
 @pytest.mark.parametrize(("policy", "owned"), [("Delete", True), ("Retain", False)])
-def test_claim_templates(policy, owned):
+def test_pvc_templates(policy, owned):
     node = step("node", container={"volumeMounts": [{"name": "scratch", "mountPath": "/s"}]})
     policies = [{"templates": [claim("scratch")], "retentionPolicy": {"whenDeleted": policy}}]
     plan = planned(train_job(), runtime(step("a"), node, volumeClaimPolicies=policies))
@@ -91,9 +94,22 @@ def test_claim_templates(policy, owned):
     assert "volumes" not in pod_of(plan, "a")
 
 
-def test_a_template_that_nothing_mounts():
-    with pytest.raises(InvalidInput, match='no container mounts "x"'):
-        planned(train_job(), runtime(volumeClaimPolicies=[{"templates": [claim("x")]}]))
+@pytest.mark.parametrize(
+    "templates",
+    [
+        pytest.param([claim("x")], id="not-mounted"),
+        pytest.param([claim("data"), claim("data")], id="twice"),
+        pytest.param([claim("initializer")], id="also-a-volume"),
+        pytest.param(
+            [claim("data") | {"metadata": {"name": "data", "namespace": "a"}}], id="namespace"
+        ),
+    ],
+)
+def test_bad_templates(templates):
+    other = step("a", container={"volumeMounts": [{"name": "data", "mountPath": "/d"}]})
+    policies = [{"templates": templates}]
+    body = runtime(other, step("node", claim=True), volumeClaimPolicies=policies)
+    assert refusal(planned, train_job(), body).field == 'runtime "test" volumeClaimPolicies'
 
 
 def test_a_patch_can_mount_a_template_in_another_step():
