@@ -6,7 +6,7 @@ import shutil
 import pytest
 import yaml
 
-from tests.support.commands import BIN, ROOT, read_metrics, run, shunter, write_yaml
+from tests.support.commands import BIN, ROOT, cli, read_metrics, run, write_yaml
 from tests.support.tiny import save_model
 
 
@@ -14,7 +14,7 @@ def test_the_first_run_with_the_real_model_for_two_steps(tmp_path):
     example = shutil.copytree(ROOT / "examples/first-run", tmp_path / "example")
     with (example / "trainjob.yaml").open("a") as file:
         file.write("      - max_steps=2\n")
-    shunter("run", example / "trainjob.yaml", "--output", tmp_path / "out", check=True)
+    cli("run", example / "trainjob.yaml", "--output", tmp_path / "out", check=True)
     assert len(read_metrics(tmp_path / "out")) == 2
     answers = run(BIN / "python", example / "ask.py", tmp_path / "out", check=True).stdout
     assert [line.split()[0] for line in answers.splitlines()] == ["Question:", "Before:", "After:"]
@@ -22,20 +22,22 @@ def test_the_first_run_with_the_real_model_for_two_steps(tmp_path):
 
 @pytest.mark.parametrize("name", ["megatron", "trainium"])
 def test_a_vendors_example_is_planned_and_fits(name):
-    printed = shunter("plan", ROOT / f"examples/{name}.yaml", check=True).stdout
-    assert (f"shunter_steps.{name}" in printed, "It fits" in printed) == (True, True)
+    printed = cli("plan", ROOT / f"examples/{name}.yaml", check=True).stdout
+    assert f"shunter_steps.{name}" in printed
+    assert "It fits" in printed
     assert "Warning" not in printed
 
 
 def test_the_function():
     lines = run(BIN / "python", ROOT / "examples/function.py", check=True).stdout.splitlines()
-    assert ("total 21" in lines, lines[-1]) == (True, "Complete")
+    assert "total 21" in lines
+    assert lines[-1] == "Complete"
 
 
 @pytest.mark.acceptance
 def test_the_benchmark_on_a_small_model_with_two_parts(tmp_path):
     job = yaml.safe_load((ROOT / "examples/benchmark.yaml").read_text())
-    shunter("plan", ROOT / "examples/benchmark.yaml", "--device", "h100", check=True)
+    cli("plan", ROOT / "examples/benchmark.yaml", "--device", "h100", check=True)
     config = save_model(tmp_path / "model", vocab_size=260) / "config.json"
     job["spec"]["initializer"] = {"model": {"storageUri": f"file://{config}"}}
     job["spec"]["trainer"]["args"] = [
@@ -44,8 +46,6 @@ def test_the_benchmark_on_a_small_model_with_two_parts(tmp_path):
         "parallel.tensor=2",
         "compile=false",
     ]
-    printed = shunter(
-        "run", write_yaml(tmp_path, job), "--output", tmp_path / "out", check=True
-    ).stdout
+    printed = cli("run", write_yaml(tmp_path, job), "--output", tmp_path / "out", check=True).stdout
     assert all("synthetic" in log.read_text() for log in (tmp_path / "out/logs").iterdir()), printed
     assert json.loads((tmp_path / "out/summary.json").read_text())["parallel"]["tensor"] == 2

@@ -1,4 +1,4 @@
-"""Shunter's SDK. A script for `kubeflow.trainer` moves over by changing its import."""
+"""Shunter's SDK. A script for `kubeflow.trainer` needs only its import changed."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -8,13 +8,16 @@ from shunter.api.names import DATASET_PATH, MODEL_PATH
 from shunter.api.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from shunter.client.inputs import (
+    from shunter.client.reporting import update_trainjob_status
+    from shunter.client.trainer_client import TrainerClient
+    from shunter.client.types import (
         BuiltinTrainer,
         CustomTrainer,
         CustomTrainerContainer,
         DataCacheInitializer,
         DataFormat,
         DataType,
+        Event,
         FileInitializer,
         HuggingFaceDatasetInitializer,
         HuggingFaceModelInitializer,
@@ -23,23 +26,18 @@ if TYPE_CHECKING:
         LocalProcessBackendConfig,
         LoraConfig,
         Loss,
-        S3DatasetInitializer,
-        S3ModelInitializer,
-        TorchTuneConfig,
-        TorchTuneInstructDataset,
-        TrainJobTemplate,
-    )
-    from shunter.client.reporting import update_trainjob_status
-    from shunter.client.results import (
-        Event,
         Runtime,
         RuntimeKind,
         RuntimeTrainer,
+        S3DatasetInitializer,
+        S3ModelInitializer,
         Step,
+        TorchTuneConfig,
+        TorchTuneInstructDataset,
         TrainerType,
         TrainJob,
+        TrainJobTemplate,
     )
-    from shunter.client.trainer_client import TrainerClient
 
 __all__ = [
     "DATASET_PATH",
@@ -75,11 +73,11 @@ __all__ = [
     "__version__",
     "update_trainjob_status",
 ]
-_CLIENT_MODULES = ("inputs", "results", "reporting", "trainer_client")
+_CLIENT_MODULES = ("types", "reporting", "trainer_client")
 
 
 def __getattr__(name: str) -> object:
-    """The client loads at its first use, since the operator and every step import this package."""
+    """Load the client on first use, since the operator and every step import this package."""
     if name in __all__:
         for module in _CLIENT_MODULES:
             if name in (offered := vars(import_module(f"shunter.client.{module}"))):

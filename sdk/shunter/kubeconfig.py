@@ -1,7 +1,7 @@
-"""How to reach the API server, for the client and the operator: its URL, TLS, proxy and token.
+"""Loads the API server's URL, TLS settings, proxy and token, for the client and the operator.
 
 The kubernetes package only loads credentials here. Its request and websocket code changes with
-each release, and treats proxies otherwise than kubectl does.
+each release, and handles proxies differently from kubectl.
 """
 
 import contextlib
@@ -32,6 +32,8 @@ _RELOAD_SECONDS = 10  # an exec plugin may be slow, or ask for a login
 
 @dataclass(frozen=True, repr=False)
 class Proxy:
+    """An HTTP or SOCKS proxy."""
+
     scheme: str
     host: str
     port: int
@@ -50,7 +52,7 @@ class Proxy:
 
     @property
     def url(self) -> str:
-        """Without the login, which would show in errors."""
+        """The proxy's URL without its login, safe for error messages."""
         return f"{self.scheme}://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
 
     @property
@@ -71,7 +73,7 @@ class _TlsContext(ssl.SSLContext):
 
 
 class ClusterAccess:
-    """One cluster's address and one user's credentials."""
+    """One cluster's URL, TLS settings and proxy, and one user's credentials."""
 
     def __init__(
         self,
@@ -87,7 +89,7 @@ class ClusterAccess:
 
     @classmethod
     def load(cls, files: str | None = None, context: str | None = None) -> "ClusterAccess":
-        """From `files` or $KUBECONFIG, else a pod's service account, else ~/.kube/config."""
+        """Load `files` or $KUBECONFIG, else a pod's service account, else ~/.kube/config."""
         files = files or os.environ.get("KUBECONFIG")
         try:
             if not files and not context and (_SERVICE_ACCOUNT / "token").exists():
@@ -100,7 +102,7 @@ class ClusterAccess:
 
     @classmethod
     def of_configuration(cls, configuration: Any) -> "ClusterAccess":
-        """From a `kubernetes.client.Configuration` of the caller's own."""
+        """Wrap the caller's own `kubernetes.client.Configuration`."""
         exempt = configuration.no_proxy or _variable("NO_PROXY")
         if not configuration.proxy or _is_exempt(configuration.host, exempt):
             return cls(configuration, None)
@@ -140,8 +142,8 @@ class ClusterAccess:
         return cls(configuration, proxy, chosen.get("namespace") or "default", reload)
 
     def headers(self) -> dict[str, str]:
-        """Ask for each request: a token that expires is renewed here."""
-        for name in ("BearerToken", "authorization"):  # its name since version 36, and before
+        """Return the Authorization header. Call it for each request, as it renews the token."""
+        for name in ("BearerToken", "authorization"):  # the key since version 36, and before
             if name in self._configuration.api_key:
                 try:
                     token = self._configuration.get_api_key_with_prefix(name)
@@ -151,7 +153,7 @@ class ClusterAccess:
         return {}
 
     def reloaded(self) -> "ClusterAccess":
-        """After a 401: the token or the certificate may have been rotated. Else this same one."""
+        """Reload the credentials after a 401. Return `self` if that is too soon or impossible."""
         if not self._reload or time.monotonic() < self._next_reload:
             return self
         self._next_reload = time.monotonic() + _RELOAD_SECONDS
@@ -161,7 +163,7 @@ class ClusterAccess:
 
 
 def proxy_from_environment(server: str) -> Proxy | None:
-    """kubectl's choice: HTTPS_PROXY or HTTP_PROXY, but not for loopback or NO_PROXY's hosts."""
+    """Choose as kubectl does: HTTPS_PROXY or HTTP_PROXY, except for loopback and NO_PROXY."""
     name = f"{urlsplit(server).scheme.upper()}_PROXY"
     exempt = f"localhost,127.0.0.0/8,::1/128,{_variable('NO_PROXY')}"
     if not _variable(name) or _is_exempt(server, exempt):

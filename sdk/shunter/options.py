@@ -12,6 +12,8 @@ _MANAGER = "trainer.kubeflow.org/kubeflow-sdk"
 
 @dataclass
 class Name:
+    """The job's name."""
+
     name: str
 
     def __call__(self, job: Manifest) -> None:
@@ -20,6 +22,8 @@ class Name:
 
 @dataclass
 class Labels:
+    """Labels for the job."""
+
     labels: dict[str, str]
 
     def __call__(self, job: Manifest) -> None:
@@ -28,6 +32,8 @@ class Labels:
 
 @dataclass
 class Annotations:
+    """Annotations for the job."""
+
     annotations: dict[str, str]
 
     def __call__(self, job: Manifest) -> None:
@@ -36,6 +42,8 @@ class Annotations:
 
 @dataclass
 class TrainerCommand:
+    """The trainer's command."""
+
     command: list[str]
 
     def __call__(self, job: Manifest) -> None:
@@ -44,7 +52,7 @@ class TrainerCommand:
 
 @dataclass
 class TrainerArgs:
-    """Beside a BuiltinTrainer, these come after its settings and so win over them."""
+    """The trainer's arguments. They follow a BuiltinTrainer's settings, and so override them."""
 
     args: list[str]
 
@@ -55,6 +63,8 @@ class TrainerArgs:
 
 @dataclass
 class ActiveDeadlineSeconds:
+    """How long the job may run."""
+
     seconds: int
 
     def __call__(self, job: Manifest) -> None:
@@ -63,6 +73,8 @@ class ActiveDeadlineSeconds:
 
 @dataclass
 class ContainerPatch:
+    """Changes to one container."""
+
     name: str
     env: list[Manifest] | None = None
     volume_mounts: list[Manifest] | None = None
@@ -71,6 +83,8 @@ class ContainerPatch:
 
 @dataclass
 class PodSpecPatch:
+    """Changes to a pod's spec."""
+
     service_account_name: str | None = None
     volumes: list[Manifest] | None = None
     init_containers: list[ContainerPatch] | None = None
@@ -85,45 +99,61 @@ class PodSpecPatch:
 
 @dataclass
 class PodTemplatePatch:
+    """Changes to a pod template."""
+
     metadata: Manifest | None = None
     spec: PodSpecPatch | None = None
 
 
 @dataclass
 class JobSpecPatch:
+    """Changes to a Job's spec."""
+
     template: PodTemplatePatch | None = None
 
 
 @dataclass
 class JobTemplatePatch:
+    """Changes to a Job template."""
+
     metadata: Manifest | None = None
     spec: JobSpecPatch | None = None
 
 
 @dataclass
 class ReplicatedJobPatch:
+    """Changes to one step."""
+
     name: str
     template: JobTemplatePatch | None = None
 
 
 @dataclass
 class JobSetSpecPatch:
+    """Changes to the steps."""
+
     replicated_jobs: list[ReplicatedJobPatch] | None = None
 
 
 @dataclass
 class JobSetTemplatePatch:
+    """Changes to the JobSet template."""
+
     metadata: Manifest | None = None
     spec: JobSetSpecPatch | None = None
 
 
 @dataclass
 class TrainingRuntimeSpecPatch:
+    """Changes to a runtime's spec."""
+
     template: JobSetTemplatePatch | None = None
 
 
 @dataclass
 class RuntimePatch:
+    """An entry of `spec.runtimePatches`."""
+
     training_runtime_spec: TrainingRuntimeSpecPatch | None = None
 
     def __call__(self, job: Manifest) -> None:

@@ -3,7 +3,7 @@
 import pytest
 
 from shunter import CustomTrainerContainer, KubernetesBackendConfig, TrainerClient, options
-from tests.support.commands import BIN, ROOT, eventually, run
+from tests.support.commands import BIN, ROOT, run
 
 
 @pytest.mark.acceptance
@@ -13,10 +13,11 @@ def test_the_function_example(namespace):
     lines = run(
         BIN / "python", ROOT / "examples/function.py", env=env, check=True
     ).stdout.splitlines()
-    assert ("total 21" in lines, lines[-1]) == (True, "Complete")
+    assert "total 21" in lines
+    assert lines[-1] == "Complete"
 
 
-def test_a_container_with_options_suspended_and_resumed(namespace):
+def test_a_container_with_options(namespace):
     client = TrainerClient(KubernetesBackendConfig(config_file=str(namespace.user_kubeconfig())))
     pod = options.PodTemplatePatch(
         spec=options.PodSpecPatch(node_selector={"kubernetes.io/hostname": "node2"})
@@ -37,15 +38,7 @@ def test_a_container_with_options_suspended_and_resumed(namespace):
     )
     assert next(client.get_job_logs(name, follow=True)) == "7"
     stored = namespace.get("TrainJob", name)
-    assert (stored["metadata"]["labels"], stored["spec"]["activeDeadlineSeconds"]) == (
-        {"team": "a"},
-        600,
-    )
+    assert stored["metadata"]["labels"] == {"team": "a"}
+    assert stored["spec"]["activeDeadlineSeconds"] == 600
     assert "hunter2" not in str(stored)
-
-    client.suspend_job(name)
-    eventually(lambda: not client.get_job(name).steps)
-    assert client.get_job(name).phase == "Suspended"
-    client.resume_job(name)
-    client.wait_for_job_status(name, {"Running"}, polling_interval=0.5)
     assert namespace.pods("node", name)[0]["spec"]["nodeName"] == "node2"

@@ -62,12 +62,13 @@ def advertise(cluster):
             {GPU: "8", EFA: "32"},
             {"PET_NPROC_PER_NODE=auto", "SHUNTER_GPUS=8", "NCCL_SOCKET_IFNAME=^lo"},
         ),
-        (
+        pytest.param(
             "default",
             "trainium-llama3.1-8b",
             "trn1.32xlarge",
             {NEURON: "16", EFA: "8"},
             {"PET_NPROC_PER_NODE=32", "NEURON_RT_STOCHASTIC_ROUNDING_EN=0", "FI_EFA_FORK_SAFE=1"},
+            marks=pytest.mark.acceptance,
         ),
     ],
     ids=["gpu", "trainium"],

@@ -7,8 +7,11 @@ import shunter
 from shunter.options import TrainerArgs
 from tests.support.cluster_finetune import ARGS, local_losses, s3_job, s3_secret, upload
 from tests.support.commands import eventually, read_metrics
+from tests.support.faults import worker
 from tests.support.s3 import KEY_ID, SECRET_KEY
 from tests.support.tiny import save_rows
+
+STEPS = 60
 
 
 @pytest.fixture(scope="module")
@@ -16,27 +19,33 @@ def sources(s3, tiny_model, tmp_path_factory):
     return upload(s3, tiny_model, save_rows(tmp_path_factory.mktemp("data") / "rows.jsonl"))
 
 
-@pytest.fixture(scope="module")
-def expected(s3, sources, tmp_path_factory):
-    losses = local_losses(tmp_path_factory.mktemp("local"), s3, sources, ARGS)
-    assert len(losses) == 10
-    return pytest.approx(losses, abs=1e-4)
+def expected(directory, s3, sources, args):
+    return pytest.approx(local_losses(directory, s3, sources, args), abs=1e-4)
 
 
-def test_kubectl_apply_on_two_nodes_equals_one_local_process(
-    namespace, cluster, s3, sources, expected
+def test_two_nodes_recover_from_a_kill_and_equal_one_local_process(
+    namespace, cluster, s3, sources, tmp_path
 ):
+    args = [*ARGS[1:], f"max_steps={STEPS}", "save_every_n_steps=10"]
     namespace.restrict()
-    namespace.apply(s3_secret(cluster, s3), s3_job(sources, ARGS, nodes=2))
-    namespace.wait(phase="Complete", seconds=300)
-    results = namespace.volume("initializer-job") / "output"
-    assert read_metrics(results) == expected
+    namespace.apply(s3_secret(cluster, s3), s3_job(sources, args, nodes=2))
+    namespace.wait(phase="Training", seconds=300)
+    workspace = namespace.volume("initializer-job")
+    results = workspace / "output"
+    rank = eventually(lambda: worker(f"shunter resume job -n {namespace.name}", 1), 200)
+    eventually(lambda: any(workspace.glob("checkpoints/step-*")), 200)
+    rank.kill()
+    speeds = read_metrics(results, "tokens_per_second")[:10]
+
+    status = namespace.wait(phase="Complete", seconds=300)
+    assert status["restarts"] == 1
+    assert read_metrics(results, "step") == list(range(1, STEPS + 1))
+    # Steps that were trained again would have other timings.
+    assert read_metrics(results, "tokens_per_second")[:10] == speeds
+    assert read_metrics(results) == expected(tmp_path, s3, sources, args)
     assert json.loads((results / "summary.json").read_text())["processes"] == 2
-    assert not any(
-        AutoModelForCausalLM.from_pretrained(results / "model", output_loading_info=True)[
-            1
-        ].values()
-    )
+    _, problems = AutoModelForCausalLM.from_pretrained(results / "model", output_loading_info=True)
+    assert not any(problems.values())
 
     pods = namespace.pods("node")
     assert {pod["spec"]["nodeName"] for pod in pods} == {"node1", "node2"}
@@ -45,7 +54,7 @@ def test_kubectl_apply_on_two_nodes_equals_one_local_process(
 
 
 @pytest.mark.acceptance
-def test_our_sdk_on_two_nodes_equals_one_local_process(namespace, cluster, s3, sources, expected):
+def test_our_sdk_on_two_nodes_equals_one_local_process(namespace, cluster, s3, sources, tmp_path):
     config = shunter.KubernetesBackendConfig(config_file=str(namespace.user_kubeconfig()))
     client = shunter.TrainerClient(config)
     access = {
@@ -64,8 +73,12 @@ def test_our_sdk_on_two_nodes_equals_one_local_process(namespace, cluster, s3, s
     )
     assert any(line.startswith("[10/10 steps]") for line in client.get_job_logs(name, follow=True))
     job = client.wait_for_job_status(name, polling_interval=0.5)
-    assert read_metrics(namespace.volume(f"initializer-{name}") / "output") == expected
-    assert (job.num_nodes, len(job.steps), client.list_jobs()) == (2, 6, [job])
+    assert read_metrics(namespace.volume(f"initializer-{name}") / "output") == expected(
+        tmp_path, s3, sources, ARGS
+    )
+    assert job.num_nodes == 2
+    assert len(job.steps) == 6
+    assert client.list_jobs() == [job]
     assert {"Pod", "Job"} <= {event.involved_object_kind for event in client.get_job_events(name)}
     assert (
         SECRET_KEY

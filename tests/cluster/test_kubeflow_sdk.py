@@ -22,7 +22,7 @@ def all_reduce():
     dist.destroy_process_group()
 
 
-def test_a_function_on_two_nodes(namespace, caplog):
+def test_a_function_on_two_nodes(namespace, operator, caplog):
     namespace.restrict()
     config = KubernetesBackendConfig(
         config_file=str(namespace.user_kubeconfig()), namespace=namespace.name
@@ -32,10 +32,10 @@ def test_a_function_on_two_nodes(namespace, caplog):
     assert [record for record in caplog.records if record.levelname == "WARNING"] == []
 
     trainer = CustomTrainer(func=all_reduce, num_nodes=2, resources_per_node={"cpu": 0.5})
-    name = client.train(trainer=trainer)
-    client.wait_for_job_status(name, {"Running"}, polling_interval=1)
-    namespace.patch(name, suspend=True)
-    eventually(lambda: not namespace.pods("node", name))
+    with operator.down():  # so that no pod starts before the suspension
+        name = client.train(trainer=trainer)
+        namespace.patch(name, suspend=True)
+    namespace.wait(name, phase="Suspended")
     assert client.get_job(name).status == "Created"
     namespace.patch(name, suspend=False)
     job = client.wait_for_job_status(name, {"Running"}, polling_interval=1)

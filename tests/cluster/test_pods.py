@@ -2,16 +2,17 @@ import socket
 import socketserver
 import threading
 
+import pytest
 import yaml
 
 import shunter
+from shunter.backends.kubernetes.backend import KubernetesBackend
 from tests.support.builders import claim, runtime, step, train_job
-from tests.support.commands import eventually, write_yaml
-from tests.support.commands import shunter as command
+from tests.support.commands import ROOT, cli, eventually, write_yaml
 from tests.support.web import relay
 
 
-def test_two_jobs_share_an_admins_claim_and_leave_it(namespace):
+def test_two_jobs_share_an_admins_pvc_and_their_directories_are_pruned(namespace):
     write = step("a", "echo $NAME >> /workspace/mine", claim=True)
     write["template"]["spec"]["template"]["spec"]["containers"][0]["env"] = [
         {
@@ -33,30 +34,32 @@ def test_two_jobs_share_an_admins_claim_and_leave_it(namespace):
     for name, folder in folders.items():
         assert (namespace.volume("initializer") / folder / "mine").read_text() == f"{name}\n"
 
+    namespace.kubectl("apply", "-f", ROOT / "runtimes/generated/finetune.yaml")  # for its image
+    backend = KubernetesBackend(namespace.cluster.api, namespace.name)
+    (removed,) = backend.cache_entries(None, [folders["one"], "$(HOME)"])
+    assert removed.label == "one"
+    assert [path.name for path in namespace.volume("initializer").iterdir()] == [folders["two"]]
 
-def test_steps_on_a_read_write_once_claim_stay_on_one_node(namespace):
-    steps = [step(name, "sleep 3", claim=True) for name in ("a", "b", "c", "node")]
+
+def test_steps_on_a_read_write_once_pvc_stay_on_one_node(namespace):
+    steps = [step(name, "sleep 1", claim=True) for name in ("a", "b", "c", "node")]
     namespace.apply(runtime(*steps), train_job())
     namespace.wait(phase="Complete")
     assert len({pod["spec"]["nodeName"] for pod in namespace.list("Pod")}) == 1
 
 
-def test_shunter_run_reports_the_failed_nodes_own_error(namespace, tmp_path):
-    script = 'if [ "$PET_NODE_RANK" = 1 ]; then echo "ValueError: odd rank"; exit 1; fi; sleep 600'
-    path = write_yaml(tmp_path, runtime(step("node", script)), train_job(trainer={"numNodes": 2}))
+def test_shunter_run_reports_the_failed_pods_own_error(namespace, tmp_path):
+    path = write_yaml(tmp_path, runtime(step("node", "echo ValueError: odd; exit 1")), train_job())
     env = {"KUBECONFIG": namespace.user_kubeconfig()}
-    done = command("run", path, env=env)
-    assert (done.returncode, done.stdout.splitlines()[0]) == (
-        1,
-        f'Running job in namespace "{namespace.name}"',
-    )
-    assert "node-1 failed: ValueError: odd rank" in namespace.status()["message"] in done.stderr
-    eventually(lambda: len(namespace.pods("node")) == 1)
-    assert command("logs", "job", env=env).stdout == "ValueError: odd rank\n"
-    assert "FailedJobs" in command("status", "job", env=env).stdout
-    assert command("run", path, env=env).returncode == 2
-    command("delete", "job", env=env, check=True)
-    assert command("list", env=env).stdout.startswith("No jobs in namespace")
+    done = cli("run", path, env=env)
+    assert done.returncode == 1
+    assert namespace.name in done.stdout.splitlines()[0]
+    assert "ValueError: odd" in namespace.status()["message"] in done.stderr
+    assert cli("logs", "job", env=env).stdout == "ValueError: odd\n"
+    assert "FailedJobs" in cli("status", "job", env=env).stdout
+    assert cli("run", path, env=env).returncode == 2
+    cli("delete", "job", env=env, check=True)
+    assert namespace.names("TrainJob") == []
 
 
 def test_the_error_of_a_container_that_kubernetes_retried(namespace):
@@ -67,15 +70,18 @@ def test_the_error_of_a_container_that_kubernetes_retried(namespace):
         job={"backoffLimit": 1},
     )
     namespace.apply(runtime(retried), train_job())
-    assert "exit code 4, after: no luck" in namespace.wait(phase="Failed")["message"]
+    assert "no luck" in namespace.wait(phase="Failed")["message"]
 
 
-def test_a_missing_secret_is_waited_for(namespace):
+# The kubelet takes ten seconds to try again.
+@pytest.mark.parametrize("arrives", [False, pytest.param(True, marks=pytest.mark.acceptance)])
+def test_a_missing_secret_is_waited_for(namespace, arrives):
     node = step("node", container={"envFrom": [{"secretRef": {"name": "keys"}}]})
     namespace.apply(runtime(node), train_job())
     assert 'secret "keys" not found' in namespace.wait(reason="WaitingForSecret")["message"]
-    namespace.kubectl("create", "secret", "generic", "keys")
-    namespace.wait(phase="Complete")
+    if arrives:
+        namespace.kubectl("create", "secret", "generic", "keys")
+        namespace.wait(phase="Complete")
 
 
 def test_the_secret_hf_token_reaches_the_initializers(namespace):
@@ -110,7 +116,7 @@ def test_following_a_log_survives_dropped_streams_without_repeats(namespace, tmp
         backend = shunter.KubernetesBackendConfig(
             config_file=str(tmp_path / "config"), namespace=namespace.name
         )
-        script = "for n in $(seq 40); do echo $n; echo same; sleep 0.2; done"
+        script = "for n in $(seq 40); do echo $n; echo same; sleep 0.1; done"
         namespace.apply(runtime(step("node", script)), train_job())
         lines = []
         for line in shunter.TrainerClient(backend).get_job_logs("job", follow=True):

@@ -64,7 +64,7 @@ def test_two_nodes_of_our_loop_report(namespace, cluster, s3, tiny_model, tmp_pa
     namespace.wait(phase="Complete", seconds=500)
     eventually(lambda: namespace.status()["trainerStatus"]["progressPercentage"] == 100)
     backend = KubernetesBackend(cluster.api, namespace.name)
-    history = backend.history(backend.job("job"))
+    history = backend.history(backend.get("job"))
     assert [x for x, _ in history.series["loss"].points] == list(range(1, 11))
     assert {"node-0/memory", "node-1/memory"} <= history.series.keys()
     assert [span.cached for span in history.spans if span.step == "prepare"] == [False]

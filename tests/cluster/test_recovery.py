@@ -1,4 +1,4 @@
-"""A two-node job on real nodes, and what may befall it."""
+"""A two-node job on real nodes recovers from faults."""
 
 import json
 import re
@@ -44,7 +44,8 @@ class Run:
         self.attempt += 1
         after_more_steps(self.workspace, self.attempt, 25, seconds=400)
         status = self.namespace.status(self.name)
-        assert (status["restarts"], status["countedRestarts"]) == (restarts, counted), status
+        assert status["restarts"] == restarts, status
+        assert status["countedRestarts"] == counted, status
         print(f"\n{(message := status['restartLog'][-1]['message'])}")
         assert not cause or re.search(cause, message)
         return status
@@ -80,7 +81,8 @@ def test_every_fault_ends_in_the_unbroken_runs_losses(namespace, cluster, s3, so
     namespace.delete("Pod", run.pod(1)["metadata"]["name"])
     assert run.goes_on(5, 4, "deleted, evicted")["lostSteps"] == lost
     status = run.suspend()
-    assert (status["checkpoint"], status["lostSteps"]) == (steps_done(run.workspace), lost)
+    assert status["checkpoint"] == steps_done(run.workspace)
+    assert status["lostSteps"] == lost
     namespace.patch("job", suspend=False)
     run.goes_on(5, 4)
 
@@ -92,7 +94,8 @@ def test_every_fault_ends_in_the_unbroken_runs_losses(namespace, cluster, s3, so
     cluster.kubectl("wait", "--for=condition=Ready", "node", "--all", "--timeout=90s")
     summary = json.loads((run.workspace / "output/summary.json").read_text())
     status = namespace.status()
-    assert (summary["restarts"], summary["lost_steps"]) == (6, status["lostSteps"])
+    assert summary["restarts"] == 6
+    assert summary["lost_steps"] == status["lostSteps"]
     assert summary["goodput"] == pytest.approx(status["goodput"], abs=0.02)
 
     moved = Run(namespace, sources, "moved")
@@ -103,7 +106,8 @@ def test_every_fault_ends_in_the_unbroken_runs_losses(namespace, cluster, s3, so
     losses = moved.losses()
     gap = max(abs(a - b) for a, b in zip(losses[step : step + 10], expected[step:], strict=False))
     print(f"from two nodes to one at step {step}: the next 10 losses are within {gap:.1e}")
-    assert (losses[:step], gap < 1e-5) == (expected[:step], True)
+    assert losses[:step] == expected[:step]
+    assert gap < 1e-5
     assert json.loads((moved.workspace / "output/summary.json").read_text())["processes"] == 1
 
 
@@ -113,7 +117,8 @@ def test_running_out_of_memory_twice_ends_the_job(namespace, cluster, s3, source
     namespace.apply(s3_secret(cluster, s3), job)
     status = eventually(lambda: (s := namespace.status()).get("phase") == "Failed" and s, 400)
     print(f"\n{status['message']}")
-    assert (status["reason"], status["restarts"]) == ("FailedJobs", 1)
+    assert status["reason"] == "FailedJobs"
+    assert status["restarts"] == 1
     assert "it ran out of memory; raise its memory limit" in status["message"]
 
 

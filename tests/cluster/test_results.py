@@ -1,4 +1,4 @@
-"""What only the claim still holds, fetched by a user with the `edit` role."""
+"""What only the PVC still holds, fetched by a user with the `edit` role."""
 
 import filecmp
 
@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.builders import runtime, step, train_job
 from tests.support.cluster_finetune import ARGS, s3_job, s3_secret, upload
-from tests.support.commands import ROOT, eventually, read_metrics, shunter, write_yaml
+from tests.support.commands import ROOT, cli, eventually, read_metrics, write_yaml
 from tests.support.tiny import save_rows
 from tests.support.trackers import QUIET, offline_run, running_mlflow
 
@@ -15,23 +15,25 @@ NODE = """
 mkdir -p /workspace/output/logs; cd /workspace/output
 [ -e logs/rank-0.log ] || { echo first | tee logs/rank-0.log; exit 1; }
 echo second | tee -a logs/rank-0.log
-head -c 200000000 /dev/urandom > 'the $(weights)'
+head -c 20000000 /dev/urandom > 'the $(weights)'
 """
 
 
-def test_results_and_earlier_attempts_come_from_the_claim(namespace, tmp_path):
+def test_results_and_earlier_attempts_come_from_the_pvc(namespace, tmp_path):
     namespace.kubectl("apply", "-f", ROOT / "runtimes/generated/finetune.yaml")  # for its image
     twice = runtime(step("node", NODE, claim=True), failurePolicy={"maxRestarts": 1})
     env = {"KUBECONFIG": namespace.user_kubeconfig()}
-    done = shunter("run", write_yaml(tmp_path, train_job(), twice), env=env, check=True)
+    done = cli("run", write_yaml(tmp_path, train_job(), twice), env=env, check=True)
     assert f"shunter results -n {namespace.name} job DIR" in done.stdout
 
-    assert shunter("logs", "job", env=env).stdout == "second\n"
-    assert shunter("logs", "job", "--earlier", env=env).output == "first\nsecond\n"
-    shunter("results", "job", tmp_path / "out", env=env, check=True)
+    assert cli("logs", "job", env=env).stdout == "second\n"
+    assert cli("logs", "job", "--earlier", env=env).output == "first\nsecond\n"
+    cli("results", "job", tmp_path / "out", env=env, check=True)
     original = namespace.volume("initializer-job") / "output/the $(weights)"
     assert filecmp.cmp(original, tmp_path / "out/the $(weights)", shallow=False)
-    eventually(lambda: not any("errand" in name for name in namespace.names("Pod")))
+    eventually(
+        lambda: not any(name.startswith("shunter-helper") for name in namespace.names("Pod"))
+    )
 
 
 @pytest.mark.acceptance
@@ -48,9 +50,11 @@ def test_a_real_job_is_tracked_followed_and_fetched(
     env = {"KUBECONFIG": namespace.user_kubeconfig()}
     namespace.wait(phase="Preparing", seconds=200)
 
-    log = shunter("logs", "job", "--rank", "0", "-f", env=env, check=True).stdout
-    assert (log.startswith("--- attempt 1 ---\n"), log.count("[10/10 steps]")) == (True, 1)
-    shunter("results", "job", out := tmp_path / "out", env=env, check=True)
+    log = cli("logs", "job", "--rank", "0", "-f", env=env, check=True).stdout
+    assert log.startswith("--- attempt 1 ---\n")
+    assert log.count("[10/10 steps]") == 1
+    cli("results", "job", out := tmp_path / "out", env=env, check=True)
     assert (out / "model/model.safetensors").is_file()
     losses = list(enumerate(read_metrics(out), 1))
-    assert ([*map(mlflow.curve, mlflow.runs())], offline_run(out)[2]) == ([losses], losses)
+    assert [*map(mlflow.curve, mlflow.runs())] == [losses]
+    assert offline_run(out)[2] == losses

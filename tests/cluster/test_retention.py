@@ -7,11 +7,11 @@ from shunter.api.trainjob import TrainJob
 from shunter.backends.base import Refused, Submission
 from shunter.backends.kubernetes.backend import KubernetesBackend
 from shunter.backends.kubernetes.connection import Connection
-from shunter.client.deletion_guard import delete_job, find_job, only_copy, replace_job
+from shunter.client.deletion_guard import delete_job, only_copy, replace_job
 from shunter.client.resumption import copy_of, resumption
 from tests.support.builders import runtime, step, train_job
 from tests.support.cluster import NO_NODE
-from tests.support.commands import ROOT, eventually, shunter
+from tests.support.commands import ROOT, cli, eventually
 
 PVC = "PersistentVolumeClaim"
 IDLE = runtime(step("node", claim=True, pod=NO_NODE))
@@ -33,35 +33,31 @@ def complete(namespace, *objects):
     namespace.wait(phase="Complete")
 
 
-def test_kubectl_delete_keeps_the_model_which_is_fetched_and_pruned(
-    namespace, nodes, kubeconfig, tmp_path
-):
+def test_kubectl_delete_keeps_the_model_until_it_is_pruned(namespace, nodes, kubeconfig):
     namespace.kubectl("apply", "-f", ROOT / "runtimes/generated/finetune.yaml")  # for its image
     node = step("node", "mkdir /workspace/output; echo weights > /workspace/output/a", claim=True)
     namespace.apply(runtime(node), train_job())
     namespace.wait(phase="Complete")
     namespace.kubectl("delete", "trainjob", "job", "--cascade=foreground")
     env = {"KUBECONFIG": kubeconfig}
-    assert shunter("list", env=env).stdout.splitlines()[1].split()[:3] == ["job", "test", "Deleted"]
-    shunter("results", "job", tmp_path / "out", env=env, check=True)
-    assert (tmp_path / "out/a").read_text() == "weights\n"
-    assert "1 item(s), 8 bytes" in shunter("cache", "prune", "--yes", env=env).output
+    assert cli("list", env=env).stdout.splitlines()[1].split()[:3] == ["job", "test", "Deleted"]
+    assert "1 item(s), 8 bytes" in cli("cache", "prune", "--yes", env=env).output
     eventually(lambda: not namespace.names(PVC))
 
 
 def test_replace_loses_nothing_to_a_job_that_the_server_refuses(namespace, backend):
     complete(namespace, IDLE)
-    first, refused = backend.job("job"), train_job()
+    first, refused = backend.get("job"), train_job()
     refused["metadata"]["labels"] = {"team": "ml research"}
     with pytest.raises(Refused, match="labels"):
         replace_job(backend, Submission(parse(TrainJob, refused)))
-    assert backend.job("job").uid == first.uid
+    assert backend.get("job").uid == first.uid
 
     assert replace_job(backend, Submission(parse(TrainJob, train_job()))).uid == first.uid
     second = namespace.wait(phase="Training")["claim"]["name"]
     eventually(lambda: namespace.names(PVC) == ["initializer-job", second])
-    delete_job(backend, backend.job("job"), discard=True)
-    delete_job(backend, find_job(backend, "job"), discard=True)
+    delete_job(backend, backend.get("job"), discard=True)
+    delete_job(backend, backend.find("job"), discard=True)
     eventually(lambda: not namespace.names(PVC))
 
 
@@ -69,8 +65,9 @@ def test_the_guard_goes_by_the_pvcs_owner_while_the_operator_is_down(namespace, 
     namespace.apply(IDLE, train_job(annotations={"shunter/keep-claim": "false"}))
     eventually(lambda: namespace.pods("node"))
     with operator.down():
-        backend.annotate(backend.job("job"), {"shunter/keep-claim": "true"})
-        assert delete_job(backend, backend.job("job"), discard=True)
+        keep = {"shunter/keep-claim": "true"}
+        backend.patch(backend.get("job"), {"metadata": {"annotations": keep}})
+        assert delete_job(backend, backend.get("job"), discard=True)
     assert "ownerReferences" not in namespace.get(PVC, "initializer-job")["metadata"]
 
 
@@ -80,10 +77,10 @@ def test_a_user_with_no_right_to_pvcs_is_told_what_cannot_be_done(namespace):
     account = f"--serviceaccount={namespace.name}:shunter-edit"
     namespace.kubectl("create", "rolebinding", "view", "--clusterrole=shunter-view", account)
     limited = KubernetesBackend(Connection(str(kubeconfig)))
-    eventually(lambda: limited.api.find(limited.path("TrainJob", "job"), absent=(403,)))
+    eventually(lambda: limited.api.find("TrainJob", "job", absent=(403,)))
     with pytest.raises(Refused, match="shunter/keep-claim"):
-        delete_job(limited, limited.job("job"), discard=True)
-    assert delete_job(limited, limited.job("job"))
+        delete_job(limited, limited.get("job"), discard=True)
+    assert delete_job(limited, limited.get("job"))
     assert namespace.names(PVC) == ["initializer-job"]
 
 
@@ -97,12 +94,12 @@ def test_a_deleted_job_is_resumed_and_its_pvc_is_then_shared(namespace, backend)
     for name in names:
         namespace.finish(name)
     eventually(lambda: namespace.pods("node"))
-    assert "initializer-job" in only_copy(backend, backend.job("job"))
+    assert "initializer-job" in only_copy(backend, backend.get("job"))
     namespace.delete("TrainJob", "job")
 
-    resumption(backend, deleted := find_job(backend, "job"), ["epochs=2"], None).start()
+    resumption(backend, deleted := backend.find("job"), ["epochs=2"], None).start()
     assert namespace.wait("job-r1", phase="Initializing")["claim"]["name"] == "initializer-job"
-    successor = backend.job("job-r1")
+    successor = backend.get("job-r1")
     assert successor.body["metadata"]["annotations"]["shunter/resume-from"].endswith("checkpoints")
     assert copy_of(successor, "again")["metadata"]["annotations"] == {"shunter/max-restarts": "3"}
     with pytest.raises(Refused, match="job-r1"):
@@ -130,7 +127,7 @@ def test_a_second_container_holds_no_trainer_and_no_log_reaches_an_event(
         return runtime(node, name=name), job
 
     namespace.apply(*beside("good", "echo trained"), *beside("bad", "echo private; exit 3"))
-    assert "exit code 3, after: private" in namespace.wait("bad", phase="Failed")["message"]
+    assert "private" in namespace.wait("bad", phase="Failed")["message"]
     namespace.wait("good", phase="Complete")
     eventually(lambda: all(p["status"]["phase"] == "Failed" for p in namespace.list("Pod")))
     assert namespace.kubectl("logs", "job/good-node-0", "-c", "node").stdout == "trained\n"

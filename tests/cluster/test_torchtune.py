@@ -59,5 +59,6 @@ def test_one_node_then_two_from_the_cache(namespace, cluster, s3, tiny_model, tm
     shunter("delete", "one", input="", **user)
     eventually(lambda: namespace.names("TrainJob") == ["two"])
     pruned = shunter("cache", "prune", input="y\n", **user).stdout
-    assert ("deleted job" in pruned, "Removed 4 item(s)" in pruned) == (True, True), pruned
+    assert "deleted job" in pruned, pruned
+    assert "Removed 4 item(s)" in pruned, pruned
     assert sorted(path.name[:3] for path in top.iterdir()) == ["cac", "two"]

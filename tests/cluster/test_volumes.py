@@ -73,7 +73,8 @@ def test_a_job_writes_to_each_kind_of_volume_or_says_why_it_cannot(namespace):
         assert (shared / folder / path).read_text() == "1000\n"
     namespace.wait("disk", phase="Complete")
     disk = namespace.volume("initializer-disk")
-    assert (disk.stat().st_uid, (disk / "user").read_text()) == (0, "1000\n")
+    assert disk.stat().st_uid == 0
+    assert (disk / "user").read_text() == "1000\n"
 
     status = namespace.wait("refused", phase="Failed")
     assert "PVC roots" in status["message"]
@@ -87,7 +88,8 @@ def test_a_pod_gets_the_ids_that_openshift_allots_to_its_namespace(namespace):
     namespace.wait(phase="Complete")
     assert (namespace.volume("initializer-job") / "user").read_text() == f"{OPENSHIFT_ID}\n"
     context = namespace.pods("node")[0]["spec"]["securityContext"]
-    assert (context["fsGroup"], context.get("runAsGroup")) == (OPENSHIFT_ID, None)
+    assert context["fsGroup"] == OPENSHIFT_ID
+    assert context.get("runAsGroup") is None
 
 
 @pytest.mark.acceptance

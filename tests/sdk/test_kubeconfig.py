@@ -56,7 +56,9 @@ def test_of_several_files_the_first_chooses_the_context(tmp_path):
     second = kubeconfig(tmp_path / "b", "second", **{"proxy-url": "socks5://proxy.invalid"})
     files = f"{tmp_path}/absent:{tmp_path}/empty:{kubeconfig(tmp_path / 'a', 'first')}:{second}"
     access = ClusterAccess.load(files)
-    assert (access.url, access.namespace, access.proxy) == ("https://first.invalid", "first", None)
+    assert access.url == "https://first.invalid"
+    assert access.namespace == "first"
+    assert access.proxy is None
     assert access.headers() == {"Authorization": "Bearer first"}
     assert ClusterAccess.load(files, "second").proxy.url == "socks5://proxy.invalid:1080"
 

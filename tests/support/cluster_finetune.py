@@ -2,7 +2,7 @@
 
 import yaml
 
-from tests.support.commands import ROOT, read_metrics, shunter, write_yaml
+from tests.support.commands import ROOT, cli, read_metrics, write_yaml
 
 ARGS = ["max_steps=10", "global_batch_size=5", "batch_size=2", "optimizer.lr=1e-3"]
 
@@ -31,5 +31,5 @@ def s3_secret(cluster, s3):
 def local_losses(folder, s3, sources, args):
     path = write_yaml(folder, s3_job(sources, args, nodes=1))
     env = s3.env | {"SHUNTER_HOME": folder / "home"}
-    shunter("run", "--local", path, "--output", folder / "out", env=env, check=True)
+    cli("run", "--local", path, "--output", folder / "out", env=env, check=True)
     return read_metrics(folder / "out")

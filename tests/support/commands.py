@@ -1,7 +1,10 @@
 """Running Shunter's programs as a user does."""
 
+import contextlib
+import io
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -31,6 +34,31 @@ def run(*command, env=None, check=False, **options):
 
 def shunter(*arguments, **options):
     return run(BIN / "shunter", *arguments, **options)
+
+
+def cli(*arguments, env=None, cwd=".", input="", check=False):
+    """Like `shunter`, but in this process, which saves the start of an interpreter."""
+    from shunter.cli.app import main
+
+    out, err, code = io.StringIO(), io.StringIO(), 0
+    handlers = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
+    with pytest.MonkeyPatch.context() as patch, contextlib.chdir(cwd):
+        for name, value in (env or {}).items():
+            patch.setenv(name, str(value))
+        for name, stream in {"stdin": io.StringIO(input), "stdout": out, "stderr": err}.items():
+            patch.setattr(sys, name, stream)
+        patch.setattr(sys, "argv", ["shunter", *map(str, arguments)])
+        try:
+            main()
+        except SystemExit as stop:
+            code = stop.code or 0
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+    done = subprocess.CompletedProcess(arguments, code, out.getvalue(), err.getvalue())
+    done.output = done.stdout + done.stderr
+    assert not check or code == 0, done.output
+    return done
 
 
 def write_yaml(folder, *documents):

@@ -5,11 +5,12 @@ import json
 import pytest
 
 from shunter.backends.base import StoredJob
+from shunter.backends.kubernetes.backend import KubernetesBackend
 from shunter.training.catalogue import shipped_runtime
 from shunter.ui.configuration import configuration
 from tests.support.builders import planned, train_job
 
-CLUSTER = object()  # any backend but the local one
+CLUSTER = KubernetesBackend(None, "team")
 
 
 def values(runtime="finetune", **spec):
@@ -74,4 +75,5 @@ def test_a_credential_among_a_programs_arguments_does_not_become_a_name():
         "args": ["c2VjcmV0IQ==", "a=1"],
     }
     settings = values("torch-distributed", trainer=trainer)["Settings"]
-    assert (settings["arguments"], settings["a"]) == ("<hidden>", "1")
+    assert settings["arguments"] == "<hidden>"
+    assert settings["a"] == "1"

@@ -6,7 +6,7 @@ from shunter.api.annotations import EXPORT_REPLACE, EXPORT_TO
 from shunter.api.errors import InvalidInput
 from shunter.backends.base import StoredJob
 from shunter.backends.local.backend import LocalBackend
-from shunter.ui.editing import editable, edited
+from shunter.ui.run_again import editable, edited
 from tests.support.builders import train_job
 
 ENV = [{"name": "HF_TOKEN", "value": "first-secret"}, {"name": "DB_PASSWORD", "value": "pin"}]

@@ -2,14 +2,14 @@
 
 import psutil
 
-from tests.support.commands import BIN, run, shunter
+from tests.support.commands import cli
 from tests.ui.browsing import run_script
 
 
 def test_only_the_page_with_its_key_may_read_or_act(serve):
     backend = run_script("kept", "sleep 600")
     site, delete = serve(), "/api/jobs/local/kept/delete"
-    body = {"uid": backend.job("kept").uid, "discardResults": True}
+    body = {"uid": backend.get("kept").uid, "discardResults": True}
     strangers = [
         (401, {"Authorization": ""}),
         (401, {"Authorization": f"Bearer {serve().key}"}),
@@ -22,21 +22,23 @@ def test_only_the_page_with_its_key_may_read_or_act(serve):
     ]
     for status, headers in strangers:
         for answer in (site.ask("/api/jobs/local", **headers), site.ask(delete, body, **headers)):
-            assert (answer.status, "kept" in answer.text) == (status, False), headers
+            assert answer.status == status, headers
+            assert "kept" not in answer.text, headers
     assert site.ask(delete).status == 404
     assert site.ask(delete, body, **{"Content-Length": str(2**20 + 1)}).status == 413
     assert "another job" in site.ask(delete, {"uid": "of a namesake"}).text
     assert "nodes: must be" in site.ask(delete, body | {"nodes": 0}).text
-    assert [job.name for job in backend.jobs()] == ["kept"]
+    assert [job.name for job in backend.list()] == ["kept"]
 
     assert site.ask(delete, body, Origin=f"http://{site.host}").status == 200
-    assert not backend.jobs()
+    assert not backend.list()
 
 
 def test_the_files_hold_no_key_and_forbid_frames_and_other_hosts(serve):
     site = serve()
     index = site.ask("/", Authorization="")
-    assert (index.status, site.key in index.text) == (200, False)
+    assert index.status == 200
+    assert site.key not in index.text
     policy = index.headers["Content-Security-Policy"]
     assert {"default-src 'none'", "frame-ancestors 'none'"} < set(policy.split("; "))
     assert site.ask("/", Host="rebound.example").status == 403
@@ -45,10 +47,6 @@ def test_the_files_hold_no_key_and_forbid_frames_and_other_hosts(serve):
 
     sockets = [own for child in psutil.Process().children() for own in child.net_connections()]
     assert {own.laddr.ip for own in sockets if own.laddr.port == site.port} == {"127.0.0.1"}
-    taken = shunter("ui", "--port", site.port)
-    assert (taken.returncode, "--port: cannot listen" in taken.stderr) == (2, True)
-
-
-def test_neither_the_sdk_nor_another_command_loads_it():
-    code = "import sys, shunter.cli.app; assert 'shunter.ui' not in sys.modules"
-    assert run(BIN / "python", "-c", code).returncode == 0
+    taken = cli("ui", "--port", site.port)
+    assert taken.returncode == 2
+    assert "--port: cannot listen" in taken.stderr

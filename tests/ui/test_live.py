@@ -47,10 +47,8 @@ def watch_a_kill_and_suspend(page, workspace, find_worker):
     assert 0 < min(strides) <= max(strides) < (across[-1] - across[0]) / 40
 
     chart = page.locator(".chart").first
-    assert (chart.locator(".restart").count(), chart.locator(".checkpoint").count() > 1) == (
-        1,
-        True,
-    )
+    assert chart.locator(".restart").count() == 1
+    assert chart.locator(".checkpoint").count() > 1
     for series in ("lr", "tokens_per_second", "node-0/cpu", "node-0/memory"):
         assert drawn(page, series)
     page.get_by_label("Log of").select_option(label="rank 0, every attempt")
@@ -79,7 +77,7 @@ def test_a_local_job(page, serve, tmp_path, tiny_model, shunter_home):
     confirm(page, "Resume")
     reaches(page, "Training")
     delete(page, "Delete", "Delete the results")
-    assert not backend.jobs()
+    assert not backend.list()
     assert not backend.deleted_jobs()
 
 
@@ -94,16 +92,18 @@ def test_a_deleted_job_resumes_and_each_path_to_its_model_loads(page, serve, tmp
         train_job("job", "finetune", export, initializer=downloads, trainer={"args": ARGS})
     )
     serve().open(page, "job/local/job")
-    eventually(lambda: backend.job("job").status.checkpoint, 300)
+    eventually(lambda: backend.get("job").status.checkpoint, 300)
     delete(page, "Delete", "Keep the results")
     page.get_by_role("link", name="job", exact=True).press("Enter")
     reaches(page, "Deleted")
-    saved = max(Path(backend.results(backend.deleted_jobs()[0])).parent.glob("checkpoints/step-*"))
+    saved = max(
+        Path(backend.volume(backend.deleted_jobs()[0]).results).parent.glob("checkpoints/step-*")
+    )
     press(page, "Resume")
     page.get_by_label("Settings to change").fill(f"max_steps={int(saved.name[5:]) + 2}")
     confirm(page, "Resume")
     expect(page.get_by_role("heading", level=1)).to_have_text("job-r1")
-    eventually(lambda: backend.job("job-r1").status.ending, 300)
+    eventually(lambda: backend.get("job-r1").status.ending, 300)
     reaches(page, "Complete")
     expect(page.locator(".results dt")).to_have_text(["Model", "Exported to"])
     for path in page.locator(".results code").all_text_contents():
@@ -111,7 +111,7 @@ def test_a_deleted_job_resumes_and_each_path_to_its_model_loads(page, serve, tmp
 
     run_again(page, "again", "max_steps=90000", "max_steps=2")
     expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("shunter/export-to: ")
-    assert [job.name for job in backend.jobs()] == ["job-r1"]
+    assert [job.name for job in backend.list()] == ["job-r1"]
     (tmp_path / "export/summary.json").write_text("{}")  # as if another job had replaced it
     expect(page.locator(".results code")).to_have_count(1)
 
@@ -154,7 +154,8 @@ def test_a_job_on_the_cluster(page, serve, nodes, namespace, cluster, s3, tiny_m
     confirm(page, "Resume")
     expect(page.get_by_role("heading", level=1)).to_have_text("job-r1")
     namespace.wait("job-r1", phase="Complete", seconds=300)
-    assert (grows_past(page, last - 1), read_curve(page, "Home")[0]) == (last, 1)
+    assert grows_past(page, last - 1) == last
+    assert read_curve(page, "Home")[0] == 1
     delete(page, "Delete")
 
     page.get_by_role("link", name="job", exact=True).press("Enter")

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from shunter.backends.delivery import deliver
-from shunter.backends.local.run_folder import RunFolder, read_stored, write_stored
+from shunter.backends.local.run_folder import RunFolder
+from shunter.backends.results import copy_results
+from shunter.backends.state_files import read_stored, write_stored
 from shunter.client.deletion_guard import delete_job
+from shunter.client.resumption import set_suspended
 from tests.support.commands import eventually
 from tests.ui.browsing import (
     confirm,
@@ -49,7 +51,7 @@ def test_logs_and_messages_stay_text_and_credentials_stay_behind(page, serve):
     log = page.get_by_role("log")
     expect(log).to_contain_text(MARKUP)
     assert log.text_content() == f"<hidden>\n{digest}  -\nred ]0;title\n99%\n{MARKUP}\n"
-    expect(page.locator(".diagnosis")).to_contain_text(f"exit code 3, after: {MARKUP}")
+    expect(page.locator(".diagnosis")).to_contain_text(MARKUP)
     expect(page.locator(".settings")).to_have_text(f"note={MARKUP}<hidden>")
     assert not page.locator("main img, main script").count()
 
@@ -86,7 +88,7 @@ def test_a_failed_job_resumes_and_its_only_results_are_not_deleted_lightly(page,
     expect(log).to_have_text("broken")
 
     results = page.locator(".results code")
-    expect(results).to_have_text(backend.results(backend.job("flaky")))
+    expect(results).to_have_text(backend.volume(backend.get("flaky")).results)
     expect(page.locator(".results dt")).to_have_text("Results")  # and not "Model"
 
     for last_word, left in (("Cancel", 1), ("Keep the results", 0)):
@@ -96,7 +98,7 @@ def test_a_failed_job_resumes_and_its_only_results_are_not_deleted_lightly(page,
         expect(question.get_by_role("button", name="Keep the results")).to_be_focused()
         confirm(page, last_word)
         expect(page.get_by_role("dialog")).to_have_count(0)
-        assert len(backend.jobs()) == left
+        assert len(backend.list()) == left
     expect(page.locator("tbody .phase")).to_have_text("Deleted")
     page.get_by_role("link", name="flaky").press("Enter")
     expect(page.locator(".title button")).to_have_text(["Resume", "Delete"])
@@ -111,7 +113,7 @@ def test_a_failed_job_resumes_and_its_only_results_are_not_deleted_lightly(page,
 def test_the_list_filters_keeps_the_focus_and_fits_a_narrow_window(page, serve):
     run_script("alpha", "sleep 600")
     backend = run_script("beta", "exit 1")
-    eventually(lambda: backend.job("beta").status.ending)
+    eventually(lambda: backend.get("beta").status.ending)
     site = serve()
     page.goto(f"http://{site.host}")
     expect(page.get_by_text("The key is missing")).to_be_visible()
@@ -134,7 +136,7 @@ def test_the_list_filters_keeps_the_focus_and_fits_a_narrow_window(page, serve):
     page.get_by_label("Search").focus()
     for _ in ("the phase", "the box", "the link"):
         page.keyboard.press("Tab")
-    backend.set_suspended("alpha", True)
+    set_suspended(backend, "alpha", True)
     expect(page.locator("tbody .phase")).to_have_text("Suspended")
     page.set_viewport_size({"width": 360, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") == 360
@@ -180,12 +182,12 @@ def test_a_finished_job_says_where_its_model_is_until_it_is_deleted(page, serve,
     model = "/workspace/output/model"
     backend = run_script("tuned", f"mkdir -p {model}; echo {{}} > {model}/config.json")
     site = serve()
-    eventually(lambda: backend.job("tuned").status.ending)
+    eventually(lambda: backend.get("tuned").status.ending)
     backend.stop("tuned")
-    job, copy = backend.job("tuned"), tmp_path / "copy"
-    output = Path(backend.results(job))
-    deliver(output, copy, job.uid, replace=False)
-    backend.note_copy(job, copy)
+    job, copy = backend.get("tuned"), tmp_path / "copy"
+    output = Path(backend.volume(job).results)
+    copy_results(output, copy, job.uid, replace=False)
+    backend.volume(job).record_copy(copy)
     state = read_stored(path := RunFolder(output.parents[2]).state)
     state["status"] |= {"warning": "from 4.3 to 86", "lostSteps": 0, "goodput": 0.0}
     write_stored(path, state)
@@ -202,7 +204,7 @@ def test_a_finished_job_says_where_its_model_is_until_it_is_deleted(page, serve,
     reaches(page, "Failed")
     expect(page.locator(".title button")).to_have_text(["Delete"])
     expect(paths).to_have_text([str(output / "model")])
-    delete_job(backend, backend.job("tuned"), discard=True)
+    delete_job(backend, backend.get("tuned"), discard=True)
     expect(page.get_by_role("alert").first).to_contain_text("deleted")
     expect(page.locator("main button:visible, .phase, .results:visible")).to_have_count(0)
 
@@ -212,7 +214,7 @@ def test_a_ranks_log_follows_and_a_double_click_acts_once(page, serve):
     posts = []
     page.on("request", lambda request: request.method == "POST" and posts.append(request.url))
     serve().open(page, "job/local/live")
-    logs = Path(eventually(lambda: backend.results(backend.job("live")))) / "logs"
+    logs = eventually(lambda: backend.volume(backend.get("live"))).results_path / "logs"
     eventually(logs.is_dir)
     (logs / "rank-0.log").write_text("first\n")
     page.get_by_label("Log of").select_option("rank-0")

@@ -6,18 +6,19 @@ from shunter.api.annotations import CHECKPOINTS_TO, EXPORT_REPLACE, EXPORT_TO, R
 from shunter.api.base import parse
 from shunter.api.errors import InvalidInput
 from shunter.api.trainjob import TrainJob
-from shunter.backends.base import StoredJob, Submission
+from shunter.backends.base import ShippedRuntimes, StoredJob, Submission
 from shunter.backends.kubernetes.backend import KubernetesBackend
-from shunter.backends.shipped import ShippedRuntimes
 from shunter.training.catalogue import shipped_runtime
-from shunter.ui.destinations import check_destinations
 from shunter.ui.results import locations
+from shunter.ui.run_again import check_destinations
 from tests.support.builders import planned, train_job
 
 URI, OTHER = "s3://bucket/first", "s3://bucket/other"
 
 
 class Runtimes(ShippedRuntimes):
+    shares_files = False
+
     def runtime_of(self, job):
         return shipped_runtime(job.runtime_ref.name)
 

@@ -7,7 +7,8 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from shunter.backends.local.run_folder import RunFolder, read_stored, write_stored
+from shunter.backends.local.run_folder import RunFolder
+from shunter.backends.state_files import read_stored, write_stored
 from shunter.protocol.history import HISTORY_KEY, History, Series
 from shunter.protocol.progress import Extras, PendingProgress, Update
 from tests.support.builders import train_job
@@ -49,7 +50,7 @@ def long_history():
 
 def test_a_job_of_100_000_steps(page, serve, shunter_home):
     backend = run_script("long", f"seq -f '[%.0f/{STEPS} steps] loss 1.5' {STEPS}")
-    eventually(lambda: backend.job("long").status.ending)
+    eventually(lambda: backend.get("long").status.ending)
     stored = RunFolder(shunter_home / "runs/long").history
     write_stored(stored, {HISTORY_KEY: long_history().model_dump()})
     site = serve()
@@ -58,13 +59,14 @@ def test_a_job_of_100_000_steps(page, serve, shunter_home):
     what = f"A job of {STEPS:,} steps, with {stored.stat().st_size // 1000} kB of history,"
     address = f"http://{site.host}/#/job/local/long"
     opens_in_time(what, page, address, "Learning rate", f"[{STEPS}/{STEPS} steps]")
-    assert (read_curve(page, "Home")[0], read_curve(page, "End")[0]) == (1, STEPS)
+    assert read_curve(page, "Home")[0] == 1
+    assert read_curve(page, "End")[0] == STEPS
 
 
 def test_a_list_of_1_000_local_jobs(page, serve, shunter_home, tmp_path):
     missing = {kind: {"storageUri": f"file://{tmp_path}/none"} for kind in ("model", "dataset")}
     backend = submit(train_job("job-0", "finetune", initializer=missing))
-    eventually(lambda: backend.job("job-0").status.ending)
+    eventually(lambda: backend.get("job-0").status.ending)
     for number in range(1, JOBS):
         copy = RunFolder(shunter_home / f"runs/job-{number}")
         shutil.copytree(shunter_home / "runs/job-0", copy.path)

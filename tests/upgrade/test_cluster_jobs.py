@@ -3,7 +3,7 @@
 import pytest
 
 from shunter.backends.kubernetes.backend import KubernetesBackend
-from tests.support.commands import ROOT, eventually, read_metrics, shunter
+from tests.support.commands import ROOT, cli, eventually, read_metrics
 from tests.support.faults import steps_done
 from tests.support.releases import same_curve
 
@@ -27,14 +27,14 @@ def test_a_finished_job_shows_its_history_and_gives_its_results(
     namespace.kubectl("apply", "-f", ROOT / "runtimes/generated/finetune.yaml")  # for its image
     stored = restored("finished")["status"]
     backend = KubernetesBackend(namespace.cluster.api, namespace.name)
-    job = backend.job("finished")
+    job = backend.get("finished")
     assert backend.runtime_of(job).kind == "ClusterTrainingRuntime"  # the snapshot's
     curve = backend.history(job).series["loss"].points
     assert [loss for _, loss in curve] == pytest.approx(release.run("lora")["loss"], abs=1e-3)
 
     env = {"KUBECONFIG": namespace.user_kubeconfig()}
-    assert "Complete" in shunter("status", "finished", env=env, check=True).stdout
-    shunter("results", "finished", tmp_path / "out", env=env, check=True)
+    assert "Complete" in cli("status", "finished", env=env, check=True).stdout
+    cli("results", "finished", tmp_path / "out", env=env, check=True)
     assert read_metrics(tmp_path / "out") == same_curve(release.run("lora")["loss"])
     assert (tmp_path / "out/model/model.safetensors").is_file()
     assert stored.items() <= namespace.status("finished").items()

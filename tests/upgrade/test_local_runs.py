@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from shunter.backends.local.backend import LocalBackend
-from tests.support.commands import eventually, read_metrics, shunter
+from tests.support.commands import cli, eventually, read_metrics
 from tests.support.releases import same_curve, volume_of
 
 FINISHED = ["lora", "full", "qlora", "pretrain"]
@@ -19,7 +19,7 @@ def contents(directory):
 
 
 def test_every_run_is_listed_with_its_status_history_and_log(release, top):
-    jobs = json.loads(shunter("list", "-o", "json", check=True).stdout)["items"]
+    jobs = json.loads(cli("list", "-o", "json", check=True).stdout)["items"]
     assert [job["metadata"]["name"] for job in jobs] == [*FINISHED, "suspended"]
     for job in jobs[:-1]:
         state = top / "home/runs" / job["metadata"]["name"] / "state.json"
@@ -27,21 +27,21 @@ def test_every_run_is_listed_with_its_status_history_and_log(release, top):
 
     backend = LocalBackend()
     for name in FINISHED:
-        curve = backend.history(backend.job(name)).series["loss"].points
+        curve = backend.history(backend.get(name)).series["loss"].points
         assert [loss for _, loss in curve] == pytest.approx(release.run(name)["loss"], abs=1e-3)
-    assert "Complete" in shunter("status", "lora", check=True).stdout
-    assert "[10/10 steps]" in shunter("logs", "lora", check=True).stdout
+    assert "Complete" in cli("status", "lora", check=True).stdout
+    assert "[10/10 steps]" in cli("logs", "lora", check=True).stdout
 
 
 def test_results_are_fetched_whole_and_replace_the_releases_own_copy(top):
-    shunter("results", "full", top / "output", "--replace", check=True)
+    cli("results", "full", top / "output", "--replace", check=True)
     assert contents(top / "output") == contents(volume_of(top, "full") / "output")
 
 
 def test_only_a_run_whose_results_were_delivered_goes_without_a_question(top):
-    assert shunter("delete", "full", input="").returncode == 2
+    assert cli("delete", "full", input="").returncode == 2
     assert (volume_of(top, "full") / "output/model/model.safetensors").exists()
-    shunter("delete", "lora", input="", check=True)
+    cli("delete", "lora", input="", check=True)
     assert "lora" not in [job.name for job in LocalBackend().jobs()]
 
 
@@ -49,7 +49,7 @@ def test_a_job_exports_again_over_its_own_export(top):
     weights = top / "export/model/model.safetensors"
     before = {name: tensor.clone() for name, tensor in load_file(weights).items()}
     weights.unlink()
-    shunter("export", "lora", check=True)
+    cli("export", "lora", check=True)
     torch.testing.assert_close(load_file(weights), before)
     assert contents(top / "export/model") == contents(volume_of(top, "lora") / "output/model")
 
@@ -57,8 +57,8 @@ def test_a_job_exports_again_over_its_own_export(top):
 def test_a_suspended_run_goes_on_to_the_same_losses(release, top):
     results = volume_of(top, "suspended") / "output"
     before = read_metrics(results, "tokens_per_second")
-    shunter("resume", "suspended", check=True)
-    ending = eventually(lambda: LocalBackend().job("suspended").status.ending, 300)
+    cli("resume", "suspended", check=True)
+    ending = eventually(lambda: LocalBackend().get("suspended").status.ending, 300)
     assert ending.type == "Complete"
     assert read_metrics(results, "tokens_per_second")[: len(before)] == before
     losses, expected = read_metrics(results), release.run("suspended")["loss"]
@@ -70,8 +70,8 @@ def test_a_suspended_run_goes_on_to_the_same_losses(release, top):
 def test_the_cache_is_listed_and_pruned(top):
     entries = list(top.glob("home/cache/*/*/.shunter-entry.json"))
     assert {entry.parent.parent.name for entry in entries} == {"downloads", "tokens"}
-    listed = {holding.name for holding in LocalBackend().holdings(None)}
+    listed = {holding.name for holding in LocalBackend().cache_entries(None)}
     assert listed >= {str(entry.parent.relative_to(top / "home")) for entry in entries}
-    shunter("cache", "prune", check=True)
+    cli("cache", "prune", check=True)
     assert not any(entry.parent.exists() for entry in entries)
     assert (volume_of(top, "suspended") / "prepared/tokens.u32").exists()

@@ -1,1 +1,1 @@
-"""The two places where a TrainJob can run."""
+"""Backends, which run TrainJobs: on a Kubernetes cluster, or on this machine."""

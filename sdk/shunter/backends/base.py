@@ -1,57 +1,57 @@
-"""What the client and the command line need from a place that runs TrainJobs."""
+"""The `Backend` interface, through which the client, the CLI and the UI reach TrainJobs."""
 
+import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from shunter.api.base import Manifest, parse
 from shunter.api.errors import BackendError as BackendError
 from shunter.api.errors import InvalidInput, suggestion
+from shunter.api.names import OUTPUT_PATH, Role
 from shunter.api.runtime import Runtime
-from shunter.api.status import ClaimChoice, Phase, TrainJobStatus
+from shunter.api.status import Phase, TrainJobStatus
 from shunter.api.trainjob import RuntimeRef, TrainJob
-from shunter.lifecycle.observed import ClaimState, PodState
-from shunter.planning.plan import Step
+from shunter.backends.results import Output
+from shunter.backends.volume import Volume
+from shunter.lifecycle.observed import PodState
+from shunter.planning.plan import Plan, Step, helper_plan
 from shunter.protocol.cache import Holding
 from shunter.protocol.history import History
+from shunter.training import catalogue
+from shunter.training.topology import Topology
 
 
 class Refused(InvalidInput, RuntimeError):
-    """A name that is taken or unknown. Kubeflow's SDK raises RuntimeError for those."""
+    """A request that the backend refuses. It is a RuntimeError too, as in Kubeflow's SDK."""
 
 
 class NotFound(Refused):
-    pass
+    """A job, runtime, pod or PVC does not exist."""
 
 
 class NameTaken(Refused):
-    pass
-
-
-@dataclass(frozen=True)
-class Output:
-    """The directory that a local run copies its results to."""
-
-    directory: Path
-    replaces: str | None = None
-    """The UID of the job whose results may give way there."""
+    """A job of that name exists already."""
 
 
 @dataclass(frozen=True)
 class Submission:
+    """A TrainJob to submit, and everything that is submitted with it."""
+
     job: TrainJob
     runtimes: Sequence[Runtime] = ()
-    """From the job's files. They come before any runtime that the backend has."""
+    """Runtimes from the job's files. They take precedence over the backend's."""
     secrets: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
-    """By name. They live as long as the job."""
-    folder: Path = field(default_factory=Path.cwd)
+    """Secrets by name. They are deleted with the job."""
+    directory: Path = field(default_factory=Path.cwd)
     output: Output | None = None
 
 
 @dataclass(frozen=True)
 class StoredJob:
-    """As stored, valid or not, so that one bad job does not break a listing."""
+    """A TrainJob as stored. It is not validated, so that one bad job cannot break a listing."""
 
     body: Manifest
     is_whole: bool = True
@@ -67,7 +67,7 @@ class StoredJob:
 
     @property
     def reference(self) -> str:
-        """What commands call it. A deleted job may share its name with others."""
+        """The name to use in commands: NAME@UID for a deleted job, whose name is not unique."""
         return f"{self.name}@{self.uid[:8]}" if self.is_deleted else self.name
 
     @property
@@ -77,6 +77,14 @@ class StoredJob:
     @property
     def name(self) -> str:
         return str(self.body["metadata"]["name"])
+
+    @property
+    def annotations(self) -> Mapping[str, str]:
+        return dict(self.body["metadata"].get("annotations", {}))
+
+    @property
+    def created(self) -> str:
+        return str(self.body["metadata"]["creationTimestamp"])
 
     @property
     def runtime_ref(self) -> RuntimeRef:
@@ -91,15 +99,29 @@ class StoredJob:
         status = self.status
         return status.ending.type if status.ending else status.phase or Phase.PENDING
 
+    def with_annotations(self, changes: Mapping[str, str | None]) -> "StoredJob":
+        """Return a copy with these annotations changed. None removes one."""
+        merged = {k: v for k, v in {**self.annotations, **changes}.items() if v is not None}
+        return StoredJob(self.body | {"metadata": self.body["metadata"] | {"annotations": merged}})
+
+    def has_trained(self, planned: Plan | None) -> bool:
+        """True if the trainer step succeeded, even if a later step failed."""
+        trainer = planned.step(Role.TRAINER) if planned else None
+        name = trainer.name if trainer else Role.TRAINER.container
+        steps = self.status.jobs_status or []
+        return self.phase == Phase.COMPLETE or any(s.name == name and s.succeeded for s in steps)
+
 
 @dataclass(frozen=True)
 class Pod:
+    """A pod of a job, or the processes that stand in for one."""
+
     state: PodState
     resources: Manifest
 
     @property
     def label(self) -> str:
-        """Kubeflow's name for it: `dataset-initializer`, `node-0`."""
+        """The pod's name in Kubeflow's SDK, such as `dataset-initializer` or `node-0`."""
         state = self.state
         if state.job_index:
             return f"{state.step}-{state.job_index}-{state.index}"
@@ -107,72 +129,161 @@ class Pod:
 
 
 class RuntimeSource(Protocol):
-    def runtimes(self) -> list[Runtime]: ...
+    """Anything that can look up runtimes."""
+
+    def runtimes(self) -> Sequence[Runtime]: ...
 
     def runtime(self, name: str, kind: str | None = None) -> Runtime | None: ...
 
 
-class Backend(RuntimeSource, Protocol):
-    @property
-    def place(self) -> str:
-        """For messages: `on this machine`."""
+class ShippedRuntimes:
+    """The runtimes that ship with the package."""
 
+    def runtimes(self) -> Sequence[Runtime]:
+        return list(filter(None, map(catalogue.shipped_runtime, catalogue.shipped_names())))
+
+    def runtime(self, name: str, kind: str | None = None) -> Runtime | None:
+        return None if kind == "TrainingRuntime" else catalogue.shipped_runtime(name)
+
+
+class Backend(RuntimeSource, ABC):
+    """Stores and runs TrainJobs. The defaults suit a remote backend that has its own controller."""
+
+    name: ClassVar[str]
+    """Its key in `BACKENDS`."""
+    place: str
+    """Where its jobs run, for messages: `on this machine`."""
+    namespace: str | None = None
+    shares_files = False
+    """True if jobs see this machine's files, so that `--output` and relative file URIs work."""
+    keeps_pod_logs = False
+    """True if `pods` and `logs` still cover earlier attempts."""
+    stops_on_detach = False
+    """True if `detach` stops the job. Otherwise the job outlives `shunter run`."""
+    can_reopen = False
+    """True if `reopen` works. Otherwise a failed job is resumed as a new job."""
+
+    @abstractmethod
     def check(self, submission: Submission) -> TrainJob:
-        """The job as it would be stored in place of the one of its name. Raises if refused."""
+        """Validate a job that is to replace one of its name. Return it as it would be stored."""
 
-    def submit(self, submission: Submission) -> None: ...
+    @abstractmethod
+    def submit(self, submission: Submission) -> None:
+        """Create the job. Raise NameTaken if one of its name exists."""
 
-    def job(self, name: str) -> StoredJob: ...
+    @abstractmethod
+    def get(self, name: str) -> StoredJob:
+        """Return the job, or raise NotFound."""
 
-    def jobs(self) -> list[StoredJob]: ...
+    @abstractmethod
+    def list(self) -> Sequence[StoredJob]: ...
 
-    def deleted_jobs(self) -> list[StoredJob]:
-        """Those whose PVC, with their results or checkpoints, has outlived them. Oldest first."""
+    @abstractmethod
+    def deleted_jobs(self) -> Sequence[StoredJob]:
+        """Return the deleted jobs whose volumes were kept, oldest first."""
 
+    @abstractmethod
+    def patch(self, job: StoredJob, change: Manifest) -> None:
+        """Merge `change` into the job. Refuse if another job has taken its name."""
+
+    @abstractmethod
+    def delete(self, job: StoredJob, *, keep: bool) -> bool:
+        """Delete the job, and its PVC unless `keep`. Return whether `deleted_jobs` lists it."""
+
+    @abstractmethod
+    def remove_kept(self, job: StoredJob) -> None:
+        """Remove a deleted job's volume. Refuse if it holds another job's work too."""
+
+    @abstractmethod
     def runtime_of(self, job: StoredJob) -> Runtime | None:
-        """As it was when the job started."""
+        """Return the job's runtime as it was when the job started."""
 
-    def pods(self, job: StoredJob) -> list[Pod]:
-        """Oldest first."""
+    @abstractmethod
+    def pods(self, job: StoredJob) -> Sequence[Pod]:
+        """Return the job's pods, oldest first."""
 
+    @abstractmethod
     def logs(self, job: StoredJob, pod: Pod, *, follow: bool) -> Iterator[str]: ...
 
-    def events(self, job: StoredJob) -> list[Manifest]:
-        """In the shape of core/v1 Events."""
+    @abstractmethod
+    def events(self, job: StoredJob) -> Sequence[Manifest]:
+        """Return the job's events, in the shape of core/v1 Events."""
 
+    @abstractmethod
     def history(self, job: StoredJob) -> History:
-        """Its curves, marks and spans. Those of the steps are there even if it never reported."""
+        """Return the job's metrics and timeline."""
 
-    def set_suspended(self, name: str, suspended: bool) -> None: ...
+    @abstractmethod
+    def volume(self, job: StoredJob) -> Volume | None:
+        """Return the volume that the job's status names, if any. This makes no request."""
 
-    def set_nodes(self, name: str, nodes: int) -> None:
-        """Of a suspended job."""
+    @abstractmethod
+    def run_step(self, job: StoredJob, step: Step) -> Iterator[str]:
+        """Run one pod of a step on a finished job's volume. Yield its log; raise if it fails."""
 
-    def lend_checkpoints(self, job: StoredJob, claim: ClaimChoice) -> dict[str, str]:
-        """The annotations with which a new job goes on from this one's checkpoints."""
+    @abstractmethod
+    def cache_entries(self, pvc: str | None, remove: Sequence[str] = ()) -> Sequence[Holding]:
+        """List cache entries and job directories. With `remove`, return those that it removed."""
 
     def successor(self, job: StoredJob, body: Manifest) -> Submission:
-        """`body`, with whatever else `job` was submitted with."""
+        """Return a submission of `body`, with any runtime and secrets that came with `job`."""
+        return Submission(parse(TrainJob, body))
 
-    def annotate(self, job: StoredJob, annotations: Mapping[str, str]) -> None: ...
+    def reopen(self, job: StoredJob) -> None:
+        """Run a failed job again under its own name, with its restart count reset."""
+        raise NotImplementedError
 
-    def claim_of(self, job: StoredJob) -> ClaimState | None:
-        """Its PVC as that is now, if it exists."""
+    def output_of(self, job: StoredJob) -> Output | None:
+        """Return the `--output` that the job was given."""
+        return None
 
-    def delete(self, job: StoredJob, *, keep: bool) -> bool:
-        """Deletes the job, and its PVC unless `keep`. Returns whether `deleted_jobs` lists it."""
+    def set_output(self, job: StoredJob, output: Output) -> None:
+        """Change the job's `--output`. It needs `shares_files`."""
+        raise NotImplementedError
 
-    def remove_kept(self, job: StoredJob) -> None:
-        """Removes what a deleted job left. Raises if other jobs' work would go too."""
+    def has_controller(self, job: StoredJob) -> bool:
+        """True if a running operator or runner looks after the job."""
+        return True
 
-    def results(self, job: StoredJob) -> str | None:
-        """Where the job writes its results, if it has a volume."""
+    def detach(self, job: StoredJob) -> None:
+        """Handle the exit of the command that followed the job. See `stops_on_detach`."""
+        return
 
-    def run_again(self, job: StoredJob, step: Step) -> Iterator[str]:
-        """One pod of a finished job, on its volume. Yields its log, and raises if it fails."""
+    def has_accelerators(self, topology: Topology) -> bool:
+        """True if a job with this topology trains on accelerators here."""
+        return topology.accelerated
 
-    def holdings(self, claim: str | None, remove: Sequence[str] = ()) -> list[Holding]:
-        """The cache's entries and the jobs' folders; or those of `remove` that are now gone."""
+    def find(self, name: str) -> StoredJob:
+        """Return the job of that name, or else a deleted one. `NAME@UID` picks a deleted one."""
+        try:
+            return self.get(name)
+        except NotFound:
+            if not (job := pick_job(self.deleted_jobs(), name)):
+                raise
+        return job
+
+    def plan_of(self, job: StoredJob) -> Plan | None:
+        """Return the plan for the job's helper pods, or None if the job cannot be planned."""
+        with contextlib.suppress(InvalidInput):
+            if runtime := self.runtime_of(job):
+                return helper_plan(parse(TrainJob, job.body), runtime)
+        return None
+
+    def require_volume(self, job: StoredJob) -> Volume:
+        if not (volume := self.volume(job)):
+            problem = f'job "{job.name}" has no volume'
+            raise Refused("", f"{problem}; only files under {OUTPUT_PATH} on a PVC are kept")
+        return volume
+
+
+def pick_job(deleted: Sequence[StoredJob], reference: str) -> StoredJob | None:
+    """Return the job that NAME or NAME@UID matches. Refuse if several do."""
+    name, _, uid = reference.partition("@")
+    found = [job for job in deleted if job.name == name and job.uid.startswith(uid)]
+    if len(found) > 1:
+        choices = ", ".join(job.reference for job in found)
+        raise Refused("", f'several deleted jobs are named "{name}"; use one of: {choices}')
+    return found[0] if found else None
 
 
 def as_deleted(body: Manifest, status: TrainJobStatus, *, is_whole: bool = True) -> StoredJob:
@@ -182,8 +293,8 @@ def as_deleted(body: Manifest, status: TrainJobStatus, *, is_whole: bool = True)
     return StoredJob(body | {"status": deleted.manifest()}, is_whole)
 
 
-def in_use(job: StoredJob, claim: str, others: Collection[str]) -> Refused:
-    problem = f'PVC "{claim}" holds the work of {", ".join(sorted(others))} too'
+def in_use(job: StoredJob, pvc: str, others: Collection[str]) -> Refused:
+    problem = f'PVC "{pvc}" also holds the work of {", ".join(sorted(others))}'
     return Refused(job.reference, f"{problem}; delete that first")
 
 
@@ -211,4 +322,4 @@ def name_taken(name: str, place: str) -> Refused:
 
 
 def no_such_job(name: str, place: str) -> NotFound:
-    return NotFound("", f'there is no job "{name}" {place}; `shunter list` shows those there are')
+    return NotFound("", f'there is no job "{name}" {place}; `shunter list` lists the jobs')

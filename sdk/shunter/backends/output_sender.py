@@ -1,7 +1,7 @@
-"""python -c SOURCE FOLDER PATTERN OFFSETS: writes the files that match to its output.
+"""A script that writes matching files to stdout: python -c SOURCE DIRECTORY PATTERN OFFSETS.
 
 First comes a line of JSON with their sizes, then each file's bytes from its offset, followed by
-their SHA-256. The client sends this source along, so that no image can be too old for it.
+their SHA-256. The client sends this source to the pod, so that it works with any image.
 """
 
 import fnmatch
@@ -13,9 +13,9 @@ from pathlib import Path
 CHUNK = 2**20
 
 
-def send(folder: Path, pattern: str, offsets: dict[str, int]) -> None:
+def send(directory: Path, pattern: str, offsets: dict[str, int]) -> None:
     output = sys.stdout.buffer
-    paths = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*"))}
+    paths = {path.relative_to(directory).as_posix(): path for path in sorted(directory.rglob("*"))}
     paths = {name: path for name, path in paths.items() if fnmatch.fnmatchcase(name, pattern)}
     sizes = {
         name: max(0, path.stat().st_size - offsets.get(name, 0))

@@ -3,7 +3,7 @@
 import atexit
 import gc
 
-# A command is mostly imports, whose objects stay. Searching them for cycles, on the way and again
-# at the exit, would take a quarter of its time.
+# Most of a command's time goes to imports, whose objects are never freed. Garbage collection of
+# them, while running and again at exit, would take a quarter of that time.
 gc.set_threshold(100_000)
 atexit.register(gc.freeze)

@@ -1,21 +1,51 @@
-"""The commands and their flags. Each imports its own work, so that none waits for another's."""
+"""The commands and their flags. Each imports its code when it runs, so that start-up is fast."""
 
 import logging
+import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shunter.api.errors import BackendError, InvalidInput
 from shunter.api.redaction import redact_text
 from shunter.api.version import VERSION
-from shunter.cli import watching
-from shunter.cli.chat import chat
-from shunter.cli.flags import Files, Form, Local, Name, Namespace, Output, Yes, chosen_backend
-from shunter.cli.output import complain, escape_unencodable_output, print_table, say
+from shunter.backends.registry import has_cluster, open_backend
+from shunter.cli.output import (
+    Format,
+    complain,
+    escape_unencodable_output,
+    print_manifest,
+    print_table,
+    say,
+)
 from shunter.training.hardware import DEVICES
+
+if TYPE_CHECKING:
+    from shunter.backends.base import Backend
+
+Files = Annotated[list[Path], typer.Argument(help="A TrainJob and, optionally, its runtime.")]
+Name = Annotated[str, typer.Argument(help="The job's name.")]
+Local = Annotated[bool, typer.Option("--local", help="Use this machine, not the cluster.")]
+Namespace = Annotated[
+    str | None, typer.Option("--namespace", "-n", help="The namespace on the cluster.")
+]
+Output = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Copy a local run's results here.")
+]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before deleting results.")]
+Form = Annotated[Format | None, typer.Option("--output", "-o", help="Print the objects.")]
+
+
+def chosen_backend(local: bool, namespace: str | None, default: str | None = None) -> "Backend":
+    if not local and has_cluster():
+        return open_backend("cluster", namespace=namespace or default)
+    if namespace:
+        raise InvalidInput("--namespace", "is for a cluster; drop --local, or set KUBECONFIG")
+    return open_backend("local")
+
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -58,7 +88,7 @@ def plan(
         typer.Option(metavar="FILE", help="The config.json of a model that is not shipped."),
     ] = None,
 ) -> None:
-    """Check a job, and show what it would get and need. Needs no cluster."""
+    """Check a job, and show its steps and estimated memory. Needs no cluster."""
     from shunter.cli.plan import show_plan
 
     show_plan(files, form, device, model_config)
@@ -66,12 +96,12 @@ def plan(
 
 @app.command()
 def data(
-    file: Annotated[str, typer.Argument(help="A data file or folder, or its address.")],
-    model: Annotated[str, typer.Option(metavar="ADDRESS", help="Whose tokenizer to use.")],
+    file: Annotated[str, typer.Argument(help="A data file or directory, or its URI.")],
+    model: Annotated[str, typer.Option(metavar="URI", help="The model whose tokenizer to use.")],
     settings: Annotated[list[str] | None, typer.Argument(help="key=value, as in a job.")] = None,
 ) -> None:
     """Show how a job would read a dataset. Fetches no weights."""
-    from shunter.cli.data import report_data
+    from shunter.cli.steps import report_data
 
     report_data(file, model, settings or [])
 
@@ -83,7 +113,7 @@ def run(
     namespace: Namespace = None,
     output: Output = None,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Take the place of an earlier job of this name.")
+        bool, typer.Option("--replace", help="Replace an earlier job of this name.")
     ] = False,
 ) -> None:
     """Start a job and follow it to its end."""
@@ -96,24 +126,121 @@ def run(
     written = metadata.namespace if "namespace" in metadata.model_fields_set else None
     if written and namespace and written != namespace:
         raise InvalidInput("metadata.namespace", f'is "{written}", not "{namespace}"; drop one')
-    submission = Submission(given.job, given.runtimes, folder=given.folder)
+    submission = Submission(given.job, given.runtimes, directory=given.folder)
     raise typer.Exit(
         run_job(chosen_backend(local, namespace, written), submission, output, replace)
     )
 
 
-app.command("list")(watching.list_jobs)
-app.command()(watching.status)
-app.command()(watching.logs)
-app.command()(watching.ui)
-app.command()(watching.results)
-app.command()(chat)
+@app.command("list")
+def list_jobs(local: Local = False, namespace: Namespace = None, form: Form = None) -> None:
+    """List the jobs, and the deleted ones whose results or checkpoints were kept."""
+    from shunter.cli.status import print_jobs
+
+    print_jobs(chosen_backend(local, namespace), form)
+
+
+@app.command()
+def status(
+    name: Name, local: Local = False, namespace: Namespace = None, form: Form = None
+) -> None:
+    """Show what a job is doing, or how it ended."""
+    from shunter.cli.status import print_status
+
+    backend = chosen_backend(local, namespace)
+    job = backend.find(name)
+    print_manifest(job.body, form) if form else print_status(backend, job)
+
+
+@app.command()
+def logs(
+    name: Name,
+    local: Local = False,
+    namespace: Namespace = None,
+    step: Annotated[
+        str | None,
+        typer.Option(help="Such as prepare or node-1. Default: the failed one, or node-0."),
+    ] = None,
+    rank: Annotated[
+        int | None, typer.Option(min=0, help="One rank's log, across all attempts.")
+    ] = None,
+    every: Annotated[bool, typer.Option("--all", help="All of the step's pods.")] = False,
+    earlier: Annotated[bool, typer.Option("--earlier", help="Earlier attempts too.")] = False,
+    follow: Annotated[
+        bool, typer.Option("--follow", "-f", help="Follow through restarts until it ends.")
+    ] = False,
+) -> None:
+    """Print a step's log."""
+    from shunter.cli.logs import print_logs
+
+    backend = chosen_backend(local, namespace)
+    _clean_up_on_signals()
+    print_logs(backend, name, step, rank, every=every, earlier=earlier, follow=follow)
+
+
+@app.command()
+def results(
+    name: Name,
+    directory: Annotated[Path, typer.Argument(metavar="DIR", help="The destination.")],
+    local: Local = False,
+    namespace: Namespace = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace the results that an earlier run left there.")
+    ] = False,
+    pvc: Annotated[
+        str | None,
+        typer.Option("--claim", help="The shared PVC on which a deleted job left its directory."),
+    ] = None,
+) -> None:
+    """Copy a job's results from its volume to this machine."""
+    from shunter.cli.results import fetch_results, job_on_pvc
+
+    backend = chosen_backend(local, namespace)
+    _clean_up_on_signals()
+    job = job_on_pvc(backend, name, pvc) if pvc else backend.find(name)
+    fetch_results(backend, job, directory, replace)
+
+
+@app.command()
+def ui(
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="The loopback port. Default: a free one.")
+    ] = None,
+    local: Local = False,
+    namespace: Namespace = None,
+) -> None:
+    """Serve a web page that shows the jobs on the cluster and on this machine."""
+    from shunter.ui.server import serve
+
+    first = chosen_backend(local, namespace)
+    serve([first] if first.name == "local" else [first, open_backend("local")], port)
+
+
+@app.command()
+def chat(
+    directory: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A job's results, or their model/ or adapter/.")
+    ],
+    system: Annotated[str, typer.Option(help="A system prompt.", show_default=False)] = "",
+    max_tokens: Annotated[int, typer.Option(min=1, help="The length limit of each answer.")] = 256,
+    temperature: Annotated[float, typer.Option(min=0, help="At 0, the likeliest token.")] = 0,
+    plain: Annotated[
+        bool, typer.Option("--plain", help="Continue the text, even with a chat template.")
+    ] = False,
+    base: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The model that an adapter was trained on.")
+    ] = None,
+) -> None:
+    """Try a trained model. Each line that you type or pipe in gets an answer."""
+    from shunter.cli.steps import start_chat
+
+    start_chat(directory, base, [system, max_tokens, temperature, "plain" if plain else ""])
 
 
 @app.command()
 def suspend(name: Name, local: Local = False, namespace: Namespace = None) -> None:
     """Save a checkpoint, and stop the job's running steps until it is resumed."""
-    from shunter.client.trainer_client import set_suspended
+    from shunter.client.resumption import set_suspended
 
     set_suspended(chosen_backend(local, namespace), name, True)
     say(f"Suspended {name}")
@@ -127,11 +254,11 @@ def resume(
     ] = None,
     local: Local = False,
     namespace: Namespace = None,
-    nodes: Annotated[int | None, typer.Option(min=1, help="Go on with this many nodes.")] = None,
+    nodes: Annotated[int | None, typer.Option(min=1, help="Resume with this many nodes.")] = None,
     output: Output = None,
 ) -> None:
-    """Let a suspended, interrupted or failed job go on from its last checkpoint."""
-    from shunter.cli.resume import resume_job
+    """Resume a suspended, interrupted or failed job from its last checkpoint."""
+    from shunter.cli.run import resume_job
 
     raise typer.Exit(
         resume_job(chosen_backend(local, namespace), name, settings or [], nodes, output)
@@ -144,13 +271,13 @@ def export(
     local: Local = False,
     namespace: Namespace = None,
     to: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Default: the job's shunter/export-to.")
+        str | None, typer.Option(metavar="URI", help="Default: the job's shunter/export-to.")
     ] = None,
     replace: Annotated[
         bool, typer.Option("--replace", help="Replace another job's results there.")
     ] = False,
 ) -> None:
-    """Send a finished job's results somewhere, or try again after a failed upload."""
+    """Upload a finished job's results, or retry a failed upload."""
     from shunter.cli.results import export_again
 
     export_again(chosen_backend(local, namespace), name, to, replace)
@@ -166,13 +293,15 @@ def delete(
         bool, typer.Option("--keep", help="Keep its PVC, with any results or checkpoints.")
     ] = False,
 ) -> None:
-    """Stop a job and delete it with its PVC. Asks first if that has the only copy of its work."""
+    """Stop a job and delete it with its PVC. Asks first if that has its only results."""
     from shunter.cli.delete import delete_command
 
     delete_command(chosen_backend(local, namespace), name, agreed=yes, keep=keep)
 
 
 class CacheAction(StrEnum):
+    """What `shunter cache` does."""
+
     LIST = "list"
     PRUNE = "prune"
 
@@ -182,8 +311,9 @@ def cache(
     action: Annotated[CacheAction, typer.Argument()] = CacheAction.LIST,
     local: Local = False,
     namespace: Namespace = None,
-    claim: Annotated[
-        str | None, typer.Option(help="On a cluster, the shared claim. Default: initializer.")
+    pvc: Annotated[
+        str | None,
+        typer.Option("--claim", help="On a cluster, the shared PVC. Default: initializer."),
     ] = None,
     older_than: Annotated[
         float, typer.Option(metavar="DAYS", min=0, help="Prune only what has been idle this long.")
@@ -191,13 +321,13 @@ def cache(
     yes: Yes = False,
 ) -> None:
     """List or prune the cached downloads and tokens, and what deleted jobs left."""
-    from shunter.cli.cache import list_cache, prune_cache
+    from shunter.cli.delete import list_cache, prune_cache
 
     backend = chosen_backend(local, namespace)
     if action is CacheAction.PRUNE:
-        prune_cache(backend, claim, older_than, yes)
+        prune_cache(backend, pvc, older_than, yes)
     else:
-        list_cache(backend, claim)
+        list_cache(backend, pvc)
 
 
 @app.command()
@@ -208,6 +338,13 @@ def runtimes(local: Local = False, namespace: Namespace = None) -> None:
     views = map(runtime_view, chosen_backend(local, namespace).runtimes())
     rows = [(v.name, v.trainer and v.trainer.framework, v.pretrained_model or "-") for v in views]
     print_table([("NAME", "FRAMEWORK", "DEFAULT MODEL"), *rows])
+
+
+def _clean_up_on_signals() -> None:
+    """Exit through `finally` blocks on a signal, which delete helper pods and partial files."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The part of `shunter plan` that says whether a job will fit."""
+"""The estimate of `shunter plan`: whether a job fits its devices, memory and disk."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,6 +31,8 @@ _NO_SHAPE = "the model's sizes are not known offline; pass --model-config with i
 
 @dataclass(frozen=True)
 class Estimate:
+    """A job's estimated needs, and the device and disk that it would get."""
+
     workload: Workload
     device: Device | None
     storage: float | None
@@ -41,10 +43,10 @@ class Estimate:
 
 
 def estimate(plan: Plan, device: str | None, config: Path | None) -> Estimate | None:
-    """None if the job's trainer, or its model, is not one that Shunter knows."""
+    """Return the estimate, or None if Shunter does not know the job's trainer or model."""
     if not plan.training or plan.training.topology.runs_own_code:
         if device:
-            raise InvalidInput("--device", "the job runs code whose needs Shunter cannot know")
+            raise InvalidInput("--device", "cannot estimate the memory of a job's own code")
         return None
     if (model := _config_at(config) if config else _config_of(plan)) is None:
         if device:
@@ -53,14 +55,14 @@ def estimate(plan: Plan, device: str | None, config: Path | None) -> Estimate | 
     topology, settings = plan.training.topology, plan.training.parsed
     shape = ENGINES[topology.engine].validate_model(model, settings, topology)
     workload = estimate_workload(shape, settings, topology)
-    sizes = (claim["spec"]["resources"]["requests"]["storage"] for claim in plan.claims[:1])
+    sizes = (pvc["spec"]["resources"]["requests"]["storage"] for pvc in plan.claims[:1])
     storage = float(amount(next(sizes))) if plan.claim and plan.claim.created else None
 
     if device and topology.device in CHIPS:
         problem = f"the job runs on {topology.device}, by its node selector"
         raise InvalidInput("--device", f"{problem}; leave this out, or use a pretrain runtime")
     if device and device.strip().lower() != "cpu":
-        # A job that asks for no GPU is taken to get one on each node.
+        # Assume one GPU for each node if the job requests none.
         processes = topology.processes_per_node if topology.on_gpus else 1
         topology = topology.model_copy(update={"on_gpus": True, "processes_per_node": processes})
         card = named_device(device, "--device")
@@ -105,7 +107,7 @@ def print_estimate(plan: Plan, found: Estimate | None) -> None:
     if topology.accelerated and topology.memory and workload.host > topology.memory:
         say("Warning: the host memory may not suffice; raise it in resourcesPerNode")
     if found.storage and workload.disk > found.storage:
-        say("Warning: the claim is too small; raise the annotation shunter/storage-size")
+        say("Warning: the PVC is too small; raise the annotation shunter/storage-size")
 
 
 def _config_of(plan: Plan) -> dict[str, Any] | None:

@@ -1,15 +1,12 @@
-"""`shunter logs`."""
+"""`shunter logs`, which picks a job's pods or log files and prints them."""
 
 from contextlib import closing
 
 from shunter.api.errors import InvalidInput
-from shunter.api.status import Phase
+from shunter.api.status import Phase, Reason
 from shunter.backends.base import Backend, Pod, StoredJob
-from shunter.backends.following import Lines, file_lines, pod_lines
-from shunter.backends.local.backend import LocalBackend
-from shunter.backends.step_logs import check_step, is_named
+from shunter.backends.logs import Lines, check_step, failed_pod, file_lines, is_named, pod_lines
 from shunter.cli.output import complain, say
-from shunter.client.deletion_guard import plan_of
 
 
 def print_logs(
@@ -24,9 +21,9 @@ def print_logs(
 ) -> None:
     if rank is not None and (step or every):
         raise InvalidInput("--rank", "chooses the log by itself; drop --step and --all")
-    job = backend.job(name)
+    job = backend.get(name)
     if rank is None:
-        step = step or _telling_step(backend, job, follow or every or earlier)
+        step = step or _default_step(backend, job, follow or every or earlier)
         lines = _step_lines(backend, job, step, every, earlier, follow)
     else:
         lines = file_lines(backend, job, f"rank-{rank}", follow=follow)
@@ -35,10 +32,10 @@ def print_logs(
         for whose, line in lines:
             say((f"{whose}: " if every else "") + line.rpartition("\r")[2])
             is_empty = False
-    job = backend.job(name)
+    job = backend.get(name)
     if is_empty and not earlier and (job.status.restarts or job.phase == Phase.SUSPENDED):
         complain("This attempt has no log; --earlier shows those before it")
-    if job.phase == Phase.FAILED and "shunter resume" in (job.status.message or ""):
+    if job.phase == Phase.FAILED and _is_resumable(backend, job):  # the message says how to resume
         complain(f"{name} failed: {job.status.message}")
 
 
@@ -46,7 +43,7 @@ def _step_lines(
     backend: Backend, job: StoredJob, step: str, every: bool, earlier: bool, follow: bool
 ) -> Lines:
     whole = check_step(backend, job, step, waiting=follow)
-    if not earlier or isinstance(backend, LocalBackend):
+    if not earlier or backend.keeps_pod_logs:
 
         def wanted(pod: Pod) -> bool:
             return pod.state.step == whole if every else is_named(pod, step)
@@ -54,17 +51,21 @@ def _step_lines(
         return pod_lines(backend, job.name, wanted, follow=follow, earlier=earlier)
     if whole != "node":
         return file_lines(backend, job, whole, follow=follow)
-    planned, node = plan_of(backend, job), step.rpartition("-")[2]
+    planned, node = backend.plan_of(job), step.rpartition("-")[2]
     each = planned.training.topology.processes_per_node if planned and planned.training else 1
     first = each * int(node) if node.isdecimal() else 0
     return file_lines(backend, job, "rank-*" if every else f"rank-{first}", follow=follow)
 
 
-def _telling_step(backend: Backend, job: StoredJob, prefers_node: bool) -> str:
+def _is_resumable(backend: Backend, job: StoredJob) -> bool:
+    planned = backend.plan_of(job)
+    return job.status.reason == Reason.INTERRUPTED or bool(planned and planned.has_checkpoints)
+
+
+def _default_step(backend: Backend, job: StoredJob, prefers_node: bool) -> str:
+    if failed := failed_pod(backend, job):
+        return failed.label
     pods = backend.pods(job)
-    blamed = (job.status.message or "").partition(" failed: ")[0]
-    if failed := [pod.label for pod in pods if blamed in (pod.label, pod.state.step)]:
-        return failed[0]
     has_node = any(step.name == "node" for step in job.status.jobs_status or [])
     started = any(pod.state.step == "node" for pod in pods)
     return "node-0" if not pods or started or (has_node and prefers_node) else pods[-1].label

@@ -1,4 +1,4 @@
-"""Printing. Names, messages and logs are users' text, so none of it is acted on."""
+"""Terminal output. Control characters in names, messages and logs are escaped."""
 
 import io
 import json
@@ -15,6 +15,8 @@ from shunter.protocol.logs import escaped
 
 
 class Format(StrEnum):
+    """The formats of `--output`."""
+
     YAML = "yaml"
     JSON = "json"
 
@@ -54,7 +56,7 @@ def age(since: str) -> str:
 
 
 def confirm(question: str) -> bool:
-    """A script that gives no answer has said no."""
+    """Ask a question. No answer, as in a script, means no."""
     print(escaped(f"{question} [y/N] "), end="", file=sys.stderr, flush=True)
     answer = sys.stdin.readline() if sys.stdin else ""
     if not answer.endswith("\n") or not sys.stdin.isatty():

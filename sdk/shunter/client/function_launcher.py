@@ -13,13 +13,13 @@ import venv
 
 
 def main(launcher: str, source: str) -> None:
-    folder = tempfile.mkdtemp(prefix="shunter-", dir=os.environ.get("SHUNTER_SCRATCH"))
-    script, python = os.path.join(folder, "train_function.py"), sys.executable
+    directory = tempfile.mkdtemp(prefix="shunter-", dir=os.environ.get("SHUNTER_SCRATCH"))
+    script, python = os.path.join(directory, "train_function.py"), sys.executable
     with open(script, "w", encoding="utf-8") as file:
         file.write(source)
     if packages := os.environ.get("SHUNTER_PACKAGES", "").splitlines():
-        # A layer over this environment: what is installed counts, and is never changed.
-        layer = os.path.join(folder, "env")
+        # Install into a venv that inherits this environment's packages and leaves them unchanged.
+        layer = os.path.join(directory, "env")
         venv.create(layer, symlinks=True)
         own = sysconfig.get_path("purelib", vars={"base": layer})
         with open(os.path.join(own, "base.pth"), "w") as file:

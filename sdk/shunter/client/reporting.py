@@ -1,4 +1,4 @@
-"""Reporting from a job's own code."""
+"""`update_trainjob_status`, with which a job's own code reports its progress."""
 
 import atexit
 import os
@@ -9,14 +9,14 @@ from functools import cache
 from shunter.protocol.progress import URL_VARIABLE, encoded, trainer_status
 from shunter.protocol.progress_client import ProgressClient
 
-_PATIENCE_SECONDS, _PATIENCE_AT_EXIT = 1, 3
+_TIMEOUT_SECONDS, _TIMEOUT_AT_EXIT = 1, 3
 
 
-class _Outbox:
+class _Reporter:
     def __init__(self) -> None:
         self._latest: bytes | None = None
         self._next_time, self._was_done = 0.0, False
-        self._courier = ProgressClient(self._undelivered)
+        self._client = ProgressClient(self._undelivered)
         atexit.register(self._empty, os.getpid())
 
     def put(self, body: bytes, is_done: bool) -> bool:
@@ -24,21 +24,21 @@ class _Outbox:
         is_end, self._was_done = is_done and not self._was_done, is_done
         if time.monotonic() < self._next_time and not is_end:
             return False
-        self._next_time = time.monotonic() + self._courier.pause
-        return self._courier.hurry(_PATIENCE_SECONDS)
+        self._next_time = time.monotonic() + self._client.pause
+        return self._client.hurry(_TIMEOUT_SECONDS)
 
     def _undelivered(self) -> bytes | None:
-        return None if (latest := self._latest) is self._courier.delivered else latest
+        return None if (latest := self._latest) is self._client.delivered else latest
 
     def _empty(self, owner: int) -> None:
         if owner == os.getpid():
-            self._courier.hurry(_PATIENCE_AT_EXIT)
+            self._client.hurry(_TIMEOUT_AT_EXIT)
 
 
 @cache
-def _outbox(process: int) -> _Outbox:
-    """One for each process, since a fork leaves the thread behind."""
-    return _Outbox()
+def _reporter(process: int) -> _Reporter:
+    """Return this process's reporter. A forked child needs its own, as threads are not copied."""
+    return _Reporter()
 
 
 def update_trainjob_status(
@@ -46,7 +46,7 @@ def update_trainjob_status(
     estimated_remaining_seconds: int | None = None,
     metrics: Mapping[str, float | int | str] | None = None,
 ) -> bool:
-    """Reports progress, and says whether the report has been accepted. It never raises.
+    """Report progress, and return whether the report was accepted. This never raises.
 
     Outside a TrainJob it does nothing. Call it as often as you like: a report that comes too soon
     after another returns False, and the latest is sent a little later or as the process exits.
@@ -56,6 +56,6 @@ def update_trainjob_status(
     try:
         status = trainer_status(progress_percent, estimated_remaining_seconds, dict(metrics or {}))
         is_done = status.get("progressPercentage") == 100
-        return _outbox(os.getpid()).put(encoded({"trainerStatus": status}), is_done)
+        return _reporter(os.getpid()).put(encoded({"trainerStatus": status}), is_done)
     except Exception:
         return False

@@ -1,28 +1,32 @@
-"""Builds the TrainJob that a call of `train` describes."""
+"""Builds the TrainJob and the Secret for a call of `TrainerClient.train`."""
 
+import ast
+import inspect
 import random
 import re
 import string
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
+from enum import Enum
+from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
 from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
-from shunter.api.names import API_VERSION
+from shunter.api.names import API_VERSION, DATASET_PATH
 from shunter.api.redaction import is_secret_name, redact_text
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import TrainJob
+from shunter.api.uris import HubUri, parse_uri
 from shunter.backends.base import Submission
-from shunter.client.builtin import setting_words
-from shunter.client.functions import ARGUMENTS_VARIABLE, function_command, function_variables
-from shunter.client.inputs import (
+from shunter.client.types import (
     BaseInitializer,
     BuiltinTrainer,
     CustomTrainer,
     CustomTrainerContainer,
     Initializer,
+    TorchTuneConfig,
     Trainer,
 )
 from shunter.client.views import framework_of, runs_training_loop
@@ -39,7 +43,7 @@ def build_submission(
     trainer: Trainer | None,
     options: Sequence[Option],
 ) -> Submission:
-    # Not `random`'s own generator: a training script has often just seeded that.
+    # Not the global generator, which a training script has often just seeded.
     name = random.SystemRandom().choice(string.ascii_lowercase) + token_hex(6)[:11]
     spec: Manifest = {"runtimeRef": {"name": runtime.name, "kind": runtime.kind}}
     if trainer:
@@ -71,7 +75,7 @@ def _trainer(trainer: Trainer, runtime: Runtime, initializer: Initializer | None
             raise InvalidInput("trainer", f'{problem}; use runtime="finetune", or a CustomTrainer')
         return {
             "command": TUNE_RUN if is_torchtune else None,
-            "args": setting_words(trainer.config, initializer),
+            "args": setting_arguments(trainer.config, initializer),
             "numNodes": trainer.config.num_nodes,
             "resourcesPerNode": _resources(trainer.config.resources_per_node),
         }
@@ -119,13 +123,13 @@ def _resources(given: Mapping[str, Any] | None) -> Manifest | None:
 
 
 def _move_secrets(body: Manifest) -> dict[str, dict[str, str]]:
-    """Takes credentials out of the TrainJob, which far more people may read than a Secret."""
-    # The suffix keeps it apart from an earlier namesake's, which may not be collected yet.
+    """Move credentials from the TrainJob to a Secret, which fewer people may read."""
+    # The suffix avoids the Secret of an earlier job of this name, which may still exist.
     secret = f"{body['metadata']['name']}-credentials-{token_hex(3)}"
     keys = {}
-    body["spec"] = deepcopy(body["spec"])  # a patch's variables are still the caller's own
+    body["spec"] = deepcopy(body["spec"])  # a patch's variables still belong to the caller
     for number, variable in enumerate(_variables(body["spec"])):
-        if _holds_secret(variable.get("name", ""), variable.get("value") or ""):
+        if _is_secret(variable.get("name", ""), variable.get("value") or ""):
             key = re.sub(r"[^\w.-]", "_", f"{number}.{variable['name']}", flags=re.ASCII)
             keys[key] = variable.pop("value")
             variable["valueFrom"] = {"secretKeyRef": {"name": secret, "key": key}}
@@ -141,8 +145,84 @@ def _variables(value: Any) -> Iterator[Manifest]:
         yield from _variables(item)
 
 
-def _holds_secret(name: str, value: object) -> bool:
+def _is_secret(name: str, value: object) -> bool:
     if not isinstance(value, str) or not value:
         return False
     names = re.findall(r"'(\w+)': '", value) if name == ARGUMENTS_VARIABLE else [name]
     return any(map(is_secret_name, names)) or redact_text(value) != value
+
+
+def setting_arguments(config: TorchTuneConfig, initializer: Initializer | None) -> list[str]:
+    values = {key: vars(config)[key] for key in ("dtype", "batch_size", "epochs", "loss")}
+    if initializer and initializer.dataset:
+        parsed = parse_uri(initializer.dataset.storage_uri, "initializer.dataset.storage_uri")
+        if isinstance(parsed, HubUri):
+            key = "dataset.data_files" if "." in parsed.path else "dataset.data_dir"
+            values[key] = f"{DATASET_PATH}/{parsed.path or '.'}"
+    if config.peft_config:
+        lora = dict(vars(config.peft_config))
+        lora["lora_attn_modules"] = f"[{','.join(lora.pop('lora_attn_modules'))}]"
+        values |= {f"model.{key}": value for key, value in lora.items()}
+    if config.dataset_preprocess_config:
+        values["dataset"] = "torchtune.datasets.instruct_dataset"
+        values |= {f"dataset.{k}": v for k, v in vars(config.dataset_preprocess_config).items()}
+    return [
+        f"{key}={value.value if isinstance(value, Enum) else value}".replace("$", "$$")
+        for key, value in values.items()
+        if value is not None
+    ]
+
+
+MAX_BYTES = 120_000  # Linux refuses a longer argument or variable
+ARGUMENTS_VARIABLE = "SHUNTER_FUNC_ARGS"
+
+
+def function_command(trainer: CustomTrainer, *, distributed: bool) -> list[str]:
+    """Return the command that runs the function. No shell ever reads its source."""
+    launcher = Path(__file__).with_name("function_launcher.py").read_text(encoding="utf-8")
+    words = ["python", "-c", launcher, "torch" if distributed else "plain", _script(trainer)]
+    # Kubernetes would replace $(NAME), and turns $$ back into $.
+    return [word.replace("$", "$$") for word in words]
+
+
+def function_variables(trainer: CustomTrainer) -> dict[str, str]:
+    """Return the arguments and packages as variables, so that credentials can move to a Secret."""
+    arguments = trainer.func_args or {}
+    try:
+        ast.literal_eval(text := repr(arguments))
+        inspect.signature(trainer.func).bind(**arguments)
+    except (ValueError, SyntaxError):
+        fix = "use numbers, strings, booleans, None, and lists or dictionaries of them"
+        raise InvalidInput("func_args", f"has a value that cannot be sent; {fix}") from None
+    except TypeError as error:
+        raise InvalidInput("func_args", f"does not fit the function: {error}") from None
+    variables = {ARGUMENTS_VARIABLE: _sized(text.replace("$", r"\x24"), "func_args")}
+    if trainer.packages_to_install:
+        variables["SHUNTER_PACKAGES"] = "\n".join(trainer.packages_to_install)
+        if trainer.pip_index_urls:
+            first, *others = trainer.pip_index_urls
+            variables |= {"PIP_INDEX_URL": first, "PIP_EXTRA_INDEX_URL": " ".join(others)}
+    return variables
+
+
+def _script(trainer: CustomTrainer) -> str:
+    name = getattr(trainer.func, "__name__", "")
+    try:
+        source = inspect.getsource(trainer.func)
+    except (OSError, TypeError):
+        source = ""
+    if not source or not name.isidentifier() or inspect.ismethod(trainer.func):
+        raise InvalidInput("func", "must be a function defined with def, in a file or a notebook")
+    # Dedenting a nested function would change its multi-line strings.
+    block = f"if True:\n{source}" if source[0].isspace() else source
+    call = f"{name}(**ast.literal_eval(os.environ[{ARGUMENTS_VARIABLE!r}]))"
+    return _sized(
+        f'{block}\n\nif __name__ == "__main__":\n    import ast, os\n    {call}\n', "func"
+    )
+
+
+def _sized(text: str, field: str) -> str:
+    if len(text.encode()) > MAX_BYTES:
+        fix = "put large code in an image, and data in a dataset"
+        raise InvalidInput(field, f"is over {MAX_BYTES:,} bytes; {fix}")
+    return text

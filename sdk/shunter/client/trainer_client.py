@@ -1,4 +1,4 @@
-"""`TrainerClient`."""
+"""`TrainerClient`, the SDK's entry point."""
 
 import os
 import time
@@ -6,44 +6,38 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 
 from shunter.api.errors import InvalidInput
 from shunter.api.runtime import Runtime as StoredRuntime
-from shunter.backends.base import Backend, Refused, unknown_runtime
-from shunter.backends.choice import has_cluster
-from shunter.backends.step_logs import step_logs
+from shunter.backends.base import unknown_runtime
+from shunter.backends.logs import step_logs
+from shunter.backends.registry import has_cluster, open_backend
 from shunter.client.deletion_guard import delete_job
-from shunter.client.inputs import (
+from shunter.client.resumption import set_suspended
+from shunter.client.submission import Option, build_submission
+from shunter.client.types import (
     CustomTrainer,
+    Event,
     Initializer,
     KubernetesBackendConfig,
     LocalProcessBackendConfig,
+    Runtime,
     Trainer,
+    TrainJob,
 )
-from shunter.client.results import Event, Runtime, TrainJob
-from shunter.client.submission import Option, build_submission
 from shunter.client.views import event_view, job_view, runtime_view
 
 BackendConfig = KubernetesBackendConfig | LocalProcessBackendConfig
 _STATUSES = ("Created", "Running", "Complete", "Failed")
 
 
-def open_backend(config: BackendConfig | None) -> Backend:
-    # Imported here because the kubernetes package takes half a second.
-    if isinstance(config, LocalProcessBackendConfig) or (config is None and not has_cluster()):
-        from shunter.backends.local.backend import LocalBackend
-
-        return LocalBackend()
-    from shunter.backends.kubernetes.backend import KubernetesBackend
-    from shunter.backends.kubernetes.connection import Connection
-
-    config = config or KubernetesBackendConfig()
-    api = Connection(config.config_file, config.context, config.client_configuration)
-    return KubernetesBackend(api, config.namespace)
-
-
 class TrainerClient:
-    """Runs TrainJobs on the cluster if a kubeconfig exists, and on this machine otherwise."""
+    """A client that runs TrainJobs on the cluster if a kubeconfig exists, and locally otherwise."""
 
     def __init__(self, backend_config: BackendConfig | None = None) -> None:
-        self._backend = open_backend(backend_config)
+        if isinstance(backend_config, LocalProcessBackendConfig):
+            self._backend = open_backend("local")
+        elif backend_config:
+            self._backend = open_backend("cluster", **vars(backend_config))
+        else:
+            self._backend = open_backend("cluster" if has_cluster() else "local")
 
     def list_runtimes(self) -> list[Runtime]:
         return [runtime_view(runtime) for runtime in self._backend.runtimes()]
@@ -52,13 +46,13 @@ class TrainerClient:
         return runtime_view(self._stored_runtime(name))
 
     def get_runtime_packages(self, runtime: str | Runtime) -> None:
-        """Prints the Python packages that the runtime has, by running a short job."""
+        """Print the runtime's Python packages, by running a short job."""
         name = self.train(runtime, trainer=CustomTrainer(_print_packages, num_nodes=1))
         try:
             self.wait_for_job_status(name)
             print(*self.get_job_logs(name), sep="\n")
         finally:
-            delete_job(self._backend, self._backend.job(name), discard=True)
+            delete_job(self._backend, self._backend.get(name), discard=True)
 
     def train(
         self,
@@ -67,7 +61,7 @@ class TrainerClient:
         trainer: Trainer | None = None,
         options: Sequence[Option] | None = None,
     ) -> str:
-        """Starts a job and returns its name. Bad input raises ValueError before anything starts."""
+        """Start a job and return its name. Bad input raises ValueError before anything starts."""
         default = os.environ.get("DEFAULT_TRAINING_RUNTIME", "torch-distributed")
         stored = self._stored_runtime(runtime or default)
         submission = build_submission(stored, initializer, trainer, options or [])
@@ -76,18 +70,18 @@ class TrainerClient:
 
     def list_jobs(self, runtime: str | Runtime | None = None) -> list[TrainJob]:
         wanted = runtime.name if isinstance(runtime, Runtime) else runtime
-        jobs = (job for job in self._backend.jobs() if wanted in (None, job.runtime_ref.name))
+        jobs = (job for job in self._backend.list() if wanted in (None, job.runtime_ref.name))
         return [job_view(self._backend, job) for job in jobs]
 
     def get_job(self, name: str) -> TrainJob:
-        return job_view(self._backend, self._backend.job(name))
+        return job_view(self._backend, self._backend.get(name))
 
     def get_job_logs(self, name: str, step: str = "node-0", follow: bool = False) -> Iterator[str]:
-        """With `follow`, waits for the step to start and goes on until it ends."""
+        """Yield a step's log. With `follow`, wait for it to start and continue until it ends."""
         return step_logs(self._backend, name, step, follow=follow)
 
     def get_job_events(self, name: str) -> list[Event]:
-        events = map(event_view, self._backend.events(self._backend.job(name)))
+        events = map(event_view, self._backend.events(self._backend.get(name)))
         return sorted(events, key=lambda event: event.event_time)
 
     def wait_for_job_status(
@@ -98,7 +92,7 @@ class TrainerClient:
         polling_interval: float = 2,
         callbacks: Sequence[Callable[[TrainJob], None]] | None = None,
     ) -> TrainJob:
-        """Raises RuntimeError, with the job's message, if it ends in a status not asked for."""
+        """Wait for one of `status`. Raise RuntimeError if the job ends in another."""
         wanted = {status} if isinstance(status, str) else set(status)
         if not wanted or not wanted.issubset(_STATUSES):
             raise InvalidInput("status", f"must be a set of {', '.join(_STATUSES)}")
@@ -109,7 +103,7 @@ class TrainerClient:
             job = self.get_job(name)
             for callback in callbacks or []:
                 callback(job)
-            # A short job can pass through Running between two looks.
+            # A short job can pass through Running between two polls.
             if job.status in wanted or (job.status == "Complete" and "Running" in wanted):
                 return job
             if job.status in ("Complete", "Failed"):
@@ -121,27 +115,21 @@ class TrainerClient:
             time.sleep(min(polling_interval, left))
 
     def suspend_job(self, name: str) -> None:
-        """Stops the steps that are running. Those that have finished stay finished."""
+        """Stop the running steps. Finished steps do not run again."""
         set_suspended(self._backend, name, True)
 
     def resume_job(self, name: str) -> None:
         set_suspended(self._backend, name, False)
 
     def delete_job(self, name: str) -> None:
-        """Its PVC stays if that holds the only copy of its results or checkpoints."""
-        delete_job(self._backend, self._backend.job(name))
+        """Delete the job. Its PVC stays if it has the only copy of results or checkpoints."""
+        delete_job(self._backend, self._backend.get(name))
 
     def _stored_runtime(self, runtime: str | Runtime) -> StoredRuntime:
         wanted = Runtime(runtime) if isinstance(runtime, str) else runtime
         if stored := self._backend.runtime(wanted.name, wanted.kind.value if wanted.kind else None):
             return stored
         raise unknown_runtime("runtime", wanted.name, self._backend.runtimes())
-
-
-def set_suspended(backend: Backend, name: str, suspended: bool) -> None:
-    if ending := backend.job(name).status.ending:
-        raise Refused("", f'job "{name}" is {ending.type}, which is final; start a new one')
-    backend.set_suspended(name, suspended)
 
 
 def _print_packages() -> None:

@@ -1,4 +1,4 @@
-"""Describes stored runtimes, jobs and events in the SDK's types."""
+"""Converts stored runtimes, jobs and events to the SDK's types."""
 
 from datetime import datetime
 
@@ -7,8 +7,8 @@ from shunter.api.base import Manifest
 from shunter.api.runtime import ReplicatedJob
 from shunter.api.runtime import Runtime as StoredRuntime
 from shunter.backends.base import Backend, StoredJob
-from shunter.backends.step_logs import newest_pods
-from shunter.client.results import (
+from shunter.backends.logs import newest_pods
+from shunter.client.types import (
     UNKNOWN,
     Event,
     Runtime,
@@ -32,14 +32,14 @@ def _role_step(runtime: StoredRuntime | None, role: names.Role) -> ReplicatedJob
 
 
 def role_container(runtime: StoredRuntime, role: names.Role) -> Manifest:
-    """Empty if the runtime has no such step."""
+    """Return the main container of the step with that role, or nothing if there is none."""
     step = _role_step(runtime, role)
     containers = step.template.spec.template.spec.containers if step else []
     return next((c.manifest() for c in containers if c.name == role.container), {})
 
 
 def framework_of(runtime: StoredRuntime) -> str:
-    """Early runtimes have no label to say."""
+    """Return the runtime's framework, inferred if it has no label, as Kubeflow's early ones do."""
     if label := (runtime.metadata.labels or {}).get(names.FRAMEWORK_LABEL):
         return label
     if role_container(runtime, names.Role.TRAINER).get("command", [])[:2] == TUNE_RUN:
@@ -96,12 +96,12 @@ def job_view(backend: Backend, job: StoredJob) -> TrainJob:
         runtime=runtime,
         steps=steps,
         num_nodes=nodes,
-        creation_timestamp=datetime.fromisoformat(job.body["metadata"]["creationTimestamp"]),
+        creation_timestamp=datetime.fromisoformat(job.created),
         status=status.ending.type if status.ending else "Running" if running else "Created",
         phase=job.phase,
         reason=status.reason,
         message=status.message,
-        results=backend.results(job),
+        results=volume.results if (volume := backend.volume(job)) else None,
     )
 
 

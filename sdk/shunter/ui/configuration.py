@@ -1,4 +1,4 @@
-"""What a job runs with, once its runtime's and Shunter's defaults are filled in."""
+"""A job's effective configuration, with the runtime's and Shunter's defaults filled in."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,8 +9,6 @@ from shunter.api.names import Role
 from shunter.api.redaction import redact
 from shunter.api.runtime import Runtime
 from shunter.backends.base import Backend, StoredJob
-from shunter.backends.local.backend import LocalBackend
-from shunter.backends.local.devices import gpus_per_node
 from shunter.planning.draft import env_value
 from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.plan import Plan, job_annotations
@@ -18,7 +16,7 @@ from shunter.planning.trainer import Training
 from shunter.training.engines.torchtune import TorchtuneSpec
 from shunter.training.memory import DEFAULT_MAX_LENGTH, dtype_of
 from shunter.training.settings import Settings
-from shunter.ui.shown import secrets_of, shown
+from shunter.ui.sanitize import secrets_of, shown
 
 _INITIALIZERS = {"model": Role.MODEL, "dataset": Role.DATASET}
 _ADAPTER_KEYS = ("model.lora_", "model.apply_lora_", "model.quantize_base", "model.use_dora")
@@ -27,10 +25,10 @@ _ADAPTER_KEYS = ("model.lora_", "model.apply_lora_", "model.quantize_base", "mod
 def configuration(
     backend: Backend, job: StoredJob, planned: Plan | None, runtime: Runtime | None
 ) -> dict[str, dict[str, str]]:
-    """Names and values, by group. What has no value in this job is left out."""
+    """Return names and values by group, leaving out those that are not set."""
     spec = job.body["spec"]
     general: Manifest = {"runtime": spec["runtimeRef"]["name"]}
-    secrets = secrets_of(job, runtime)  # hidden first: one with "=" would be split in two
+    secrets = secrets_of(job, runtime)  # redact before splitting: a secret may contain "="
     trainer = planned.step(Role.TRAINER) if planned else None
     if planned and planned.training and runtime and trainer:
         topology, container = planned.training.topology, shown(trainer.main, secrets)
@@ -44,7 +42,7 @@ def configuration(
         }
         resources = container.get("resources", {})
         settings = _settings(backend, planned.training, container)
-        # The others, such as the first node's host name, are Shunter's and differ for every job.
+        # Leave out the variables that Shunter adds, which differ for every job.
         written = set(_variable_names([spec, runtime.manifest()]))
         variables = [entry for entry in container.get("env", []) if entry["name"] in written]
     else:  # the runtime is gone, or the job is invalid
@@ -76,14 +74,12 @@ def _settings(backend: Backend, training: Training, container: Manifest) -> Mani
         return _arguments(container)
     settings, written = training.parsed, _pairs(list(training.settings))
     if topology.engine == TorchtuneSpec.name:
-        # The defaults of Shunter's loop do not apply. The config has the rest.
+        # Shunter's defaults do not apply: torchtune's config sets the rest.
         command = container["command"]
         config = command[command.index("--config") + 1]
         return {"method": settings.method, "config": config} | written | settings.given
-    is_local = isinstance(backend, LocalBackend)
-    accelerated = gpus_per_node(topology.nodes) > 0 if is_local else topology.accelerated
     variable = {key: value for key, value in written.items() if "$(" in value}
-    return _with_defaults(settings, accelerated) | variable
+    return _with_defaults(settings, backend.has_accelerators(topology)) | variable
 
 
 def _with_defaults(settings: Settings, accelerated: bool) -> Manifest:
@@ -98,7 +94,7 @@ def _with_defaults(settings: Settings, accelerated: bool) -> Manifest:
         "model.lora_alpha": 2 * settings.lora_rank,
         "model.init": "random" if settings.reads_corpus else None,
         "dataset.max_tokens": "what max_steps reads once" if settings.reads_corpus else None,
-        "dataset.source": "by the files' endings",
+        "dataset.source": "by file extension",
         "dataset.skip_unanswered": None if settings.reads_corpus else "true only for hf://",
     }
     values |= {key: value for key, value in derived.items() if values[key] is None}
@@ -110,7 +106,7 @@ def _with_defaults(settings: Settings, accelerated: bool) -> Manifest:
 
 
 def _arguments(container: Manifest) -> Manifest:
-    """Of the user's own program, whose defaults Shunter cannot know."""
+    """Return the arguments of a user's own program, whose defaults are unknown."""
     args = container.get("args", [])
     others = " ".join(word for word in args if "=" not in word)
     command = " ".join(container.get("command", []))

@@ -1,4 +1,4 @@
-"""Where a job's model is, or what it left in place of one."""
+"""The locations of a job's model and results, as the page lists them."""
 
 import filecmp
 import shlex
@@ -10,10 +10,8 @@ from shunter.api.base import Manifest
 from shunter.api.names import OUTPUT_PATH, Role
 from shunter.api.status import Phase, Reason
 from shunter.api.uris import FileUri, HubUri, Uri, parse_uri
-from shunter.backends.base import Backend, BackendError, StoredJob
-from shunter.backends.delivery import holds_results
-from shunter.backends.local.backend import LocalBackend
-from shunter.client.deletion_guard import has_trained
+from shunter.backends.base import Backend, StoredJob
+from shunter.backends.results import holds_results
 from shunter.lifecycle.retention import exported_to
 from shunter.planning.plan import Plan
 
@@ -27,25 +25,25 @@ class _Location:
 
 
 def locations(backend: Backend, job: StoredJob, planned: Plan | None) -> list[Manifest]:
-    """Empty until the job has trained to its end, unless its status is no longer known."""
+    """Return the locations. There are none until training has ended, if the status is known."""
     is_unknown = job.is_deleted or job.status.reason == Reason.DAMAGED
-    if not job.is_over or not (is_unknown or has_trained(job, planned)):
+    if not job.is_over or not (is_unknown or job.has_trained(planned)):
         return []
-    if not (results := backend.results(job)):
+    if not (volume := backend.volume(job)):
         note = f"None were kept. The job has no volume for {OUTPUT_PATH}."
         return [asdict(_Location("Results", note=note))]
     uri = exported_to(job.body, job.status)
-    address = parse_uri(uri, EXPORT_TO) if uri else None
-    if isinstance(backend, LocalBackend):
-        has_model = _holds_model(Path(results))
-        found = _on_this_machine(backend, job, Path(results))
+    parsed = parse_uri(uri, EXPORT_TO) if uri else None
+    if results := volume.results_path:
+        has_model = _holds_model(results)
+        found = _on_this_machine(job, results, volume.recorded_copy())
     else:
         has_model = _makes_model(planned)
-        found = _on_the_cluster(job, results, has_model)
-    if isinstance(backend, LocalBackend) and isinstance(address, FileUri):
-        found.append(_local_export(address.path, Path(results)))
-    elif uri and address:
-        found.append(_Location("Exported to", uri, _model_under(uri, address) if has_model else ""))
+        found = _on_the_cluster(job, volume.results, has_model)
+    if results and isinstance(parsed, FileUri):
+        found.append(_local_export(parsed.path, results))
+    elif uri and parsed:
+        found.append(_Location("Exported to", uri, _model_under(uri, parsed) if has_model else ""))
     return [asdict(location) for location in found]
 
 
@@ -58,13 +56,13 @@ def _model_or_all(directory: Path) -> Path:
 
 
 def _makes_model(planned: Plan | None) -> bool:
-    """Only a pod could look into the PVC, so this goes by what the exporter writes."""
+    """True if the plan's exporter writes a model. Looking into the PVC would need a pod."""
     if not planned or not planned.training or not planned.has_checkpoints:
         return False
     return bool(planned.step(Role.EXPORTER)) and not planned.training.parsed.synthetic
 
 
-def _on_this_machine(backend: LocalBackend, job: StoredJob, results: Path) -> list[_Location]:
+def _on_this_machine(job: StoredJob, results: Path, copy: Path | None) -> list[_Location]:
     if _holds_model(results):
         found = [_Location("Model", str(results / "model"), "Pass it to from_pretrained.")]
     elif any(results.glob("*")):
@@ -75,19 +73,11 @@ def _on_this_machine(backend: LocalBackend, job: StoredJob, results: Path) -> li
         found.append(_Location("LoRA adapter", str(results / "adapter")))
     if job.is_deleted:
         found.append(_Location("Kept volume", str(results.parent)))
-    if copy := backend.noted_copy(job):
-        if _is_intact(copy, job):
-            found.append(_Location("Copy", str(_model_or_all(copy))))
-        else:
-            found.append(_Location("Copy", note=f"The one in {copy} has changed or is gone."))
+    if copy and holds_results(copy, job.uid):
+        found.append(_Location("Copy", str(_model_or_all(copy))))
+    elif copy:
+        found.append(_Location("Copy", note=f"The one in {copy} has changed or is gone."))
     return found
-
-
-def _is_intact(copy: Path, job: StoredJob) -> bool:
-    try:
-        return holds_results(copy, job.uid)
-    except (BackendError, OSError):
-        return False
 
 
 def _on_the_cluster(job: StoredJob, results: str, has_model: bool) -> list[_Location]:
@@ -103,7 +93,7 @@ def _on_the_cluster(job: StoredJob, results: str, has_model: bool) -> list[_Loca
 
 
 def _local_export(directory: Path, results: Path) -> _Location:
-    """A summary holds its run's timings, so it tells this job's export from a later one's."""
+    """Locate a file:// export. Its summary.json shows whether a later job has replaced it."""
     own, sent = results / "summary.json", directory / "summary.json"
     is_replaced = own.is_file() and not (sent.is_file() and filecmp.cmp(own, sent, shallow=False))
     if is_replaced or not directory.is_dir() or _holds_model(results) != _holds_model(directory):
@@ -111,9 +101,9 @@ def _local_export(directory: Path, results: Path) -> _Location:
     return _Location("Exported to", str(_model_or_all(directory)))
 
 
-def _model_under(uri: str, address: Uri) -> str:
-    if not isinstance(address, HubUri):
+def _model_under(uri: str, parsed: Uri) -> str:
+    if not isinstance(parsed, HubUri):
         return f"The model is in {uri.rstrip('/')}/model."
-    given = {"revision": address.revision, "subfolder": address.path}
-    arguments = [f'"{address.repository}"', *(f'{k}="{v}"' for k, v in given.items() if v)]
+    given = {"revision": parsed.revision, "subfolder": parsed.path}
+    arguments = [f'"{parsed.repository}"', *(f'{k}="{v}"' for k, v in given.items() if v)]
     return f"Load it with from_pretrained({', '.join(arguments)})."

@@ -1,25 +1,75 @@
-"""What each address under /api answers."""
+"""The page's JSON API, under /api."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from shunter.api.base import parse
+from pydantic import Field
+
+from shunter.api.base import Manifest, Model, parse
 from shunter.api.errors import InvalidInput, suggestion
+from shunter.api.trainjob import MAX_NODES, Words
 from shunter.backends.base import Backend, NotFound, Refused, StoredJob
-from shunter.backends.local.backend import LocalBackend
-from shunter.client.deletion_guard import find_job
+from shunter.client.deletion_guard import delete_job, only_copy
+from shunter.client.resumption import resumption, set_suspended
 from shunter.ui import views
-from shunter.ui.actions import ACTIONS, Request
-from shunter.ui.editing import editable
 from shunter.ui.logs import Logs
-from shunter.ui.shown import secrets_of, shown
+from shunter.ui.run_again import check_destinations, editable, edited
+from shunter.ui.sanitize import secrets_of, shown
+
+
+class Request(Model):
+    """The body of an action, such as suspend or delete."""
+
+    uid: str
+    """The UID of the job that the page shows, as another job may have taken its name."""
+    settings: Words = Field([])
+    nodes: int | None = Field(None, ge=1, le=MAX_NODES)
+    discard_results: bool | None = None
+    """None until the user has been asked."""
+    name: str = ""
+    text: str = ""
+
+
+def _suspend(backend: Backend, job: StoredJob, request: Request) -> Manifest:
+    set_suspended(backend, job.name, True)
+    return {"name": job.name}
+
+
+def _resume(backend: Backend, job: StoredJob, request: Request) -> Manifest:
+    resumed = resumption(backend, job, request.settings, request.nodes)
+    resumed.start()
+    return {"name": resumed.name}
+
+
+def _delete(backend: Backend, job: StoredJob, request: Request) -> Manifest:
+    if request.discard_results is None and (place := only_copy(backend, job)):
+        return {"onlyCopy": place}
+    delete_job(backend, job, request.discard_results)
+    return {}
+
+
+def _run_again(backend: Backend, job: StoredJob, request: Request) -> Manifest:
+    submission = backend.successor(job, edited(job, request.name, request.text))
+    check_destinations(backend, job, submission)
+    backend.submit(submission)
+    return {"name": submission.job.name}
+
+
+ACTIONS: dict[str, Callable[[Backend, StoredJob, Request], Manifest]] = {
+    "suspend": _suspend,
+    "resume": _resume,
+    "delete": _delete,
+    "run-again": _run_again,
+}
 
 
 class Routes:
+    """Dispatches API requests to the backends."""
+
     def __init__(self, backends: Sequence[Backend]) -> None:
-        self._places = {"local" if isinstance(b, LocalBackend) else "cluster": b for b in backends}
+        self._places = {backend.name: backend for backend in backends}
         self.logs = Logs()
-        # Two threads would write a local run's file under one temporary name.
+        # One action at a time, or two threads could write the same temporary file.
         self._acting = {place: threading.Lock() for place in self._places}
 
     def get(self, path: Sequence[str], query: Mapping[str, str]) -> object:
@@ -33,12 +83,12 @@ class Routes:
                 job = _find(backend, name, query.get("uid"))
                 match rest:
                     case []:
-                        return views.detail(backend, job)
+                        return views.detail(backend, job, self.logs.failed_pod(backend, job))
                     case ["copy"]:
                         return editable(backend, job)
                     case ["logs", log]:
                         return self.logs.read(backend, job, log, query.get("after", ""))
-        raise NotFound("", "there is nothing at this address")
+        raise NotFound("", "there is nothing at this URL")
 
     def post(self, path: Sequence[str], body: object) -> object:
         match path:
@@ -47,10 +97,10 @@ class Routes:
                 with self._acting[place]:
                     job = _find(backend, name, request.uid)
                     if job.uid != request.uid:
-                        raise Refused("", f'"{name}" is another job by now; look at it again')
+                        raise Refused("", f'"{name}" was replaced by another job; reload the page')
                     try:
                         return ACTIONS[action](backend, job, request)
-                    except InvalidInput as error:  # it may quote a setting
+                    except InvalidInput as error:  # the message may quote a secret
                         raise InvalidInput("", shown(str(error), secrets_of(job))) from None
         raise NotFound("", "there is no such action")
 
@@ -61,8 +111,8 @@ class Routes:
 
 
 def _find(backend: Backend, name: str, uid: str | None) -> StoredJob:
-    """A page that has shown the job `uid` must not pass to an older, deleted one of its name."""
+    """Find a job. `uid` keeps the page from switching to an older deleted job of its name."""
     try:
-        return backend.job(name)
+        return backend.get(name)
     except NotFound:
-        return find_job(backend, f"{name.partition('@')[0]}@{uid}" if uid else name)
+        return backend.find(f"{name.partition('@')[0]}@{uid}" if uid else name)

@@ -1,11 +1,14 @@
-"""The page's HTTP server."""
+"""The page's HTTP server, with the checks that keep other sites and other users out."""
 
 import contextlib
 import json
+import re
+import secrets
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from email.message import Message
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
@@ -13,16 +16,74 @@ from socketserver import TCPServer
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
-from shunter.api.errors import InvalidInput
+from shunter.api.errors import BackendError, InvalidInput
 from shunter.api.redaction import redact_text
-from shunter.backends.base import Backend, BackendError, NotFound
-from shunter.ui.guard import HEADERS, LOOPBACK, Denied, Guard, body_length
+from shunter.backends.base import Backend, NotFound
 from shunter.ui.routes import Routes
 
+LOOPBACK = "127.0.0.1"
+MAX_BODY_BYTES = 2**20
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
+    ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+# Any port is allowed, since an SSH tunnel may use another.
+_OWN_HOST = re.compile(r"(127\.0\.0\.1|localhost)(:[0-9]{1,5})?")
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
+class Denied(Exception):
+    """A request that is refused with an HTTP status."""
+
+    def __init__(self, status: HTTPStatus, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Guard:
+    """Checks each request's host, origin and key."""
+
+    def __init__(self, port: int) -> None:
+        # Not a cookie: a browser would send that to every other port of this machine too.
+        self._key = secrets.token_urlsafe(24)
+        self.address = f"http://{LOOPBACK}:{port}/#key={self._key}"
+
+    def check_host(self, headers: Message) -> None:
+        """Refuse DNS rebinding: a site that resolves to loopback still sends its own name."""
+        if not _OWN_HOST.fullmatch(headers.get("Host", "")):
+            raise Denied(HTTPStatus.FORBIDDEN, f"Host: must be {LOOPBACK} or localhost")
+
+    def check_caller(self, headers: Message) -> None:
+        own = f"http://{headers['Host']}"
+        if headers.get("Origin", own) != own:
+            raise Denied(HTTPStatus.FORBIDDEN, "Origin: must be the page itself")
+        given = headers.get("Authorization", "").encode(errors="replace")
+        if not secrets.compare_digest(given, f"Bearer {self._key}".encode()):
+            fix = "open the full URL that `shunter ui` printed"
+            raise Denied(HTTPStatus.UNAUTHORIZED, f"The key is missing or out of date; {fix}")
+
+
+def body_length(headers: Message) -> int:
+    if not re.fullmatch("[0-9]{1,18}", length := headers.get("Content-Length", "")):
+        raise Denied(HTTPStatus.LENGTH_REQUIRED, "Content-Length: is required; add it")
+    if int(length) > MAX_BODY_BYTES:
+        problem = f"the request is larger than {MAX_BODY_BYTES // 2**20} MiB; shorten it"
+        raise Denied(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
+    return int(length)
+
+
 class Server(ThreadingHTTPServer):
+    """Serves the page's files and its API on loopback."""
+
     request_queue_size = 64
 
     def __init__(self, backends: Sequence[Backend], port: int | None) -> None:
@@ -35,11 +96,11 @@ class Server(ThreadingHTTPServer):
             problem = f"cannot listen on {port} ({error.strerror})"
             raise InvalidInput("--port", f"{problem}; choose another, or drop it") from None
         self.guard = Guard(self.server_address[1])
-        folder = files("shunter.ui") / "static"
-        self.files = {f"/{file.name}": file for file in folder.iterdir()}
+        directory = files("shunter.ui") / "static"
+        self.files = {f"/{file.name}": file for file in directory.iterdir()}
 
     def server_bind(self) -> None:
-        TCPServer.server_bind(self)  # HTTPServer's own asks the DNS for this machine's name
+        TCPServer.server_bind(self)  # HTTPServer's version makes a DNS lookup
 
     def server_close(self) -> None:
         super().server_close()
@@ -74,7 +135,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_POST = do_GET
 
     def log_message(self, format: str, *args: Any) -> None:
-        """The page asks every second."""
+        """Log nothing, as the page polls every second."""
 
     def _answer(self) -> tuple[str, bytes]:
         guard = self.server.guard
@@ -112,14 +173,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def serve(backends: Sequence[Backend], port: int | None) -> None:
-    """Until Ctrl-C. Without a port, takes a free one."""
-    for number in (signal.SIGTERM, signal.SIGHUP):  # or a log's reader pod would stay
+    """Serve until Ctrl-C, on a free port unless one is given."""
+    for number in (signal.SIGTERM, signal.SIGHUP):  # so that helper pods are deleted
         if signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, signal.default_int_handler)
     with Server(backends, port) as server, contextlib.suppress(KeyboardInterrupt):
         # No browser is started: other users can read a command line, and so the key.
         places = " and ".join(backend.place for backend in backends)
         print(f"The jobs {places} are at\n\n  {server.guard.address}\n")
-        print("Whoever has this address can act as you. Ctrl-C stops the page, and no job.")
+        print("Anyone with this URL can act as you. Ctrl-C stops the page, not the jobs.")
         sys.stdout.flush()
         server.serve_forever()

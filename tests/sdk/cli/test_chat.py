@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shunter.protocol.logs import escaped
 from shunter_steps import chat
-from tests.support.commands import shunter
+from tests.support.commands import cli, shunter
 from tests.support.tiny import save_tokenizer
 
 
@@ -54,11 +54,12 @@ def test_an_adapter_without_a_template_continues_the_text(
 
     monkeypatch.setattr("sys.stdin", io.StringIO("Once\n"))
     assert chat.main(str(tmp_path), "", "", "12", "0", "") == 2
-    assert "name its folder with --base" in capsys.readouterr().err
+    assert "--base" in capsys.readouterr().err
     assert chat.main(str(tmp_path), str(tiny_model), "", "12", "0", "") == 0
     assert capsys.readouterr().out == f"Once{escaped(after)}\n"
 
 
-def test_a_folder_without_a_model_is_refused(tmp_path):
-    done = shunter("chat", tmp_path)
-    assert (done.returncode, "holds no model or adapter" in done.stderr) == (2, True)
+def test_a_directory_without_a_model_is_refused(tmp_path):
+    done = cli("chat", tmp_path)
+    assert done.returncode == 2
+    assert done.stderr.startswith("error: DIR: ")

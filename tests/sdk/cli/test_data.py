@@ -18,7 +18,8 @@ def test_the_report_fetches_no_weights(tmp_path, tiny_model):
         options["env"]["REQUESTS_CA_BUNDLE"] = certifi.where()
         options["env"]["PYTHONIOENCODING"] = "ascii"  # as in a terminal that is not UTF-8
         printed = shunter(*command, "dataset.column_map={input: Q, output: A}", **options).stdout
-    assert (refused.returncode, "line 2 has the columns q, a;" in refused.stderr) == (2, True)
+    assert refused.returncode == 2
+    assert "line 2 has the columns q, a;" in refused.stderr
     assert "Rows: 3 read, 1 dropped, 1 truncated to 40 tokens" in printed
     assert printed.endswith("  | <|im_start|>assistant\n  | [[NA \\xbd<|im_end|>\n  | ]]\n")
     assert "model.safetensors" not in hub.fetched

@@ -7,7 +7,12 @@ from tests.support.commands import BIN, ROOT
 from tests.support.imports import modules_loaded_by
 
 SLOW = {"torch", "transformers", "numpy", "kubernetes", "rich", "ssl", "http.client", "http.server"}
-NOT_FOR_PLANNING = {"shunter.client", "shunter.backends.local.backend", "shunter.lifecycle.decide"}
+NOT_FOR_PLANNING = {
+    "shunter.client",
+    "shunter.ui",
+    "shunter.backends.local.backend",
+    "shunter.lifecycle.decide",
+}
 
 
 @pytest.mark.parametrize(
@@ -25,5 +30,5 @@ def test_the_package_loads_its_client_only_on_request():
     assert not modules_loaded_by(sys.executable, "-c", "import shunter") & (SLOW | {"pydantic"})
     assert set(shunter.__all__) <= set(dir(shunter))
     assert all(hasattr(shunter, name) for name in shunter.__all__)
-    assert shunter.Runtime.__module__ == "shunter.client.results"
+    assert shunter.Runtime.__module__ == "shunter.client.types"
     assert not hasattr(shunter, "open_backend")

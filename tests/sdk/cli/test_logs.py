@@ -1,7 +1,7 @@
 import subprocess
 
 from tests.support.builders import runtime, step, train_job
-from tests.support.commands import BIN, eventually, shunter, write_yaml
+from tests.support.commands import BIN, cli, eventually, write_yaml
 
 # Each node waits for `go`. In the first attempt node 1 then fails, and node 0 is ended with it.
 NODE = """
@@ -31,8 +31,8 @@ def test_one_pod_or_all_through_a_restart(tmp_path):
         own = [line for line in every.splitlines() if line.startswith(f"node-{n}: ")]
         assert [line[8:] for line in own] == [f"try 1 of {n}", "--- attempt 2 ---", f"try 2 of {n}"]
     assert rank == "try 1 of 1\ntry 2 of 1\n"
-    assert shunter("logs", "job").stdout == "try 2 of 0\n"
-    earlier = shunter("logs", "job", "--step", "node-1", "--earlier").stdout
+    assert cli("logs", "job").stdout == "try 2 of 0\n"
+    earlier = cli("logs", "job", "--step", "node-1", "--earlier").stdout
     assert earlier == "--- attempt 1 ---\ntry 1 of 1\n--- attempt 2 ---\ntry 2 of 1\n"
-    assert "no logs/rank-7.log" in shunter("logs", "job", "--rank", "7").stderr
-    assert "use one of: node-0, node-1" in shunter("logs", "job", "--step", "node-7").stderr
+    assert "no logs/rank-7.log" in cli("logs", "job", "--rank", "7").stderr
+    assert "use one of: node-0, node-1" in cli("logs", "job", "--step", "node-7").stderr

@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from tests.support.builders import runtime, step, train_job
-from tests.support.commands import ROOT, shunter, write_yaml
+from tests.support.commands import ROOT, cli, write_yaml
 
 
 @pytest.mark.parametrize(("form", "load"), [("json", json.loads), ("yaml", yaml.safe_load)])
@@ -14,7 +14,7 @@ def test_a_list_of_every_object_without_secrets(tmp_path, form, load):
         {"name": "HTTPS_PROXY", "value": "http://a:hunter2@p"},
     ]
     job = train_job(runtime="finetune", initializer={"model": {"env": env}})
-    printed = shunter("plan", write_yaml(tmp_path, job), "-o", form, check=True).stdout
+    printed = cli("plan", write_yaml(tmp_path, job), "-o", form, check=True).stdout
     kinds = [item["kind"] for item in load(printed)["items"]]
     assert kinds == ["ConfigMap", "PersistentVolumeClaim", "Service", *["Job"] * 5]
     assert "abc" not in printed.replace("abcdef", "")
@@ -25,17 +25,18 @@ def test_the_summary_hides_a_sidecars_secret_in_the_main_command(tmp_path):
     node = step("node", "login hunter2000")
     sidecar = {"name": "proxy", "env": [{"name": "API_TOKEN", "value": "hunter2000"}]}
     node["template"]["spec"]["template"]["spec"]["containers"].append(sidecar)
-    printed = shunter("plan", write_yaml(tmp_path, runtime(node), train_job()), check=True).stdout
-    assert ("sh -c login" in printed, "hunter2000" in printed) == (True, False)
+    printed = cli("plan", write_yaml(tmp_path, runtime(node), train_job()), check=True).stdout
+    assert "sh -c login" in printed
+    assert "hunter2000" not in printed
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/*.yaml")), ids=lambda path: path.name)
 def test_each_example_can_be_planned(path):
-    assert "\nnode " in shunter("plan", path, check=True).stdout
+    assert "\nnode " in cli("plan", path, check=True).stdout
 
 
 def test_the_summary_resolves_a_relative_address():
-    summary = shunter("plan", ROOT / "examples/first-run/trainjob.yaml", check=True).stdout
+    summary = cli("plan", ROOT / "examples/first-run/trainjob.yaml", check=True).stdout
     assert f"fetch file://{ROOT}/examples/first-run/facts.jsonl" in summary
 
 
@@ -55,8 +56,10 @@ def test_the_summary_resolves_a_relative_address():
 )
 def test_refused_input_is_one_line_and_exit_status_2(tmp_path, arguments, expected):
     write_yaml(tmp_path, train_job(runtime="finetun"))
-    done = shunter(*arguments, cwd=tmp_path)
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    done = cli(*arguments, cwd=tmp_path)
+    assert done.returncode == 2
+    assert done.stdout == ""
+    assert done.stderr.count("\n") == 1
     assert expected in done.stderr
 
 
@@ -75,9 +78,10 @@ def test_refused_input_is_one_line_and_exit_status_2(tmp_path, arguments, expect
         ("finetune", ["--device", "24Gi"], 0, "It fits the GPU"),
         ("finetune", ["--device", "h10"], 2, 'did you mean "h100"?'),
         ("finetune", ["--model-config", "job.yaml"], 2, "cannot be read as a model's config.json"),
-        ("torch-distributed", ["--device", "h100"], 2, "code whose needs Shunter cannot know"),
+        ("torch-distributed", ["--device", "h100"], 2, "--device: cannot estimate"),
     ],
 )
 def test_the_estimate(tmp_path, runtime, flags, status, expected):
-    done = shunter("plan", write_yaml(tmp_path, train_job(runtime=runtime)), *flags, cwd=tmp_path)
-    assert (done.returncode, expected in done.output) == (status, True), done.output
+    done = cli("plan", write_yaml(tmp_path, train_job(runtime=runtime)), *flags, cwd=tmp_path)
+    assert done.returncode == status, done.output
+    assert expected in done.output, done.output

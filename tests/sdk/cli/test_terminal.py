@@ -3,9 +3,9 @@ import os
 import pty
 import subprocess
 
-from shunter.cli.figures import curve
+from shunter.cli.status import curve
 from tests.support.builders import runtime, step, train_job
-from tests.support.commands import BIN, shunter, write_yaml
+from tests.support.commands import BIN, cli, write_yaml
 
 RETITLE = "\x1b]0;title\x07"
 REPORTER = f"""
@@ -51,7 +51,7 @@ def test_figures_are_drawn_on_a_terminal_and_escapes_are_only_shown(tmp_path):
     job = train_job(trainer={"command": ["python", "-c", REPORTER]})
     with on_a_terminal("run", write_yaml(tmp_path, job, runtime(step("node")))) as run_until:
         run_until("█")
-        plain = shunter("status", "job").stdout
+        plain = cli("status", "job").stdout
         with on_a_terminal("status", "job") as status_until:
             drawn = status_until("STATE")
         (tmp_path / "stop").touch()
@@ -59,9 +59,11 @@ def test_figures_are_drawn_on_a_terminal_and_escapes_are_only_shown(tmp_path):
 
     for text in (plain, drawn, followed):
         assert all(part in text for part in ("40%", "1,234 tokens/s", "Time left:", "2h"))
-    assert ("█" in drawn, plain.isascii(), "\x1b" in plain) == (True, True, False)
+    assert "█" in drawn
+    assert plain.isascii()
+    assert "\x1b" not in plain
     assert "node: \\x1b]0;title\\x07[bold]hello" in followed
-    assert (log := shunter("logs", "job").stdout).startswith("\\x1b]0;title\\x07[bold]hello\n")
+    assert (log := cli("logs", "job").stdout).startswith("\\x1b]0;title\\x07[bold]hello\n")
     assert not any("\x1b]" in text or "\x07" in text for text in (drawn, followed, log))
 
 

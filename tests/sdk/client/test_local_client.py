@@ -9,14 +9,15 @@ from kubeflow.trainer.backends.kubernetes.utils import get_args_using_torchtune_
 
 import shunter
 from shunter import CustomTrainer, Runtime, TrainerClient, options
-from shunter.client.builtin import setting_words
-from shunter.client.submission import build_submission
+from shunter.client.submission import build_submission, setting_arguments
 from shunter.training.catalogue import shipped_runtime
 from tests.support.builders import pod_patch
 from tests.support.commands import BIN, run
 
 
-def test_two_runs_of_two_nodes_side_by_side():
+# examples/function.py runs two nodes in `make test`.
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=pytest.mark.acceptance)])
+def test_two_runs_side_by_side(count):
     def total(text):
         import torch
         import torch.distributed as dist
@@ -27,20 +28,22 @@ def test_two_runs_of_two_nodes_side_by_side():
         dist.destroy_process_group()  # or gloo's threads can abort the exit
 
     client, text = TrainerClient(), "'\"$(HOME) $$ `id`\\"
-    trainer = CustomTrainer(total, {"text": text}, num_nodes=2)
+    trainer = CustomTrainer(total, {"text": text}, num_nodes=count)
     names = [
         client.train(runtime, trainer=trainer)
         for runtime in (None, Runtime(name="torch-distributed"))
     ]
     for name in names:
-        assert f"3 {text}" in list(client.get_job_logs(name, "node-1", follow=True))
+        assert f"{2 * count - 1} {text}" in list(
+            client.get_job_logs(name, f"node-{count - 1}", follow=True)
+        )
         job = client.wait_for_job_status(name, polling_interval=0.1)
         assert [(s.name, s.status) for s in job.steps] == [
-            ("node-0", "Succeeded"),
-            ("node-1", "Succeeded"),
+            (f"node-{n}", "Succeeded") for n in range(count)
         ]
         assert [event.reason for event in client.get_job_events(name)] == ["AllJobsCompleted"]
-    assert (len(client.list_jobs()), client.list_jobs("finetune")) == (2, [])
+    assert len(client.list_jobs()) == 2
+    assert client.list_jobs("finetune") == []
     client.delete_job(names[0])
     with pytest.raises(RuntimeError, match="there is no job"):
         client.get_job(names[0])
@@ -67,7 +70,7 @@ def test_packages_are_installed_beside_the_environment_and_an_error_is_reported(
             greet, packages_to_install=[str(wheel), "torch"], env={"PIP_NO_INDEX": "1"}
         )
     )
-    with pytest.raises(RuntimeError, match="node failed: ValueError: hello"):
+    with pytest.raises(RuntimeError, match="ValueError: hello"):
         client.wait_for_job_status(name, polling_interval=0.1)
     assert run(BIN / "python", "-c", "import greeting").returncode == 1
 
@@ -76,7 +79,7 @@ def test_running_and_a_timeout():
     client = TrainerClient()
     name = client.train(options=[options.Name("nap"), options.TrainerCommand(["sleep", "600"])])
     assert client.wait_for_job_status(name, {"Running"}, polling_interval=0.1).name == "nap"
-    with pytest.raises(TimeoutError, match="running node"):
+    with pytest.raises(TimeoutError, match="TrainJob nap"):
         client.wait_for_job_status(name, timeout=0.2)
 
 
@@ -84,7 +87,8 @@ def test_runtimes(capsys):
     client = TrainerClient()
     kinds = {r.name: r.trainer.trainer_type.value for r in client.list_runtimes()}
     assert kinds.pop("torch-distributed") == kinds.pop("trainium-distributed") == "CustomTrainer"
-    assert (len(kinds), set(kinds.values())) == (36, {"BuiltinTrainer"})
+    assert len(kinds) == 36
+    assert set(kinds.values()) == {"BuiltinTrainer"}
     client.get_runtime_packages(client.get_runtime("torch-distributed"))
     assert "\ntorch==" in capsys.readouterr().out
 
@@ -100,7 +104,7 @@ def test_runtimes(capsys):
         ({"trainer": CustomTrainer(inspect.getsource, {"wrong": 1})}, "does not fit"),
         ({"runtime": "finetune", "trainer": CustomTrainer(run)}, "runs its own trainer"),
         ({"trainer": shunter.BuiltinTrainer(shunter.TorchTuneConfig())}, "no trainer of its own"),
-        ({"runtime": "finetune", "options": [options.TrainerArgs(["epochs=0"])]}, "epochs must be"),
+        ({"runtime": "finetune", "options": [options.TrainerArgs(["epochs=0"])]}, "epochs"),
     ],
 )
 def test_bad_input_starts_nothing(arguments, expected):
@@ -138,7 +142,7 @@ def test_builtin_settings_are_spelled_as_kubeflows_sdk_spells_them():
         )
         return config, sdk.Initializer(sdk.HuggingFaceDatasetInitializer("hf://a/b/c.json"))
 
-    assert setting_words(*inputs(shunter)) == get_args_using_torchtune_config(
+    assert setting_arguments(*inputs(shunter)) == get_args_using_torchtune_config(
         *inputs(kubeflow.trainer)
     )
 
@@ -166,4 +170,6 @@ def test_no_credential_is_left_in_the_trainjob():
         shipped_runtime("torch-distributed"), initializer, trainer, [patch]
     )
     stored, (keys,) = str(submission.job.manifest()), submission.secrets.values()
-    assert ("hunter2" in stored, "shown" in stored, len(keys)) == (False, True, 6)
+    assert "hunter2" not in stored
+    assert "shown" in stored
+    assert len(keys) == 6

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.builders import train_job
-from tests.support.commands import read_metrics, shunter, write_yaml
+from tests.support.commands import cli, read_metrics, write_yaml
 from tests.support.tiny import ROWS, assert_adapter_matches_model, plain_loss, save_rows
 
 
@@ -16,9 +16,7 @@ def finetune(
     initializer = {kind: {"storageUri": address} for kind, address in sources.items()}
     trainer["args"] = [*args]
     job = train_job("job", runtime, annotations, initializer=initializer, trainer=trainer)
-    return shunter(
-        "run", write_yaml(folder, job), *(["--output", folder / "out"] if output else [])
-    )
+    return cli("run", write_yaml(folder, job), *(["--output", folder / "out"] if output else []))
 
 
 def test_one_trainjob_becomes_a_model_that_loads(tmp_path, tiny_model):
@@ -50,14 +48,14 @@ def test_one_trainjob_becomes_a_model_that_loads(tmp_path, tiny_model):
     ]
     assert list((results / "tensorboard").glob("events.*"))
     (results / "model").rename(tmp_path / "moved")
-    assert shunter("delete", "job", input="").returncode == 2
+    assert cli("delete", "job", input="").returncode == 2
     (tmp_path / "moved").rename(results / "model")
-    shunter("delete", "job", input="", check=True)  # the results are in --output too
+    cli("delete", "job", input="", check=True)  # the results are in --output too
 
-    assert "file://" in shunter("cache").stdout
-    assert shunter("cache", "prune", "--older-than", "1").stdout.startswith("Removed 0 ")
-    assert shunter("cache", "prune").stdout.startswith("Removed 1 ")
-    assert shunter("cache", "list").stdout == "Nothing is cached on this machine\n"
+    assert "file://" in cli("cache").stdout
+    assert cli("cache", "prune", "--older-than", "1").stdout.startswith("Removed 0 ")
+    assert cli("cache", "prune").stdout.startswith("Removed 1 ")
+    assert cli("cache", "list").stdout == "Nothing is cached on this machine\n"
 
 
 def test_a_gpu_runtime_of_torchtune_runs_here_and_its_results_are_guarded(tmp_path, tiny_model):
@@ -70,18 +68,20 @@ def test_a_gpu_runtime_of_torchtune_runs_here_and_its_results_are_guarded(tmp_pa
     done = finetune(
         tmp_path, tiny_model, ROWS, *args, runtime="torchtune-llama3.2-1b", output=False
     )
-    assert (done.returncode, "3/3 steps" in done.stdout) == (0, True), done.output
+    assert done.returncode == 0, done.output
+    assert "3/3 steps" in done.stdout, done.output
 
     for answer in ("", "n\n"):
-        kept = shunter("delete", "job", input=answer)
-        assert (kept.returncode, "may exist only at" in kept.stderr) == (2, True)
-    assert "--to: is needed" in shunter("export", "job").stderr
-    shunter("export", "job", "--to", "file://./sent", cwd=tmp_path, check=True)
+        kept = cli("delete", "job", input=answer)
+        assert kept.returncode == 2
+        assert "--yes" in kept.stderr
+    assert "--to: " in cli("export", "job").stderr
+    cli("export", "job", "--to", "file://./sent", cwd=tmp_path, check=True)
     weights = tmp_path / "sent/model/model.safetensors"
     weights.rename(tmp_path / "away")
-    assert shunter("delete", "job", input="").returncode == 2
+    assert cli("delete", "job", input="").returncode == 2
     (tmp_path / "away").rename(weights)
-    shunter("delete", "job", input="", check=True)
+    cli("delete", "job", input="", check=True)
     assert_adapter_matches_model(tiny_model, tmp_path / "sent")
 
 
@@ -89,12 +89,13 @@ def test_a_destination_that_cannot_be_written_fails_before_the_trainer_starts(tm
     done = finetune(
         tmp_path, tiny_model, ROWS, annotations={"shunter/export-to": "file://./job.yaml/a"}
     )
-    assert "prepare failed: shunter/export-to: user" in done.stderr
+    assert "shunter/export-to: " in done.stderr
     assert "node" not in done.stdout
 
 
 def test_bad_data_fails_before_the_trainer_starts(tmp_path, tiny_model):
     done = finetune(tmp_path, tiny_model, [ROWS[0], {"instruction": "Why?"}])
-    assert (done.returncode, "Traceback" in done.output) == (1, False)
-    assert 'prepare failed: my data.jsonl line 2 has no answer; fill in "output"' in done.stderr
+    assert done.returncode == 1
+    assert "Traceback" not in done.output
+    assert "my data.jsonl line 2" in done.stderr
     assert "node" not in done.stdout

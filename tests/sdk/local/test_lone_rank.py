@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from shunter.backends.local.lone_rank import without_torchrun
+from shunter.backends.local.programs import without_torchrun
 from tests.support.commands import BIN, free_ports, run
 
 LOOP = ["torchrun", "-m", "shunter_steps.train", "epochs=2"]

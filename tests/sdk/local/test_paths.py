@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from shunter.backends.local.mounts import plain_path, rewrite_paths
-from shunter.backends.local.programs import Translator
+from shunter.backends.local.programs import ContainerTranslator
 from shunter.backends.local.run_folder import RunFolder
 from tests.support.builders import job_of, planned, runtime, step, train_job
-from tests.support.commands import shunter, write_yaml
+from tests.support.commands import cli, write_yaml
 
 ODD = """my "home's" $$x $(USER) `id`; é*"""
 SCRIPT = """set -e
@@ -43,7 +43,7 @@ def test_a_script_may_quote_its_paths_in_any_way(tmp_path, monkeypatch):
         {"name": "GREETING", "valueFrom": {"secretKeyRef": {"name": "words", "key": "first"}}},
     ]
     node = step("node", SCRIPT, claim=True, container={"env": env})
-    assert shunter("run", "--local", write_yaml(tmp_path, train_job(), runtime(node))).returncode
+    assert cli("run", "--local", write_yaml(tmp_path, train_job(), runtime(node))).returncode
     (lines,) = home.rglob("lines")
     ways = ["bare", "double", "single", "variable", "default", "nested", "python", "1"]
     assert lines.read_text().split() == ways
@@ -57,8 +57,10 @@ def test_shunters_own_steps_get_the_real_path(tmp_path):
     template = job["spec"]["template"]
     labels = template["metadata"]["labels"] | {"batch.kubernetes.io/job-completion-index": "0"}
     metadata = {"name": "pod", "labels": labels}
-    program = Translator(run, tmp_path, 1).program(job, metadata, template["spec"]["containers"][0])
-    assert Path(program.command[-1]) == run.claim(plan.claim.name) / "a"
+    program = ContainerTranslator(run, tmp_path, 1).program(
+        job, metadata, template["spec"]["containers"][0]
+    )
+    assert Path(program.command[-1]) == run.volume(plan.claim.name) / "a"
 
 
 def test_a_plain_path_is_the_same_again_after_its_link_was_cleaned_away(tmp_path):

@@ -12,15 +12,15 @@ from shunter.backends.local.backend import LocalBackend
 from tests.sdk.local.test_recovery import job_file
 from tests.support.builders import runtime, step, train_job
 from tests.support.cluster import free_port
-from tests.support.commands import BIN, read_metrics, shunter, write_yaml
+from tests.support.commands import BIN, cli, read_metrics, write_yaml
 from tests.support.faults import after_more_steps, worker
 
 
 def run_script(folder, name, script, **env):
     command = ["python", "-c", textwrap.dedent(script)]
     steps = runtime(step("node", container={"command": command}), policy={})
-    shunter("run", "--local", write_yaml(folder, steps, train_job(name)), env=env, check=True)
-    job = LocalBackend().job(name)
+    cli("run", "--local", write_yaml(folder, steps, train_job(name)), env=env, check=True)
+    job = LocalBackend().get(name)
     return job.status, LocalBackend().history(job)
 
 
@@ -38,7 +38,8 @@ def test_a_jobs_own_code_reports_past_a_proxy(tmp_path, package):
     proxies = {"http_proxy": dead, "HTTP_PROXY": dead, "no_proxy": "", "NO_PROXY": "mine"}
     status, history = run_script(tmp_path, f"own-{package[0]}", script, **proxies)
     reported = status.trainer_status
-    assert (reported.progress_percentage, reported.metric("<i>")) == (40, "007 x")
+    assert reported.progress_percentage == 40
+    assert reported.metric("<i>") == "007 x"
     assert {name: (s.axis, s.points[0][1]) for name, s in history.series.items()} == {
         "accuracy": ("time", 0.5)
     }
@@ -78,7 +79,7 @@ def test_curves_are_whole_after_a_kill_and_in_a_job_that_resumes(
     worker(f"shunter resume {name} --local", 0).kill()
     assert client.wait() == 0
 
-    status, history = backend.job(name).status, backend.history(backend.job(name))
+    status, history = backend.get(name).status, backend.history(backend.get(name))
     losses = read_metrics(workspace / "output")
     assert [y for _, y in history.series["loss"].points] == pytest.approx(losses, rel=1e-5)
     assert {"lr", "tokens_per_second", "node-0/memory"} <= history.series.keys()
@@ -91,8 +92,8 @@ def test_curves_are_whole_after_a_kill_and_in_a_job_that_resumes(
 
     address = f"file://{workspace}/checkpoints"
     path = job_file(tmp_path, tiny_model, f"{name}-b", "max_steps=155", resume_from=address)
-    shunter("run", "--local", path, check=True)
-    later = backend.history(backend.job(f"{name}-b"))
+    cli("run", "--local", path, check=True)
+    later = backend.history(backend.get(f"{name}-b"))
     assert [x for x, _ in later.series["loss"].points] == list(range(1, 156))
     assert [span.cached for span in later.spans if span.step == "prepare"] == [True]
 
@@ -102,8 +103,8 @@ def test_torchtune_reports(tmp_path, tiny_model):
     path = job_file(tmp_path, tiny_model, "tune", "global_batch_size=4", "epochs=2")
     job = yaml.safe_load(path.read_text())
     job["spec"]["runtimeRef"]["name"] = "torchtune-smollm2-135m"
-    shunter("run", "--local", write_yaml(tmp_path, job), "--output", tmp_path / "out", check=True)
-    done = LocalBackend().job("tune")
+    cli("run", "--local", write_yaml(tmp_path, job), "--output", tmp_path / "out", check=True)
+    done = LocalBackend().get("tune")
     series = LocalBackend().history(done).series
     losses = read_metrics(tmp_path / "out")
     assert [y for _, y in series["loss"].points] == pytest.approx(losses, rel=1e-5)

@@ -12,12 +12,14 @@ from shunter import LocalProcessBackendConfig, TrainerClient
 from shunter.api.documents import read_job_files
 from shunter.backends.base import Refused, Submission
 from shunter.backends.local.backend import LocalBackend
-from shunter.backends.local.output import output_to
-from shunter.client.deletion_guard import delete_job, find_job, only_copy, replace_job
-from shunter.client.resumption import resumption
+from shunter.backends.local.status import plan_of_run
+from shunter.backends.results import output_to
+from shunter.client.deletion_guard import delete_job, only_copy, replace_job
+from shunter.client.resumption import resumption, set_suspended
 from tests.support.builders import runtime, step, train_job
-from tests.support.commands import BIN, eventually, shunter, write_yaml
+from tests.support.commands import BIN, cli, eventually, write_yaml
 
+WRONG_TYPES = '{"formatVersion": 1, "job": 1, "status": 1}'
 WRITES = "mkdir -p /workspace/output; echo $WORD > /workspace/output/model"
 
 
@@ -29,14 +31,14 @@ def job_file(folder, script=WRITES, word="first", annotations=None, steps=()):
 
 def submission(folder, output=None, **options):
     given = read_job_files([job_file(folder, **options)])
-    return Submission(given.job, given.runtimes, folder=folder, output=output)
+    return Submission(given.job, given.runtimes, directory=folder, output=output)
 
 
 def ended(backend):
     eventually(
-        lambda: backend.job("job").status.ending and not backend.has_runner(backend.job("job"))
+        lambda: backend.get("job").status.ending and not backend.has_controller(backend.get("job"))
     )
-    return backend.job("job")
+    return backend.get("job")
 
 
 def finished(backend, folder, **options):
@@ -45,7 +47,7 @@ def finished(backend, folder, **options):
 
 
 def model_of(backend, job):
-    return Path(backend.results(job), "model").read_text().strip()
+    return Path(backend.volume(job).results, "model").read_text().strip()
 
 
 @pytest.fixture
@@ -56,14 +58,14 @@ def backend():
 def test_the_sdk_keeps_the_only_copy_and_it_is_listed_fetched_and_pruned(backend, tmp_path):
     finished(backend, tmp_path)
     TrainerClient(LocalProcessBackendConfig()).delete_job("job")
-    assert backend.jobs() == []
-    assert shunter("list").stdout.splitlines()[1].split()[:3] == ["job", "test", "Deleted"]
-    shunter("results", "job", tmp_path / "out", check=True)
+    assert backend.list() == []
+    assert cli("list").stdout.splitlines()[1].split()[:3] == ["job", "test", "Deleted"]
+    cli("results", "job", tmp_path / "out", check=True)
     assert (tmp_path / "out/model").read_text() == "first\n"
-    shunter("cache", "prune", "--yes", "--older-than", "1", check=True)
-    shunter("cache", "prune", input="", check=True)
+    cli("cache", "prune", "--yes", "--older-than", "1", check=True)
+    cli("cache", "prune", input="", check=True)
     assert len(backend.deleted_jobs()) == 1
-    shunter("cache", "prune", "--yes", check=True)
+    cli("cache", "prune", "--yes", check=True)
     assert backend.deleted_jobs() == []
 
 
@@ -84,6 +86,8 @@ def test_what_is_worthless_or_given_up_goes(backend, tmp_path, shunter_home, opt
 def test_a_copy_counts_only_while_it_is_there(backend, tmp_path):
     job = finished(backend, tmp_path, output=output_to(tmp_path / "out", replace=False))
     assert only_copy(backend, job) is None
+    (tmp_path / "out/.shunter-results.json").write_text("{")
+    assert only_copy(backend, job)
     shutil.rmtree(tmp_path / "out")
     assert delete_job(backend, job)
 
@@ -97,21 +101,21 @@ def test_a_copy_of_the_output_is_no_copy_of_what_lies_beside_it(backend, tmp_pat
 def test_a_run_without_its_state_keeps_its_results(backend, tmp_path, shunter_home):
     finished(backend, tmp_path)
     (shunter_home / "runs/job/state.json").unlink()
-    assert only_copy(backend, backend.job("job"))
+    assert only_copy(backend, backend.get("job"))
 
 
 def test_a_job_that_is_yet_to_fetch_a_checkpoint_follows_and_holds_it(backend, tmp_path):
     first = finished(backend, tmp_path)
-    source = backend.lend_checkpoints(first, first.status.claim)
+    source = backend.volume(first).share_checkpoints()
     waiting = submission(tmp_path, steps=[step("dataset-initializer", "false", claim=True)])
     waiting.job.metadata.name = "later"
     backend.submit(waiting)
-    eventually(lambda: backend.job("later").status.ending)
-    backend.annotate(backend.job("later"), source)
+    eventually(lambda: backend.get("later").status.ending)
+    backend.patch(backend.get("later"), {"metadata": {"annotations": source}})
     delete_job(backend, first)
-    kept = find_job(backend, "job")
-    moved = backend.lend_checkpoints(kept, kept.status.claim)
-    assert backend.job("later").body["metadata"]["annotations"] == moved != source
+    kept = backend.find("job")
+    moved = backend.volume(kept).share_checkpoints()
+    assert backend.get("later").body["metadata"]["annotations"] == moved != source
     with pytest.raises(Refused, match="later"):
         backend.remove_kept(kept)
 
@@ -121,34 +125,54 @@ def test_replace_keeps_each_earlier_result_apart(backend, tmp_path):
     for word in ("second", "third"):
         assert replace_job(backend, submission(tmp_path, word=word))
         ended(backend)
-    delete_job(backend, backend.job("job"), discard=True)
+    delete_job(backend, backend.get("job"), discard=True)
     kept = backend.deleted_jobs()
-    assert {model_of(backend, find_job(backend, j.reference)) for j in kept} == {"first", "second"}
+    assert {model_of(backend, backend.find(j.reference)) for j in kept} == {"first", "second"}
     with pytest.raises(Refused, match=kept[0].reference):
-        find_job(backend, "job")
+        backend.find("job")
 
 
-def test_a_namesake_does_not_overwrite_a_kept_volume(backend, tmp_path):
+def test_a_run_on_a_kept_volume_is_planned_as_an_accepted_one():
+    """An annotation that a later release refuses must not stop a run that was accepted."""
+    job = train_job() | {"metadata": {"name": "job", "uid": "uid"}}
+    misplaced = {"metadata": {"annotations": {"shunter/max-restarts": "3"}}}
+    request = {"job": job, "runtime": runtime(step("node", claim=True))}
+    request["runtime"]["spec"]["template"] |= misplaced
+    assert plan_of_run(request).steps
+    choice = {"name": "initializer-job", "folder": "job-uid", "created": False}
+    assert plan_of_run(request | {"claim": choice}).claim.folder == "job-uid"
+
+
+def test_a_later_job_of_the_same_name_does_not_overwrite_a_kept_volume(backend, tmp_path):
     keep = {"annotations": {"shunter/keep-claim": "true"}}
     delete_job(backend, finished(backend, tmp_path, **keep), discard=True)
     second = finished(backend, tmp_path, word="second", **keep)
     (first,) = backend.deleted_jobs()
     assert [model_of(backend, job) for job in (first, second)] == ["first", "second"]
-    with pytest.raises(Refused, match="holds the work of job"):
+    with pytest.raises(Refused, match=r"PVC .* job"):
         backend.remove_kept(first)
 
 
-@pytest.mark.parametrize("name", ["state.json", "run.json"])
-@pytest.mark.parametrize("content", ["", "[]", '{"formatVersion": 1, "job": 1, "status": 1}'])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("state.json", ""),
+        ("state.json", WRONG_TYPES),
+        ("run.json", "[]"),
+        ("run.json", WRONG_TYPES),
+        pytest.param("state.json", "[]", marks=pytest.mark.acceptance),
+        pytest.param("run.json", "", marks=pytest.mark.acceptance),
+    ],
+)
 def test_a_damaged_run_hides_no_other_and_keeps_its_results(
     backend, tmp_path, shunter_home, name, content
 ):
     finished(backend, tmp_path)
     shutil.copytree(shunter_home / "runs/job", shunter_home / "runs/other")
     (shunter_home / "runs/job" / name).write_text(content)
-    assert sorted(job.status.reason for job in backend.jobs()) == ["AllJobsCompleted", "Damaged"]
-    assert delete_job(backend, backend.job("job"))
-    assert model_of(backend, find_job(backend, "job")) == "first"
+    assert sorted(job.status.reason for job in backend.list()) == ["AllJobsCompleted", "Damaged"]
+    assert delete_job(backend, backend.get("job"))
+    assert model_of(backend, backend.find("job")) == "first"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
@@ -156,12 +180,12 @@ def test_a_suspended_job_outlasts_its_command_and_writes_its_output(backend, tmp
     path = job_file(tmp_path, f"test -e go || sleep 600; {WRITES}")
     command = [BIN / "shunter", "run", path, "--output", tmp_path / "out"]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    eventually(lambda: backend.jobs() and backend.job("job").status.reason == "StepRunning")
-    backend.set_suspended("job", True)
+    eventually(lambda: backend.list() and backend.get("job").status.reason == "StepRunning")
+    set_suspended(backend, "job", True)
     process.send_signal(number)
     process.wait(60)
     backend.stop("job")
-    assert backend.job("job").phase == "Suspended"
+    assert backend.get("job").phase == "Suspended"
     (tmp_path / "go").touch()
     TrainerClient(LocalProcessBackendConfig()).resume_job("job")
     assert ended(backend).status.resumes == 1
@@ -181,8 +205,8 @@ def test_a_resume_reads_a_mended_file_again_if_nothing_was_trained(backend, tmp_
 
 def test_delete_asks_and_keep_does_not(backend, tmp_path):
     finished(backend, tmp_path, script=f"{WRITES}; false")
-    assert shunter("delete", "job", input="").returncode == 2
-    shunter("delete", "job", "--keep", check=True)
-    assert json.loads(shunter("status", "job", "-o", "json").stdout)["status"]["phase"] == "Deleted"
-    shunter("delete", "job", input="y\n", check=True)
+    assert cli("delete", "job", input="").returncode == 2
+    cli("delete", "job", "--keep", check=True)
+    assert json.loads(cli("status", "job", "-o", "json").stdout)["status"]["phase"] == "Deleted"
+    cli("delete", "job", input="y\n", check=True)
     assert backend.deleted_jobs() == []

@@ -8,7 +8,7 @@ import pytest
 from shunter.backends.local.mounts import rewrite_paths
 from shunter.backends.local.processes import marked_processes
 from tests.support.builders import chain, runtime, step, train_job
-from tests.support.commands import BIN, eventually, shunter, write_yaml
+from tests.support.commands import BIN, cli, eventually, write_yaml
 
 # One child leaves the session, as the workers of torchrun do.
 STUBBORN = "setsid sleep 600 & echo $! >> pids; echo $$$$ >> pids; sleep 600"
@@ -16,11 +16,11 @@ STUBBORN = "setsid sleep 600 & echo $! >> pids; echo $$$$ >> pids; sleep 600"
 
 def run_local(folder, *steps, flags=(), job=None, **jobset):
     path = write_yaml(folder, job or train_job(), runtime(*steps, **jobset))
-    return shunter("run", "--local", path, *flags)
+    return cli("run", "--local", path, *flags)
 
 
 def status():
-    return json.loads(shunter("status", "job", "-o", "json").stdout or "{}").get("status", {})
+    return json.loads(cli("status", "job", "-o", "json").stdout or "{}").get("status", {})
 
 
 def alive(folder):
@@ -56,10 +56,10 @@ def test_steps_share_the_volume_in_order_and_the_results_are_delivered(tmp_path)
     assert (tmp_path / "out/both").read_text() == "data\nmodel\n"
     assert "node: [####################] 1/1 steps, fine" in done.stdout
     assert done.stdout.endswith(f"The results are in {tmp_path / 'out'}\n")
-    assert shunter("list").stdout.splitlines()[1].split()[:3] == ["job", "test", "Complete"]
-    assert shunter("logs", "job").stdout == "[1/1 steps] fine\n"
-    assert shunter("delete", "job").returncode == 0
-    assert shunter("list", "--local").stdout == "No jobs on this machine\n"
+    assert cli("list").stdout.splitlines()[1].split()[:3] == ["job", "test", "Complete"]
+    assert cli("logs", "job").stdout == "[1/1 steps] fine\n"
+    assert cli("delete", "job").returncode == 0
+    assert cli("list", "--local").stdout == "No jobs on this machine\n"
     assert (tmp_path / "out/both").exists()
 
 
@@ -67,41 +67,49 @@ def test_a_failed_step_gives_its_own_error_and_ends_the_others(tmp_path):
     failing = step("bad", "until [ -s pids ]; do sleep 0.1; done; echo the disk is odd; exit 3")
     done = run_local(tmp_path, failing, step("other", STUBBORN), step("node", "touch ran", ["bad"]))
     assert done.returncode == 1
-    assert "bad failed: exit code 3, after: the disk is odd" in status()["message"] in done.stderr
-    assert (alive(tmp_path), (tmp_path / "ran").exists()) == ([], False)
-    assert shunter("logs", "job").stdout == "the disk is odd\n"
+    assert "the disk is odd" in status()["message"] in done.stderr
+    assert alive(tmp_path) == []
+    assert not (tmp_path / "ran").exists()
+    assert cli("logs", "job").stdout == "the disk is odd\n"
 
 
 def test_a_program_that_is_not_here(tmp_path):
     done = run_local(tmp_path, step("node", container={"command": ["no-such-program"]}))
-    assert (done.returncode, "Traceback" in done.output) == (1, False)
+    assert done.returncode == 1
+    assert "Traceback" not in done.output
     assert "No such file or directory: 'no-such-program'" in done.stderr
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.acceptance)]
+)
 def test_ctrl_c_leaves_no_process_behind(tmp_path, number):
     process = start_stubborn(tmp_path)
     process.send_signal(number)
     process.send_signal(number)
-    assert (process.wait(60), alive(tmp_path)) == (128 + number, [])
-    assert (status()["phase"], status()["reason"]) == ("Failed", "Interrupted")
+    assert process.wait(60) == 128 + number
+    assert alive(tmp_path) == []
+    assert status()["phase"] == "Failed"
+    assert status()["reason"] == "Interrupted"
 
 
 def test_a_killed_runner_is_noticed_and_cleaned_up_after(tmp_path):
     process = start_stubborn(tmp_path)
-    uid = json.loads(shunter("status", "job", "-o", "json").stdout)["metadata"]["uid"]
+    uid = json.loads(cli("status", "job", "-o", "json").stdout)["metadata"]["uid"]
     marked_processes(f"runner/{uid}", with_children=False)[0].kill()
-    assert (process.wait(60), alive(tmp_path)) == (1, [])
+    assert process.wait(60) == 1
+    assert alive(tmp_path) == []
 
 
 def test_suspend_stops_the_processes_and_resume_starts_them(tmp_path):
     process = start_stubborn(tmp_path)
-    shunter("suspend", "job", check=True)
+    cli("suspend", "job", check=True)
     eventually(lambda: not alive(tmp_path) and status()["phase"] == "Suspended")
-    shunter("resume", "job", check=True)
+    cli("resume", "job", check=True)
     eventually(lambda: len(alive(tmp_path)) == 4)
-    shunter("delete", "job", check=True)
-    assert (process.wait(60) != 0, alive(tmp_path)) == (True, [])
+    cli("delete", "job", check=True)
+    assert process.wait(60) != 0
+    assert alive(tmp_path) == []
 
 
 def test_nothing_is_overwritten_without_replace(tmp_path):
@@ -110,11 +118,8 @@ def test_nothing_is_overwritten_without_replace(tmp_path):
     )
     output = ["--output", tmp_path / "out"]
     assert run_local(tmp_path, node, flags=output).returncode == 0
-    assert 'a job "job" exists' in run_local(tmp_path, node).stderr
-    assert (
-        "earlier run's results"
-        in run_local(tmp_path, node, flags=output, job=train_job("new")).stderr
-    )
+    assert "metadata.name: " in run_local(tmp_path, node).stderr
+    assert "pass --replace" in run_local(tmp_path, node, flags=output, job=train_job("new")).stderr
     assert run_local(tmp_path, node, flags=[*output, "--replace"]).returncode == 0
 
 
@@ -134,7 +139,7 @@ def test_variables_are_resolved_as_in_a_pod(tmp_path, shunter_home):
     ]
     command = ["printf", "%s|", "$(B)", "$(PET_NODE_RANK)", "$(PET_MASTER_ADDR)"]
     run_local(tmp_path, job=train_job(trainer={"env": env, "command": command}))
-    assert shunter("logs", "job").stdout == "from a secret; $(nope) $(A) `id`|0|127.0.0.1|\n"
+    assert cli("logs", "job").stdout == "from a secret; $(nope) $(A) `id`|0|127.0.0.1|\n"
 
 
 @pytest.mark.parametrize(
@@ -155,7 +160,8 @@ def test_the_users_own_files_are_never_replaced(tmp_path):
     (out / "notes").write_text("mine")
     node = step("node", "mkdir /workspace/output; echo job > /workspace/output/notes", claim=True)
     done = run_local(tmp_path, node, flags=["--output", out, "--replace"])
-    assert (done.returncode, (out / "notes").read_text()) == (2, "mine")
+    assert done.returncode == 2
+    assert (out / "notes").read_text() == "mine"
     assert "The results are in" in done.stdout
     (out / "summary.json").touch()
     assert (
@@ -174,7 +180,7 @@ def test_replace_spares_the_model_that_the_new_job_starts_from(tmp_path, shunter
 def test_a_secret_that_a_job_prints_stays_out_of_the_status_and_the_screen(tmp_path, monkeypatch):
     monkeypatch.setenv("TRACKER_API_KEY", "hunter2!")
     done = run_local(tmp_path, step("node", "echo key $TRACKER_API_KEY; exit 1"))
-    assert "after: key <hidden>" in status()["message"]
+    assert "key <hidden>" in status()["message"]
     assert "hunter2" not in done.output
 
 
@@ -185,3 +191,12 @@ def test_a_second_container_is_stopped_once_the_trainer_has_ended(tmp_path):
     node["template"]["spec"]["template"]["spec"]["containers"].append(other)
     assert run_local(tmp_path, node, step("later", after=["node"])).returncode == 0
     assert alive(tmp_path) == []
+
+
+def test_a_storage_annotation_gives_own_code_a_workspace_whose_output_is_fetched(tmp_path):
+    script = 'mkdir "$SHUNTER_WORKSPACE/output" && echo tuned > "$SHUNTER_WORKSPACE/output/model"'
+    trainer = {"command": ["sh", "-c", script]}
+    job = train_job("job", "torch-distributed", {"shunter/storage-size": "1Gi"}, trainer=trainer)
+    cli("run", "--local", write_yaml(tmp_path, job), check=True)
+    cli("results", "--local", "job", tmp_path / "out", check=True)
+    assert (tmp_path / "out/model").read_text() == "tuned\n"

@@ -1,1 +1,1 @@
-"""Talks to a cluster where the operator runs."""
+"""The Kubernetes backend, which talks to a cluster where the operator runs."""

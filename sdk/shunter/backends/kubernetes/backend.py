@@ -1,22 +1,17 @@
-"""TrainJobs in one namespace of a cluster."""
+"""The Kubernetes backend: TrainJobs in one namespace of a cluster."""
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import PurePosixPath
-from urllib.parse import quote
+from collections.abc import Iterator, Sequence
 
 from shunter.api import names
-from shunter.api.annotations import CLAIM, KEEP_CLAIM, RESUME_FROM
 from shunter.api.base import Manifest, parse
-from shunter.api.errors import InvalidInput
-from shunter.api.names import CLAIM_TOP
+from shunter.api.errors import BackendError, InvalidInput
 from shunter.api.redaction import redact_text, secrets_in
 from shunter.api.runtime import Runtime
-from shunter.api.status import ClaimChoice
 from shunter.api.trainjob import TrainJob
 from shunter.backends.base import (
-    BackendError,
+    Backend,
     NameTaken,
     NotFound,
     Pod,
@@ -28,11 +23,17 @@ from shunter.backends.base import (
     no_such_job,
     runtime_for,
 )
-from shunter.backends.kubernetes.connection import ApiError, Connection
-from shunter.backends.kubernetes.helper_pod import holdings_pod, run_errand
-from shunter.backends.kubernetes.kept_claims import recorded_jobs
+from shunter.backends.kubernetes.connection import ApiError, Connection, NamespacedApi, ignoring
+from shunter.backends.kubernetes.helper_pod import cache_pod, initializer_pod, run_helper_pod
 from shunter.backends.kubernetes.pod_logs import pod_log
-from shunter.lifecycle.observed import RECORD_PREFIX, ClaimState, claim_state, pod_state
+from shunter.backends.kubernetes.volume import (
+    PVC,
+    KubernetesVolume,
+    recorded_jobs,
+    unless_forbidden,
+)
+from shunter.backends.volume import Volume
+from shunter.lifecycle.observed import RECORD_PREFIX, ClaimState, pod_state
 from shunter.lifecycle.retention import SHARED_LABEL, holds_work, outlives, released
 from shunter.planning.children import child
 from shunter.planning.initializer_claim import KEPT_LABEL
@@ -41,35 +42,48 @@ from shunter.planning.snapshot import read_snapshot, snapshot_name
 from shunter.protocol.cache import Holding
 from shunter.protocol.history import History, history_in, history_name, with_timeline
 
-_CLAIM = "PersistentVolumeClaim"
 _BY_REQUEST = "by-request"
-_RUNTIME_KINDS = ("TrainingRuntime", "ClusterTrainingRuntime")  # a namespace's own comes first
+_RUNTIME_KINDS = ("TrainingRuntime", "ClusterTrainingRuntime")  # in order of precedence
 
 
-class KubernetesBackend:
-    def __init__(self, api: Connection, namespace: str | None = None) -> None:
-        self.api = api
-        self.namespace = namespace or api.namespace
+def connect(
+    namespace: str | None = None,
+    config_file: str | None = None,
+    context: str | None = None,
+    client_configuration: object = None,
+) -> Backend:
+    return KubernetesBackend(Connection(config_file, context, client_configuration), namespace)
+
+
+class KubernetesBackend(Backend):
+    """The backend that stores TrainJobs on a cluster, where the operator runs them."""
+
+    name = "cluster"
+
+    def __init__(self, connection: Connection, namespace: str | None = None) -> None:
+        self.namespace = namespace or connection.namespace
+        self.api = NamespacedApi(connection, self.namespace)
         self.place = f'in namespace "{self.namespace}"'
 
-    def runtimes(self) -> list[Runtime]:
+    def runtimes(self) -> Sequence[Runtime]:
+        bodies = [*self._list("TrainingRuntime")]
+        with ignoring(403):
+            bodies += self._list("ClusterTrainingRuntime")
         found: dict[str, Runtime] = {}
-        for kind in _RUNTIME_KINDS:
-            for body in self._list_if_allowed(kind):
-                with contextlib.suppress(InvalidInput):  # one bad runtime hides no other
-                    found.setdefault(body["metadata"]["name"], parse(Runtime, body))
+        for body in bodies:
+            with contextlib.suppress(InvalidInput):  # an invalid runtime must not hide the others
+                found.setdefault(body["metadata"]["name"], parse(Runtime, body))
         return sorted(found.values(), key=lambda runtime: runtime.name)
 
     def runtime(self, name: str, kind: str | None = None) -> Runtime | None:
         for candidate in [kind] if kind else _RUNTIME_KINDS:
-            if body := self.api.find(self.path(candidate, name)):
+            if body := self.api.find(candidate, name):
                 return parse(Runtime, body, f'runtime "{name}"')
         return None
 
     def check(self, submission: Submission) -> TrainJob:
-        """The API server says that a name is taken only once all else has passed."""
         self._prepare_runtime(submission)
-        with contextlib.suppress(NameTaken):
+        with contextlib.suppress(NameTaken):  # the server checks the name last
             self._create(submission.job, dryRun="All")
         self._create_secrets(submission, submission.job, dryRun="All")
         return submission.job
@@ -84,7 +98,7 @@ class KubernetesBackend:
             raise
 
     def _prepare_runtime(self, submission: Submission) -> None:
-        """Checks the job against its runtime, and installs that if the submission brings it."""
+        """Check the job against its runtime, and install the runtime if it was submitted too."""
         runtime = runtime_for(submission, self)
         preview(submission.job, runtime)
         if runtime in submission.runtimes:
@@ -97,196 +111,130 @@ class KubernetesBackend:
             # Blocking the owner's deletion takes a permission that users rarely have.
             for owner in secret["metadata"].get("ownerReferences", []):
                 del owner["blockOwnerDeletion"]
-            self.api.request("POST", self.path("Secret"), secret, query)
+            self.api.create(secret, **query)
 
-    def job(self, name: str) -> StoredJob:
-        if not name or not (body := self.api.find(self.path("TrainJob", name))):
+    def get(self, name: str) -> StoredJob:
+        if not name or not (body := self.api.find("TrainJob", name)):
             raise no_such_job(name, self.place)
         return StoredJob(body)
 
-    def jobs(self) -> list[StoredJob]:
+    def list(self) -> Sequence[StoredJob]:
         return [StoredJob(body) for body in self._list("TrainJob")]
 
-    def deleted_jobs(self) -> list[StoredJob]:
+    def deleted_jobs(self) -> Sequence[StoredJob]:
+        recorded = []
+        with ignoring(403):
+            recorded = [*recorded_jobs(self.api.items(PVC, labelSelector=names.TRAINJOB_LABEL))]
+        # List the jobs second, so that one which starts in between is not taken for deleted.
+        living = {job.uid for job in self.list()} if recorded else set()
+        return sorted((job for job in recorded if job.uid not in living), key=lambda j: j.created)
+
+    def patch(self, job: StoredJob, change: Manifest) -> None:
         try:
-            claims = self.api.items(self.path(_CLAIM), labelSelector=names.TRAINJOB_LABEL)
+            self.api.patch("TrainJob", job.name, job.uid, change)
         except ApiError as error:
-            if error.code != 403:
-                raise
-            return []
-        if not (recorded := list(recorded_jobs(claims))):
-            return []
-        # In this order, a job that starts in between is not taken for a deleted one.
-        living = {job.uid for job in self.jobs()}
-        gone = (job for job in recorded if job.uid not in living)
-        return sorted(gone, key=lambda job: job.body["metadata"]["creationTimestamp"])
+            if error.code in (409, 422):
+                raise Refused("", redact_text(str(error), secrets_in(job.body))) from None
+            raise
 
     def runtime_of(self, job: StoredJob) -> Runtime | None:
-        path = self.path("ConfigMap", snapshot_name(job.name))
         with contextlib.suppress(InvalidInput):
-            if not job.is_deleted and (saved := self.api.find(path, absent=(403, 404))):
+            if not job.is_deleted and (saved := self._config_map(snapshot_name(job.name))):
                 return read_snapshot(saved.get("data", {}).get("runtime", ""))
             return self.runtime(job.runtime_ref.name, job.runtime_ref.kind)
         return None
 
-    def pods(self, job: StoredJob) -> list[Pod]:
-        selector = f"{names.JOBSET_UID_LABEL}={job.body['metadata']['uid']}"
-        bodies = self.api.items(self.path("Pod"), labelSelector=selector)
+    def pods(self, job: StoredJob) -> Sequence[Pod]:
+        bodies = self.api.items("Pod", labelSelector=f"{names.JOBSET_UID_LABEL}={job.uid}")
         bodies.sort(key=lambda body: body["metadata"]["creationTimestamp"])
         return [Pod(pod_state(body), _main(body).get("resources", {})) for body in bodies]
 
     def logs(self, job: StoredJob, pod: Pod, *, follow: bool) -> Iterator[str]:
-        path = self.path("Pod", pod.state.name)
-        if body := self.api.find(path):
+        if body := self.api.find("Pod", pod.state.name):
             container = pod.state.exit.container if pod.state.exit else _main(body)["name"]
-            yield from pod_log(self.api, path, container, follow=follow)
+            path = self.api.path("Pod", pod.state.name)
+            yield from pod_log(self.api.connection, path, container, follow=follow)
 
-    def events(self, job: StoredJob) -> list[Manifest]:
+    def events(self, job: StoredJob) -> Sequence[Manifest]:
         pods = [pod.state for pod in self.pods(job)]
-        uids = {job.body["metadata"]["uid"], *(p.uid for p in pods), *(p.owner_uid for p in pods)}
-        events = self.api.items(self.path("Event"))
-        return [event for event in events if event["involvedObject"].get("uid") in uids]
+        uids = {job.uid, *(pod.uid for pod in pods), *(pod.owner_uid for pod in pods)}
+        return [e for e in self.api.items("Event") if e["involvedObject"].get("uid") in uids]
 
     def history(self, job: StoredJob) -> History:
-        stored = self.api.find(self.path("ConfigMap", history_name(job.name)), absent=(403, 404))
-        return with_timeline(history_in(stored, job.body["metadata"]["uid"]), job.status)
+        stored = self._config_map(history_name(job.name))
+        return with_timeline(history_in(stored, job.uid), job.status)
 
-    def set_suspended(self, name: str, suspended: bool) -> None:
-        self.api.request("PATCH", self.path("TrainJob", name), {"spec": {"suspend": suspended}})
-
-    def set_nodes(self, name: str, nodes: int) -> None:
-        try:
-            change = {"spec": {"trainer": {"numNodes": nodes}}}
-            self.api.request("PATCH", self.path("TrainJob", name), change)
-        except ApiError as error:
-            if error.code == 422:
-                raise Refused("--nodes", str(error)) from None
-            raise
-
-    def lend_checkpoints(self, job: StoredJob, claim: ClaimChoice) -> dict[str, str]:
-        if not (state := self.claim_of(job)):
-            raise NotFound("", f'the PVC "{claim.name}" of job "{job.name}" is gone')
-        if claim.created:  # or deleting the failed job would take the new one's volume along
-            patch = released(job.body, job.status, state, job.uid)
-            patch["labels"] = patch.get("labels", {}) | {SHARED_LABEL: "true"}
-            # The operator does the same, before the new job writes anything of value.
-            with _unless_forbidden(job, state, "patch", True):
-                self._patch_claim(state, patch)
-        folder = PurePosixPath(CLAIM_TOP, claim.folder or "", names.CHECKPOINTS_FOLDER)
-        return {CLAIM: claim.name, RESUME_FROM: f"file://{folder}"}
-
-    def successor(self, job: StoredJob, body: Manifest) -> Submission:
-        return Submission(parse(TrainJob, body))
-
-    def annotate(self, job: StoredJob, annotations: Mapping[str, str]) -> None:
-        metadata = {"uid": job.uid, "annotations": dict(annotations)}
-        self.api.request("PATCH", self.path("TrainJob", job.name), {"metadata": metadata})
-
-    def claim_of(self, job: StoredJob) -> ClaimState | None:
-        if not (choice := job.status.claim):
-            return None
-        try:
-            body = self.api.find(self.path(_CLAIM, choice.name))
-        except ApiError as error:
-            if error.code != 403:
-                raise
-            labels = {names.TRAINJOB_LABEL: job.name} if choice.created else {}
-            return ClaimState(name=choice.name, owner_uid=job.uid, labels=labels)  # as planned
-        claim = body and claim_state(body)
-        return (
-            claim if claim and not claim.terminating and choice.uid in (None, claim.uid) else None
-        )
+    def volume(self, job: StoredJob) -> Volume | None:
+        choice = job.status.claim
+        return KubernetesVolume(self, self.api, job, choice) if choice else None
 
     def delete(self, job: StoredJob, *, keep: bool) -> bool:
-        claim, status = self.claim_of(job), job.status
-        is_ours = bool(claim and names.TRAINJOB_LABEL in claim.labels)
+        pvc, status = self._pvc(job), job.status
+        is_ours = bool(pvc and names.TRAINJOB_LABEL in pvc.labels)
         is_guest = status.claim and not status.claim.created
-        # The operator may be down, or may have taken an export for granted.
-        if claim and keep and is_ours and (holds_work(status) or not is_guest):
-            with _unless_forbidden(job, claim, "patch", outlives(job.body, status, claim)):
-                self._patch_claim(claim, released(job.body, status, claim, _BY_REQUEST))
-        if claim and not keep:  # first, so that a refusal changes nothing
-            with _unless_forbidden(job, claim, "delete", not outlives(job.body, status, claim)):
-                self._delete(_CLAIM, claim.name, claim.uid, dry=True)
-        self._delete("TrainJob", job.name, job.uid)
-        if claim and not keep:
-            with _unless_forbidden(job, claim, "delete", True):
-                self._delete(_CLAIM, claim.name, claim.uid)
+        # Release the PVC here: the operator may be down, or may trust an export that is gone.
+        if pvc and keep and is_ours and (holds_work(status) or not is_guest):
+            with unless_forbidden(job, pvc, "patch", outlives(job.body, status, pvc)):
+                if metadata := released(job.body, status, pvc, _BY_REQUEST):
+                    self.api.patch(PVC, pvc.name, pvc.uid, {"metadata": metadata})
+        if pvc and not keep:  # a dry run first, so that a refusal changes nothing
+            with unless_forbidden(job, pvc, "delete", not outlives(job.body, status, pvc)):
+                self.api.delete(PVC, pvc.name, pvc.uid, dry=True)
+        self.api.delete("TrainJob", job.name, job.uid)
+        if pvc and not keep:
+            with ignoring(403):
+                self.api.delete(PVC, pvc.name, pvc.uid)
         return keep and is_ours and holds_work(status)
 
-    def _patch_claim(self, claim: ClaimState, metadata: Manifest) -> None:
-        if metadata:
-            guarded = metadata | {"uid": claim.uid}
-            self.api.request("PATCH", self.path(_CLAIM, claim.name), {"metadata": guarded})
-
     def remove_kept(self, job: StoredJob) -> None:
-        if not (choice := job.status.claim) or not (claim := self.claim_of(job)):
+        if not (choice := job.status.claim) or not (pvc := self._pvc(job)):
             return
         if choice.folder or not choice.created:
             if choice.folder:
-                self.holdings(claim.name, [choice.folder])
-            self._patch_claim(claim, {"annotations": {RECORD_PREFIX + job.uid: None}})
+                self.cache_entries(pvc.name, [choice.folder])
+            record = {"annotations": {RECORD_PREFIX + job.uid: None}}
+            self.api.patch(PVC, pvc.name, pvc.uid, {"metadata": record})
             return
-        jobs = [*self.jobs(), *self.deleted_jobs()]
-        users = [j for j in jobs if j.status.claim and j.status.claim.name == claim.name]
+        jobs = [*self.list(), *self.deleted_jobs()]
+        users = [j for j in jobs if j.status.claim and j.status.claim.name == pvc.name]
         others = {j.reference for j in users if j.uid != job.uid}
-        if not others and claim.labels.keys() & {SHARED_LABEL, KEPT_LABEL}:  # some left no record
-            others = {
-                f"{h.name} (see shunter cache --claim {claim.name})"
-                for h in self.holdings(claim.name)
-                if h.kind == "job"
-            }
+        if not others and pvc.labels.keys() & {SHARED_LABEL, KEPT_LABEL}:
+            # Some jobs leave a directory but no record.
+            found = (entry.name for entry in self.cache_entries(pvc.name) if entry.kind == "job")
+            others = {f"{name} (see shunter cache --claim {pvc.name})" for name in found}
         if others:
-            raise in_use(job, claim.name, others)
-        self._delete(_CLAIM, claim.name, claim.uid)
+            raise in_use(job, pvc.name, others)
+        self.api.delete(PVC, pvc.name, pvc.uid)
 
-    def _delete(self, kind: str, name: str, uid: str, *, dry: bool = False) -> None:
-        options = {"preconditions": {"uid": uid}, "dryRun": ["All"] if dry else []}
-        try:
-            self.api.request("DELETE", self.path(kind, name), options)
-        except ApiError as error:
-            if error.code != 404:
-                raise
+    def run_step(self, job: StoredJob, step: Step) -> Iterator[str]:
+        return run_helper_pod(self.api, step.jobs[0]["spec"]["template"], step.main["name"])
 
-    def results(self, job: StoredJob) -> str | None:
-        if not (claim := job.status.claim):
-            return None
-        folder = f"{claim.folder}/output" if claim.folder else "output"
-        return f'claim "{claim.name}" {self.place}, under {folder}'
-
-    def run_again(self, job: StoredJob, step: Step) -> Iterator[str]:
-        template = step.jobs[0]["spec"]["template"]
-        return run_errand(self.api, self.path("Pod"), template, step.main["name"])
-
-    def holdings(self, claim: str | None, remove: Sequence[str] = ()) -> list[Holding]:
-        claim = claim or names.INITIALIZER_VOLUME
-        if not self.api.find(self.path(_CLAIM, claim)):
-            problem = f'there is no claim "{claim}" {self.place}'
+    def cache_entries(self, pvc: str | None, remove: Sequence[str] = ()) -> Sequence[Holding]:
+        pvc = pvc or names.INITIALIZER_VOLUME
+        if not self.api.find(PVC, pvc):
+            problem = f'there is no PVC "{pvc}" {self.place}'
             raise NotFound("--claim", f"{problem}; name the one that jobs share")
-        pod = holdings_pod(self.initializer_pod(), claim, remove)
+        pod = cache_pod(initializer_pod(self.runtimes()), pvc, remove)
         lines: list[str] = []
         try:
-            lines.extend(run_errand(self.api, self.path("Pod"), pod, "cache"))
+            lines.extend(run_helper_pod(self.api, pod, "cache"))
         except BackendError as error:
             raise BackendError(": ".join([str(error), *lines[-1:]])) from None
         return [Holding(**json.loads(line)) for line in lines if line.startswith("{")]
 
-    def initializer_pod(self) -> Manifest:
-        for runtime in self.runtimes():
-            for step in runtime.spec.template.spec.replicated_jobs:
-                pod: Manifest = step.template.spec.template.spec.manifest()
-                if names.INITIALIZER_MODULE in pod["containers"][0].get("command", []):
-                    return pod
-        raise BackendError("no runtime has Shunter's initializer; install Shunter's runtimes")
+    def _pvc(self, job: StoredJob) -> ClaimState | None:
+        return volume.state() if (volume := self.volume(job)) else None
+
+    def _config_map(self, name: str) -> Manifest | None:
+        return self.api.find("ConfigMap", name, absent=(403, 404))
 
     def _create(self, resource: TrainJob | Runtime, **options: str) -> Manifest:
         body = resource.manifest()
         body.pop("status", None)
-        kept = ("name", "labels", "annotations")  # a file from `kubectl get` has the server's too
+        kept = ("name", "labels", "annotations")  # `kubectl get` output has server-set fields too
         body["metadata"] = {key: value for key, value in body["metadata"].items() if key in kept}
-        query = {"fieldValidation": "Strict", **options}
         try:
-            return self.api.request("POST", self.path(resource.kind), body, query)
+            return self.api.create(body, fieldValidation="Strict", **options)
         except ApiError as error:
             if error.code == 409:
                 raise name_taken(resource.name, self.place) from None
@@ -295,7 +243,7 @@ class KubernetesBackend:
             raise
 
     def _install(self, runtime: Runtime) -> None:
-        """Others may rely on the one that is there, so it is never overwritten."""
+        """Create the runtime. An existing one is never overwritten, as other jobs may use it."""
         existing = self.runtime(runtime.name, runtime.kind)
         if existing is None:
             self._create(runtime)
@@ -303,42 +251,10 @@ class KubernetesBackend:
             problem = "differs from the cluster's; rename it, or update that with kubectl apply"
             raise Refused(f'{runtime.kind} "{runtime.name}"', problem)
 
-    def _list(self, kind: str) -> list[Manifest]:
-        try:
-            return self.api.items(self.path(kind))
-        except ApiError as error:
-            if error.code != 404:
-                raise
-            raise BackendError("Shunter is not installed on this cluster; install it") from None
-
-    def _list_if_allowed(self, kind: str) -> list[Manifest]:
-        try:
-            return self._list(kind)
-        except ApiError as error:
-            if error.code == 403 and kind == "ClusterTrainingRuntime":
-                return []
-            raise
-
-    def path(self, kind: str, name: str = "") -> str:
-        group = f"/apis/{names.API_VERSION}" if "Train" in kind else "/api/v1"
-        scope = "" if kind.startswith("Cluster") else f"/namespaces/{quote(self.namespace, '')}"
-        return f"{group}{scope}/{kind.lower()}s/{quote(name, '')}".rstrip("/")
-
-
-@contextlib.contextmanager
-def _unless_forbidden(
-    job: StoredJob, claim: ClaimState, verb: str, operator_does_it: bool
-) -> Iterator[None]:
-    """A user may have rights to TrainJobs alone."""
-    try:
-        yield
-    except ApiError as error:
-        if error.code != 403:
-            raise
-        if not operator_does_it:
-            value = "true" if verb == "patch" else "false"
-            fix = f'annotate the job with {KEEP_CLAIM}="{value}", and delete it a moment later'
-            raise Refused(job.name, f'you may not {verb} PVC "{claim.name}"; {fix}') from None
+    def _list(self, kind: str) -> Sequence[Manifest]:
+        with ignoring(404):
+            return self.api.items(kind)
+        raise BackendError("Shunter is not installed on this cluster; install it")
 
 
 def _main(pod: Manifest) -> Manifest:

@@ -1,15 +1,17 @@
-"""Requests to the API server with the user's credentials, as plain dictionaries."""
+"""The connection to the API server: JSON requests, pod logs and `exec`."""
 
+import contextlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import urllib3
 
 from shunter.api.base import Manifest, read_answer
+from shunter.api.errors import BackendError
+from shunter.api.names import API_VERSION
 from shunter.api.version import VERSION
-from shunter.backends.base import BackendError
 from shunter.kubeconfig import ClusterAccess
 
 _PAGE, _CONNECT_SECONDS = 500, 10
@@ -17,12 +19,16 @@ _RETRIES = urllib3.Retry(2, backoff_factor=0.2, raise_on_status=False)
 
 
 class ApiError(BackendError):
+    """An error response from the API server."""
+
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
 
 
 class Connection:
+    """An HTTP client for the API server that takes and returns plain dictionaries."""
+
     def __init__(
         self, config_file: str | None = None, context: str | None = None, configuration: Any = None
     ) -> None:
@@ -40,15 +46,15 @@ class Connection:
         path: str,
         query: Mapping[str, object] | None = None,
         body: Manifest | None = None,
-        patience: float = 60,
+        timeout: float = 60,
     ) -> urllib3.BaseHTTPResponse:
         target = f"{path}?{urlencode(query)}" if query else path
-        response = self._send(method, target, body, patience)
+        response = self._send(method, target, body, timeout)
         if response.status == 401 and (fresh := self.access.reloaded()) is not self.access:
             response.drain_conn()
             self.access = fresh
             self._pool = self._new_pool()
-            response = self._send(method, target, body, patience)
+            response = self._send(method, target, body, timeout)
         if response.status >= 300:
             raise ApiError(response.status, _message(response))
         return response
@@ -66,12 +72,9 @@ class Connection:
             raise self._unreachable(error) from None
 
     def find(self, path: str, absent: tuple[int, ...] = (404,)) -> Manifest | None:
-        try:
+        with ignoring(*absent):
             return self.request("GET", path)
-        except ApiError as error:
-            if error.code in absent:
-                return None
-            raise
+        return None
 
     def items(self, path: str, **selectors: str) -> list[Manifest]:
         found, query = [], {**selectors, "limit": _PAGE}
@@ -122,6 +125,46 @@ class Connection:
         return urllib3.ProxyManager(
             proxy.url, proxy_headers=headers, proxy_ssl_context=tls, **options
         )
+
+
+class NamespacedApi:
+    """The resources of one namespace, by kind and name."""
+
+    def __init__(self, connection: Connection, namespace: str) -> None:
+        self.connection, self.namespace = connection, namespace
+
+    def path(self, kind: str, name: str = "") -> str:
+        group = f"/apis/{API_VERSION}" if "Train" in kind else "/api/v1"
+        scope = "" if kind.startswith("Cluster") else f"/namespaces/{quote(self.namespace, '')}"
+        return f"{group}{scope}/{kind.lower()}s/{quote(name, '')}".rstrip("/")
+
+    def find(self, kind: str, name: str, absent: tuple[int, ...] = (404,)) -> Manifest | None:
+        return self.connection.find(self.path(kind, name), absent)
+
+    def items(self, kind: str, **selectors: str) -> list[Manifest]:
+        return self.connection.items(self.path(kind), **selectors)
+
+    def create(self, body: Manifest, **query: str) -> Manifest:
+        return self.connection.request("POST", self.path(body["kind"]), body, query)
+
+    def patch(self, kind: str, name: str, uid: str, change: Manifest) -> None:
+        metadata = change.get("metadata", {}) | {"uid": uid}
+        self.connection.request("PATCH", self.path(kind, name), change | {"metadata": metadata})
+
+    def delete(self, kind: str, name: str, uid: str, *, dry: bool = False) -> None:
+        options = {"preconditions": {"uid": uid}, "dryRun": ["All"] if dry else []}
+        with ignoring(404):
+            self.connection.request("DELETE", self.path(kind, name), options)
+
+
+@contextlib.contextmanager
+def ignoring(*codes: int) -> Iterator[None]:
+    """Suppress an ApiError that has one of these HTTP status codes."""
+    try:
+        yield
+    except ApiError as error:
+        if error.code not in codes:
+            raise
 
 
 def _message(response: urllib3.BaseHTTPResponse) -> str:

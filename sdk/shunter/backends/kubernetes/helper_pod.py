@@ -1,32 +1,35 @@
-"""A pod that the client runs itself, to reach what is on a claim."""
+"""Helper pods, which the client runs itself to read or change a PVC."""
 
 import contextlib
+import inspect
 import time
 from collections.abc import Iterator, Sequence
 
 from shunter.api.base import Manifest
-from shunter.api.names import CLAIM_TOP, JOBSET_PREFIX, TRAINJOB_LABEL
-from shunter.backends.base import BackendError
-from shunter.backends.kubernetes.connection import Connection
+from shunter.api.errors import BackendError
+from shunter.api.names import CLAIM_TOP, INITIALIZER_MODULE, JOBSET_PREFIX, TRAINJOB_LABEL
+from shunter.api.runtime import Runtime
+from shunter.backends.kubernetes.connection import Connection, NamespacedApi
 from shunter.backends.kubernetes.pod_logs import pod_log
 from shunter.protocol import cache
 
 _START_SECONDS = 300
 
 
-def run_errand(
-    api: Connection, pods_path: str, template: Manifest, container: str
-) -> Iterator[str]:
-    """Yields the pod's log."""
-    with errand(api, pods_path, template) as path:
-        yield from pod_log(api, path, container, follow=True)
-        if api.request("GET", path)["status"]["phase"] != "Succeeded":
+def run_helper_pod(api: NamespacedApi, template: Manifest, container: str) -> Iterator[str]:
+    """Run a helper pod to its end, and yield its log. Raise if it fails."""
+    with errand(api.connection, api.path("Pod"), template) as path:
+        yield from pod_log(api.connection, path, container, follow=True)
+        if api.connection.request("GET", path)["status"]["phase"] != "Succeeded":
             raise BackendError(f"{container} failed")
 
 
 @contextlib.contextmanager
 def errand(api: Connection, pods_path: str, template: Manifest, *owners: Manifest) -> Iterator[str]:
-    """Yields the started pod's path. It has none of a job's labels, so no operator sees it."""
+    """Start a helper pod, yield its API path, and delete it afterwards.
+
+    The job's labels are removed, so that the operator ignores the pod.
+    """
     metadata = template.get("metadata", {})
     own = {
         field: {
@@ -37,7 +40,7 @@ def errand(api: Connection, pods_path: str, template: Manifest, *owners: Manifes
         for field in ("labels", "annotations")
     }
     body = {
-        "metadata": {"generateName": "shunter-errand-", "ownerReferences": list(owners), **own},
+        "metadata": {"generateName": "shunter-helper-", "ownerReferences": list(owners), **own},
         "spec": template["spec"] | {"restartPolicy": "Never"},
     }
     path = f"{pods_path}/{api.request('POST', pods_path, body)['metadata']['name']}"
@@ -49,16 +52,30 @@ def errand(api: Connection, pods_path: str, template: Manifest, *owners: Manifes
             api.request("DELETE", path)
 
 
-def holdings_pod(initializer: Manifest, claim: str, remove: Sequence[str]) -> Manifest:
-    names = (name.replace("$", "$$") for name in remove)
-    command = ["python", "-m", cache.__name__, CLAIM_TOP, *names]
-    return pod_on_claim(initializer, claim, "cache", command, read_only=False)
+def cache_pod(initializer: Manifest, pvc: str, remove: Sequence[str]) -> Manifest:
+    """Return a pod that lists or removes cache entries. It works with any release's image."""
+    words = ["python", "-Ic", inspect.getsource(cache), CLAIM_TOP, *remove]
+    command = [word.replace("$", "$$") for word in words]  # Kubernetes would expand $(NAME)
+    return pod_on_pvc(initializer, pvc, "cache", command, read_only=False)
 
 
-def pod_on_claim(
-    initializer: Manifest, claim: str, name: str, command: list[str], *, read_only: bool
+def initializer_pod(runtimes: Sequence[Runtime]) -> Manifest:
+    """Return the spec of the first pod that runs Shunter's initializer."""
+    for runtime in runtimes:
+        for step in runtime.spec.template.spec.replicated_jobs:
+            if is_initializer(pod := step.template.spec.template.spec.manifest()):
+                return pod
+    raise BackendError("no runtime has Shunter's initializer; install Shunter's runtimes")
+
+
+def is_initializer(pod: Manifest) -> bool:
+    return INITIALIZER_MODULE in pod["containers"][0].get("command", [])
+
+
+def pod_on_pvc(
+    initializer: Manifest, pvc: str, name: str, command: list[str], *, read_only: bool
 ) -> Manifest:
-    """With the image and the rights of a runtime's initializer, which made the files."""
+    """Return a pod that mounts the PVC, with the initializer's image and security context."""
     kept = (
         "securityContext",
         "imagePullSecrets",
@@ -74,7 +91,7 @@ def pod_on_claim(
         "command": command,
         "volumeMounts": [{"name": "claim", "mountPath": CLAIM_TOP, "readOnly": read_only}],
     }
-    volumes = [{"name": "claim", "persistentVolumeClaim": {"claimName": claim}}]
+    volumes = [{"name": "claim", "persistentVolumeClaim": {"claimName": pvc}}]
     spec = {key: initializer[key] for key in kept if key in initializer}
     return {"spec": spec | {"containers": [container], "volumes": volumes}}
 

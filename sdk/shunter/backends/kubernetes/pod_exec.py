@@ -8,7 +8,7 @@ from urllib.parse import urlencode, urlsplit
 
 from websocket import WebSocket, WebSocketBadStatusException, WebSocketException, create_connection
 
-from shunter.backends.base import BackendError
+from shunter.api.errors import BackendError
 from shunter.backends.kubernetes.connection import Connection
 from shunter.kubeconfig import ClusterAccess, Proxy
 
@@ -19,7 +19,7 @@ _STDOUT, _STDERR, _ENDING = b"\x01", b"\x02", b"\x03"
 def python_in(
     api: Connection, pod: str, container: str, arguments: list[str]
 ) -> Generator[bytes, None, None]:
-    """Yields its standard output. `pod` is the pod's path on the API server."""
+    """Run Python in a container, as `kubectl exec` does, and yield its standard output."""
     query = {"container": container, "stdout": "true", "stderr": "true"}
     target = f"{pod}/exec?{urlencode({**query, 'command': ['python', *arguments]}, doseq=True)}"
     errors, ending = b"", b""
@@ -27,7 +27,7 @@ def python_in(
         stream = _websocket(api.access, target)
         with contextlib.closing(stream):
             stream.settimeout(_QUIET_SECONDS)
-            while isinstance(frame := stream.recv(), bytes):  # the last is an empty string
+            while isinstance(frame := stream.recv(), bytes):  # the last frame is an empty string
                 if frame[:1] == _STDOUT:
                     yield frame[1:]
                 elif frame[:1] == _STDERR:
@@ -35,17 +35,17 @@ def python_in(
                 elif frame[:1] == _ENDING:
                     ending += frame[1:]
     except WebSocketBadStatusException as error:
-        problem = f"the cluster answered {error.status_code} when asked to read the claim"
+        problem = f"the cluster answered {error.status_code} when asked to read the PVC"
         raise BackendError(f"{problem}; you need get and create on pods/exec") from None
     except (WebSocketException, OSError) as error:
-        raise BackendError(f"the connection to the claim broke ({error}); try again") from None
+        raise BackendError(f"the connection to the PVC broke ({error}); try again") from None
     if ending and (status := json.loads(ending))["status"] != "Success":
         cause = errors.decode(errors="replace").splitlines() or [status.get("message")]
-        raise BackendError(f"cannot read the claim: {cause[-1]}")
+        raise BackendError(f"cannot read the PVC: {cause[-1]}")
 
 
 def _websocket(access: ClusterAccess, target: str) -> WebSocket:
-    """On a socket of our own, since the library would choose a proxy by other rules."""
+    """Open a WebSocket on our own socket, as the library has other rules for proxies."""
     url = urlsplit(access.url)
     host, is_tls = url.hostname or "", url.scheme == "https"
     connection = _connect((host, url.port or (443 if is_tls else 80)), access.proxy)

@@ -7,16 +7,17 @@ from collections.abc import Iterator
 
 import urllib3
 
-from shunter.backends.base import BackendError
+from shunter.api.errors import BackendError
 from shunter.backends.kubernetes.connection import ApiError, Connection
 
 _SECOND = len("2026-01-01T00:00:00")
-_QUIET_SECONDS = 300  # after this long without a byte, the stream may have died unnoticed
+_QUIET_SECONDS = 300  # a stream that is silent this long may be dead
 _MAX_FAILURES = 60
 
 
 def pod_log(api: Connection, pod_path: str, container: str, *, follow: bool) -> Iterator[str]:
-    # A stream can be resumed only from a whole second, so that second's lines are remembered.
+    """Yield a container's log. Following survives a dropped stream, and repeats no line."""
+    # A stream resumes only from a whole second, so remember the last second's lines.
     recent: deque[str] = deque()
     failures, running = 0, follow
     while True:
@@ -50,7 +51,7 @@ def pod_log(api: Connection, pod_path: str, container: str, *, follow: bool) -> 
 
 
 def _lines(api: Connection, pod_path: str, query: dict[str, str]) -> Iterator[str]:
-    response = api.open("GET", f"{pod_path}/log", query, patience=_QUIET_SECONDS)
+    response = api.open("GET", f"{pod_path}/log", query, timeout=_QUIET_SECONDS)
     response.auto_close = False  # type: ignore[attr-defined]
     with response:
         yield from io.TextIOWrapper(response, "utf-8", "replace", newline="\n")  # type: ignore[type-var]

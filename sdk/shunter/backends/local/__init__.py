@@ -1,1 +1,1 @@
-"""Runs a plan as processes and folders on this machine."""
+"""The local backend, which runs a job's plan as processes and directories on this machine."""

@@ -1,4 +1,4 @@
-"""A Job and its pods, as processes."""
+"""A Kubernetes Job and its pods, run as local processes."""
 
 import os
 import subprocess
@@ -17,7 +17,7 @@ from shunter.api.redaction import redact_text
 from shunter.api.status import timestamp
 from shunter.backends.local.mounts import plain_path
 from shunter.backends.local.processes import GRACE_SECONDS, MARK, end_marked
-from shunter.backends.local.programs import Program, Translator
+from shunter.backends.local.programs import ContainerTranslator, Program
 from shunter.lifecycle.failure import LOG_BYTES, LOG_LINES
 from shunter.lifecycle.observed import Exit, JobFailure, JobState, Lingering, PodState, shares_files
 from shunter.protocol.logs import ERROR_PREFIX
@@ -28,7 +28,11 @@ _LINK_SECONDS = 600
 
 
 class LocalPod:
-    def __init__(self, job: Manifest, job_uid: str, index: int, translator: Translator) -> None:
+    """The processes that stand in for one pod."""
+
+    def __init__(
+        self, job: Manifest, job_uid: str, index: int, translator: ContainerTranslator
+    ) -> None:
         template = job["spec"]["template"]
         name = f"{job['metadata']['name']}-{index}-{token_hex(3)[:5]}"
         labels = template["metadata"]["labels"] | {names.POD_INDEX_LABEL: str(index)}
@@ -92,14 +96,14 @@ class LocalPod:
             self.state = replace(self.state, lingering=lingering)
 
     def expire(self) -> None:
-        """Ends the containers that have outlived the main one."""
+        """Stop the containers that have outlived the main one."""
         self._end("", 0)
 
     def stop(self) -> None:
-        # As in a container, what outlives the main process gets little time.
+        # As in a container, processes that outlive the main one get a short grace period.
         end_marked(self.state.uid, GRACE_SECONDS if self.state.finished else self.grace)
         for process in [*self._sidecars, *(process for _, process in self._running)]:
-            process.kill()  # in case it has shed the mark
+            process.kill()  # in case it has unset the marker variable
             process.wait()
         if not self.state.finished:
             self.state = replace(self.state, phase="Failed", terminating=True)
@@ -108,12 +112,12 @@ class LocalPod:
             self._report.unlink()
 
     def _keep_links(self) -> None:
-        """A run may outlast the time for which the system keeps temporary files."""
+        """Refresh the symbolic links, as a run may outlast the system's temporary files."""
         if time.time() >= self._links_due:
             self._links_due = time.time() + _LINK_SECONDS
             with suppress(OSError):
-                for folder in self._linked:
-                    plain_path(folder)
+                for directory in self._linked:
+                    plain_path(directory)
 
     def _start_stage(self) -> None:
         self._running = []
@@ -136,7 +140,7 @@ class LocalPod:
         with self._log.open("ab") as log:
             return subprocess.Popen(
                 program.command,
-                cwd=program.folder,
+                cwd=program.directory,
                 env=program.environment | {MARK: self.state.uid},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -155,9 +159,9 @@ class LocalPod:
 
 
 class LocalJob:
-    """Unlike Kubernetes, it does not retry a pod: a laptop's failures repeat."""
+    """The pods of one Job. Unlike Kubernetes it retries none, as local failures tend to repeat."""
 
-    def __init__(self, manifest: Manifest, owner_uid: str, translator: Translator) -> None:
+    def __init__(self, manifest: Manifest, owner_uid: str, translator: ContainerTranslator) -> None:
         labels, spec = manifest["metadata"]["labels"], manifest["spec"]
         self._identity = JobState(
             name=manifest["metadata"]["name"],
@@ -201,7 +205,7 @@ class LocalJob:
 
 
 def _masked_tail(log: Path, secrets: Sequence[str]) -> str:
-    """Masked before it is cut, or the end of a value would stay."""
+    """Return the end of a log. Secrets are redacted before the cut, which could split one."""
     with log.open("rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 2 * LOG_BYTES))
         text = redact_text(file.read().decode(errors="replace"), secrets)

@@ -1,4 +1,4 @@
-"""What a job needs of this machine, checked before anything starts."""
+"""Adapts a job to this machine, and checks that it can run here before anything starts."""
 
 import importlib.util
 import math
@@ -11,8 +11,7 @@ from shunter.api.annotations import CHECKPOINTS_TO, EXPORT_TO, RESUME_FROM
 from shunter.api.base import parse
 from shunter.api.errors import InvalidInput
 from shunter.api.trainjob import TrainJob
-from shunter.backends.local.devices import gpus_per_node
-from shunter.backends.local.programs import command_of
+from shunter.backends.local.programs import command_of, gpus_per_node
 from shunter.planning.merge import merge_into
 from shunter.planning.neuron import without_launcher
 from shunter.planning.plan import Plan
@@ -30,27 +29,30 @@ _LIBRARIES = {
 }
 
 
-def with_absolute_addresses(job: TrainJob, folder: Path) -> TrainJob:
+def with_absolute_uris(job: TrainJob, directory: Path) -> TrainJob:
     body = job.manifest()
     places = [(download, "storageUri") for download in body["spec"].get("initializer", {}).values()]
     annotations = body["metadata"].get("annotations", {})
     places += [(annotations, key) for key in (EXPORT_TO, CHECKPOINTS_TO, RESUME_FROM)]
     for fields, key in places:
         if key in fields:
-            fields[key] = absolute_address(fields[key], folder)
+            fields[key] = absolute_uri(fields[key], directory)
     return parse(TrainJob, body)
 
 
-def absolute_address(address: str, folder: Path) -> str:
-    """`file://./x` starts from `folder`, and `file://~/x` from the home folder."""
-    scheme, _, path = address.strip().partition("://")
+def absolute_uri(uri: str, directory: Path) -> str:
+    """Resolve `file://./x` against `directory`, and `file://~/x` against the home directory."""
+    scheme, _, path = uri.strip().partition("://")
     if scheme.lower() == "file" and path:
-        return f"file://{folder / os.path.expanduser(path)}"  # noqa: PTH111
-    return address
+        return f"file://{directory / os.path.expanduser(path)}"  # noqa: PTH111
+    return uri
 
 
-def with_the_gpus_here(plan: Plan) -> TrainJob:
-    """torchtune's command depends on the devices, and a model in parts needs a process for each."""
+def with_local_gpus(plan: Plan) -> TrainJob:
+    """Fit the job to a machine with fewer GPUs than it requests.
+
+    torchtune's command depends on the devices, and a sharded model needs a process for each shard.
+    """
     trainer, training = plan.step(names.Role.TRAINER), plan.training
     if not trainer or not training or training.topology.runs_own_code:
         return plan.job
@@ -70,17 +72,17 @@ def with_the_gpus_here(plan: Plan) -> TrainJob:
     return parse(TrainJob, body)
 
 
-def check_inputs_survive(job: TrainJob, doomed: Path) -> None:
+def check_inputs_survive(job: TrainJob, replaced_run: Path) -> None:
     inputs = {
         f"spec.initializer.{kind}.storageUri": download.get("storageUri", "")
         for kind, download in job.spec.manifest().get("initializer", {}).items()
     }
     inputs[RESUME_FROM] = (job.metadata.annotations or {}).get(RESUME_FROM, "")
-    for field, address in inputs.items():
-        scheme, _, path = address.partition("://")
-        if scheme == "file" and Path(path).resolve().is_relative_to(doomed.resolve()):
+    for field, uri in inputs.items():
+        scheme, _, path = uri.partition("://")
+        if scheme == "file" and Path(path).resolve().is_relative_to(replaced_run.resolve()):
             problem = (
-                "lies in the earlier run, which --replace would delete or move; rename this job"
+                "is inside the earlier run, which --replace would delete or move; rename this job"
             )
             raise InvalidInput(field, problem)
 
@@ -119,7 +121,7 @@ def _check_vendor_libraries(plan: Plan) -> None:
 def _is_installed(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # its parent is missing
+    except ModuleNotFoundError:  # its parent package is missing
         return False
 
 

@@ -1,21 +1,24 @@
-"""Turns a container into a command line for this machine and its Python environment."""
+"""Turns a container into a local command, and shares the cores and GPUs among the nodes."""
 
+import functools
 import os
 import re
+import shutil
 import socket
+import subprocess
 import sys
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from shunter.api import names
 from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
-from shunter.api.names import Role
+from shunter.api.names import TRAINING_LOOP_MODULE, Role
 from shunter.api.redaction import secret_values
-from shunter.backends.local.devices import device_variables
-from shunter.backends.local.lone_rank import without_torchrun
-from shunter.backends.local.mounts import mount_folders, plain_path, rewrite_paths
+from shunter.backends.local.mounts import mount_directories, plain_path, rewrite_paths
 from shunter.backends.local.run_folder import RunFolder
 from shunter.backends.local.variables import container_variables, expand
 from shunter.planning.initializers import STORAGE_URI
@@ -23,15 +26,16 @@ from shunter.planning.neuron import without_launcher
 from shunter.planning.progress import NO_PROXY
 from shunter.planning.resources import gpu_count
 from shunter.planning.secret_variables import with_secret_copies
+from shunter.planning.torch_policy import RESERVED
 from shunter.planning.trainer import TIDY_HEAP
 from shunter.protocol import progress, termination
 from shunter.protocol.cache import CACHE_FOLDER
 from shunter.training.topology import TOPOLOGY_VARIABLE, Topology
 
 LOOPBACK = "127.0.0.1"
-# Those of the machine stay, so that ~/.aws and a saved Hub token are found.
+# Keep the shell's values, so that ~/.aws and a saved Hub token are found.
 _KEPT_FROM_SHELL = ("HOME", "USER")
-_ADDRESSES = (
+_URI_VARIABLES = (
     *(STORAGE_URI, names.CORPUS_PREFIX + STORAGE_URI, names.EXPORT_VARIABLE),
     *(termination.MIRROR_VARIABLE, termination.RESUME_VARIABLE),
 )
@@ -41,20 +45,22 @@ _INITIALIZERS = {Role.DATASET.container: names.DATASET_PATH, Role.MODEL.containe
 
 @dataclass(frozen=True)
 class Program:
+    """A container's command, environment and working directory on this machine."""
+
     container: str
     command: list[str]
     environment: dict[str, str]
-    folder: Path
+    directory: Path
     secrets: list[str]
     linked: list[Path]
-    """The mounts' directories that it reaches by `plain_path`."""
+    """The mounted directories that it reaches through `plain_path`."""
 
 
 def command_of(container: Manifest) -> list[str]:
     target = _INITIALIZERS.get(container["name"])
     if command := container.get("command"):
         return [*without_launcher(command), *container.get("args", [])]
-    if target:  # Kubeflow's initializer images do the same job
+    if target:  # equivalent to Kubeflow's initializer images
         return ["python", "-m", names.INITIALIZER_MODULE, Path(target).name, target]
     fix = "set spec.trainer.command" if container["name"] == names.TRAINER_CONTAINER else "add one"
     problem = "has no command, and a local run cannot use its image's"
@@ -62,19 +68,21 @@ def command_of(container: Manifest) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Translator:
+class ContainerTranslator:
+    """Translates the containers of one run into programs."""
+
     run: RunFolder
-    job_folder: Path
+    job_directory: Path
     port: int
-    """Stands for 29500, so that runs can go side by side."""
+    """Replaces port 29500, so that several runs can share the machine."""
 
     def program(self, job: Manifest, metadata: Manifest, container: Manifest) -> Program:
         pod = job["spec"]["template"]["spec"]
-        folders = mount_folders(self.run, metadata["name"], pod, container)
-        # Anything but Shunter's own steps may hand a path to a shell.
+        directories = mount_directories(self.run, metadata["name"], pod, container)
+        # Code other than Shunter's steps may pass a path to a shell.
         is_own = any(map(_OWN_MODULE.fullmatch, command_of(container)))
-        linked = [] if is_own else list(folders.values())
-        paths = {path: str(f) if is_own else plain_path(f) for path, f in folders.items()}
+        linked = [] if is_own else list(directories.values())
+        paths = {path: str(f) if is_own else plain_path(f) for path, f in directories.items()}
         escaped = {path: here.replace("$", "$$") for path, here in paths.items()}
 
         def localize(text: str, paths: dict[str, str] = paths) -> str:
@@ -84,7 +92,7 @@ class Translator:
         index = metadata["labels"][names.POD_INDEX_LABEL]
         variables = {"JOB_COMPLETION_INDEX": index, "SHUNTER_WORKSPACE": names.WORKSPACE} | declared
         variables = {name: localize(value) for name, value in variables.items()}
-        variables |= self._addresses_here(declared)
+        variables |= self._local_uris(declared)
         variables["SHUNTER_SCRATCH"] = str(self.run.path)
         variables[names.CACHE_VARIABLE] = str(self.run.home / CACHE_FOLDER)
         for name in (names.LINKABLE_WORKSPACE_VARIABLE, names.EFA_VARIABLE):
@@ -94,7 +102,7 @@ class Translator:
             variables[termination.COMMAND_VARIABLE] = termination.resume_command(
                 self.run.path.name, None
             )
-        variables |= self._reporting_here(variables)
+        variables |= self._progress_variables(variables)
         if "PET_MASTER_PORT" in variables:
             variables["PET_MASTER_PORT"] = str(self.port)
         if topology := variables.get(TOPOLOGY_VARIABLE):
@@ -103,15 +111,15 @@ class Translator:
             variables = _with_devices(variables, container, int(index))
 
         command = [expand(localize(word, escaped), variables) for word in command_of(container)]
-        # The TrainJob's folder stands in for the image's files.
+        # The TrainJob's directory stands in for the image's files.
         working = container.get("workingDir", names.HOME)
-        folder = Path(localize(working)) if working != names.HOME else self.job_folder
+        directory = Path(localize(working)) if working != names.HOME else self.job_directory
         command, environment = without_torchrun(command, _environment(variables))
         marked = container_variables(self.run, metadata, with_secret_copies(container))
         secrets = secret_values(marked | environment)
-        return Program(container["name"], command, environment, folder, secrets, linked)
+        return Program(container["name"], command, environment, directory, secrets, linked)
 
-    def _reporting_here(self, variables: dict[str, str]) -> dict[str, str]:
+    def _progress_variables(self, variables: dict[str, str]) -> dict[str, str]:
         if not variables.get(progress.URL_VARIABLE, "").startswith(f"http://{LOOPBACK}:"):
             return {}
         given = {**os.environ, **variables}
@@ -122,17 +130,17 @@ class Translator:
         }
         return direct | {progress.TOKEN_VARIABLE: str(self.run.token)}
 
-    def _addresses_here(self, declared: dict[str, str]) -> dict[str, str]:
-        """A laptop may have a /workspace of its own."""
+    def _local_uris(self, declared: dict[str, str]) -> dict[str, str]:
+        """Keep file URIs unchanged if they are real paths here, as on a host with a /workspace."""
         paths = {
             name: Path(declared[name].removeprefix("file://"))
-            for name in _ADDRESSES
+            for name in _URI_VARIABLES
             if declared.get(name, "").startswith("file://")
         }
         return {
             name: declared[name]
             for name, path in paths.items()
-            if path.exists() or path.is_relative_to(self.job_folder)
+            if path.exists() or path.is_relative_to(self.job_directory)
         }
 
     def _to_loopback(self, text: str, metadata: Manifest, pod: Manifest) -> str:
@@ -153,7 +161,7 @@ def _with_devices(variables: dict[str, str], container: Manifest, node: int) -> 
         gpu_count(container),
         any_layout=names.TRAINING_LOOP_MODULE in words and not any("parallel." in w for w in words),
     )
-    # A laptop rehearses a GPU job on its CPU.
+    # Without enough GPUs, a GPU job runs on the CPU.
     own = {name: value for name, value in variables.items() if name != names.GPUS_VARIABLE}
     if names.GPUS_VARIABLE in variables and not shares.get("CUDA_VISIBLE_DEVICES"):
         shares |= TIDY_HEAP
@@ -161,7 +169,7 @@ def _with_devices(variables: dict[str, str], container: Manifest, node: int) -> 
 
 
 def _without_limits(topology: str) -> str:
-    """They are the cluster's. The trainer compares the run with what this machine has."""
+    """Remove the cluster's limits, so that the trainer checks against this machine's."""
     unknown = {"memory": None, "on_gpus": False, "device": None}
     return Topology.model_validate_json(topology).model_copy(update=unknown).model_dump_json()
 
@@ -173,3 +181,71 @@ def _environment(variables: dict[str, str]) -> dict[str, str]:
     python = [str(Path(sys.executable).parent), sysconfig.get_path("scripts")]
     environment["PATH"] = os.pathsep.join([*python, environment.get("PATH", os.defpath)])
     return environment
+
+
+def device_variables(
+    node: int, nodes: int, processes: str, gpus_wanted: int, *, any_layout: bool
+) -> dict[str, str]:
+    """Return the variables that give one node its processes, GPUs and threads.
+
+    `processes` is the plan's PET_NPROC_PER_NODE. With `any_layout`, fewer give the same result.
+    """
+    gpus = _gpus()
+    share = gpus_per_node(nodes)
+    count = int(processes) if processes.isdecimal() else max(1, min(gpus_wanted, share))
+    if any_layout and share:
+        count = min(count, share)
+    variables = {"PET_NPROC_PER_NODE": str(count)}
+    if gpus:
+        # Two processes cannot share a GPU under NCCL, so with too few the run stays on the CPU.
+        own = gpus[node * count : (node + 1) * count] if nodes * count <= len(gpus) else []
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+    if "OMP_NUM_THREADS" not in os.environ:
+        variables["OMP_NUM_THREADS"] = str(max(1, _cores() // (nodes * count)))
+    return variables
+
+
+def gpus_per_node(nodes: int) -> int:
+    return len(_gpus()) // nodes
+
+
+def _cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    physical = psutil.cpu_count(logical=False) or 1
+    # Hyper-threads slow matrix products down, but a small VM reports its two cores as one.
+    return min(allowed or 1, max(physical, 2))
+
+
+@functools.cache
+def _gpus() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in visible.split(",") if gpu not in ("", "-1")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, check=False)
+    return answer.stdout.split() if answer.returncode == 0 else []
+
+
+_LAUNCH = ["torchrun", "-m", TRAINING_LOOP_MODULE]
+_SINGLE_RANK = {
+    **dict.fromkeys(["RANK", "LOCAL_RANK", "GROUP_RANK"], "0"),
+    **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"], "1"),
+}
+
+
+def without_torchrun(
+    command: list[str], environment: dict[str, str]
+) -> tuple[list[str], dict[str, str]]:
+    """Start a single rank directly, which saves torchrun's own import of torch.
+
+    The command is unchanged if there are more ranks, or if the job gives torchrun any option.
+    """
+    options = {name for name in environment if name.startswith("PET_") or name == "PYTHON_EXEC"}
+    if command[:3] != _LAUNCH or options != set(RESERVED):
+        return command, environment
+    if (environment["PET_NNODES"], environment["PET_NPROC_PER_NODE"]) != ("1", "1"):
+        return command, environment
+    store = {name: environment[f"PET_{name}"] for name in ("MASTER_ADDR", "MASTER_PORT")}
+    variables = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **environment, **_SINGLE_RANK, **store}
+    return [sys.executable, "-u", *command[1:]], variables

@@ -1,22 +1,21 @@
-"""A local run's folder: what was asked for, what has happened, and whether its runner lives."""
+"""The layout of a local run's directory, with its state files, logs and lock."""
 
+import contextlib
 import fcntl
-import json
 import os
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
 
-from shunter.api.base import Manifest
-from shunter.backends.base import BackendError
+from shunter.backends.results import Output
+from shunter.backends.state_files import Damaged, read_stored, write_stored
 from shunter.protocol.history import HISTORY_KEY, History, read_history
 
-FORMAT_VERSION = 1
-
-
-class Damaged(BackendError):
-    """A stored file cannot be read."""
+POLL_SECONDS = 0.1
+_LONGEST_LINE = 2**20
 
 
 def shunter_home() -> Path:
@@ -25,6 +24,8 @@ def shunter_home() -> Path:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """One run's directory under $SHUNTER_HOME."""
+
     path: Path
 
     @property
@@ -39,26 +40,41 @@ class RunFolder:
 
     @property
     def history(self) -> Path:
-        """What the job has reported. Only the runner writes it."""
+        """The metrics that the job has reported. Only the runner writes it."""
         return self.path / "history.json"
 
     @property
     def token(self) -> Path:
-        """With which the job's processes report."""
+        """The bearer token with which the job's processes report progress."""
         return self.path / "progress-token"
 
     def stored_history(self) -> History:
         stored = read_stored(self.history)
         return read_history(stored[HISTORY_KEY]) if stored else History()
 
-    def last_sign_of_life(self) -> datetime:
+    def output(self) -> Output | None:
+        with contextlib.suppress(Damaged):
+            if wanted := read_stored(self.request).get("output"):
+                return Output(Path(wanted["directory"]), wanted["replaces"])
+        return None
+
+    def set_output(self, output: Output) -> None:
+        """Store `--output` with the run, so that it is written whoever resumes the run."""
+        wanted = {"directory": str(output.directory), "replaces": output.replaces}
+        write_stored(self.request, read_stored(self.request) | {"output": wanted})
+
+    def recorded_copy(self) -> Path | None:
+        with contextlib.suppress(Damaged):
+            if directory := read_stored(self.path / "copy.json").get("folder"):
+                return Path(directory)
+        return None
+
+    def record_copy(self, directory: Path) -> None:
+        write_stored(self.path / "copy.json", {"folder": str(directory.absolute())})
+
+    def last_write(self) -> datetime:
         written = [path.stat().st_mtime for path in (self.state, self.history) if path.exists()]
         return datetime.fromtimestamp(max(written, default=0), UTC)
-
-    @property
-    def copy(self) -> Path:
-        """Where `--output` put the results."""
-        return self.path / "copy.json"
 
     @property
     def home(self) -> Path:
@@ -68,24 +84,24 @@ class RunFolder:
         return self.path / "logs" / f"{pod}.log"
 
     def report(self, pod: str) -> Path:
-        """Stands for the pod's termination log."""
+        """The file that stands in for the pod's termination log."""
         return self.path / "logs" / f"{pod}.report"
 
-    def claim(self, name: str) -> Path:
-        """A claim made for this run goes with it. Any other is shared, and outlives it."""
-        own = self.own_claim(name)
+    def volume(self, name: str) -> Path:
+        """The directory for a PVC: the run's own if it has one, and otherwise a shared one."""
+        own = self.own_volume(name)
         return own if own.exists() else self.home / "claims" / name
 
-    def own_claim(self, name: str) -> Path:
+    def own_volume(self, name: str) -> Path:
         return self.path / "volumes" / name
 
     def keys(self, kind: str, name: str) -> Path:
-        """The folder that stands for a Secret or a ConfigMap, with one file per key."""
+        """The directory that stands in for a Secret or a ConfigMap, with one file per key."""
         own = self.path / f"{kind.lower()}s" / name
         return own if own.exists() else self.home / f"{kind.lower()}s" / name
 
     def lock(self) -> IO[str]:
-        """The runner inherits this file. The lock ends with it, however it ends."""
+        """Take the run's lock. The runner inherits it, so it is released when the runner exits."""
         file = (self.path / "runner.lock").open("w")
         fcntl.flock(file, fcntl.LOCK_EX)
         return file
@@ -101,22 +117,17 @@ class RunFolder:
         return False
 
 
-def write_stored(path: Path, fields: Manifest) -> None:
-    draft = path.with_suffix(f".{os.getpid()}.partial")
-    draft.write_text(json.dumps({"formatVersion": FORMAT_VERSION, **fields}, indent=1))
-    draft.replace(path)
-
-
-def read_stored(path: Path) -> Manifest:
-    """Empty if the file is not there yet."""
-    try:
-        fields = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
-    except (ValueError, RecursionError, PermissionError):
-        raise Damaged(f"{path} is damaged or cannot be read") from None
-    if not isinstance(fields, dict) or not isinstance(fields.get("formatVersion"), int):
-        raise Damaged(f"{path} is damaged")
-    if fields.pop("formatVersion") > FORMAT_VERSION:
-        raise Damaged(f"{path} was written by a newer Shunter; upgrade this one")
-    return fields
+def lines_until(is_over: Callable[[], bool], path: Path) -> Iterator[str]:
+    """Yield the lines of a file that a process may still be writing, until `is_over`."""
+    with path.open("a+b") as log:
+        log.seek(0)
+        pending, over = b"", False
+        while True:
+            pending += log.readline(_LONGEST_LINE)
+            if pending.endswith(b"\n") or len(pending) >= _LONGEST_LINE or (over and pending):
+                yield pending.decode(errors="replace").rstrip("\r\n")
+                pending = b""
+            elif over:
+                return
+            elif not (over := is_over()):
+                time.sleep(POLL_SECONDS)

@@ -1,25 +1,29 @@
-"""The operator's part in a local run: one process that observes, decides and acts until the end."""
+"""The runner: one process per local run that does the operator's work and receives progress."""
 
+import contextlib
 import random
+import secrets
 import signal
 import socket
 import sys
+import threading
 import time
 from dataclasses import asdict, replace
 from datetime import UTC, datetime
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from socketserver import ThreadingTCPServer
 
 from shunter.api.base import Manifest, parse
 from shunter.api.errors import BackendError, InvalidInput
 from shunter.api.status import Phase, TrainJobStatus, timestamp
-from shunter.backends.local.endpoint import LocalEndpoint
-from shunter.backends.local.interruption import interrupted
-from shunter.backends.local.output import note_copy, requested_output, write_output
 from shunter.backends.local.pods import LocalJob, LocalPod
 from shunter.backends.local.processes import end_marked
-from shunter.backends.local.programs import LOOPBACK, Translator
-from shunter.backends.local.run_folder import Damaged, RunFolder, read_stored, write_stored
-from shunter.backends.local.stored import plan_of_run
+from shunter.backends.local.programs import LOOPBACK, ContainerTranslator
+from shunter.backends.local.run_folder import RunFolder
+from shunter.backends.local.status import interrupted, plan_of_run
+from shunter.backends.results import write_output
+from shunter.backends.state_files import Damaged, read_stored, write_stored
 from shunter.lifecycle.actions import Action, Create, Delete, StopPod, SuspendJob
 from shunter.lifecycle.decide import decide
 from shunter.lifecycle.events import announcements
@@ -29,23 +33,108 @@ from shunter.lifecycle.sidecars import stop_sidecars
 from shunter.lifecycle.step_states import Tally
 from shunter.planning.plan import Plan
 from shunter.planning.progress import with_reporting
-from shunter.protocol.history import stamped
+from shunter.protocol.history import HISTORY_KEY, History, stamped, with_timeline
+from shunter.protocol.progress import (
+    PendingProgress,
+    Rejected,
+    check_size,
+    encoded,
+    read_update,
+    route,
+)
+
+_PAUSE_SECONDS = 0.5
+
+
+class LocalEndpoint(ThreadingTCPServer):
+    """Kubeflow's progress endpoint for a local run. On loopback, a token without TLS suffices."""
+
+    daemon_threads = True
+    request_queue_size = 64
+
+    def __init__(self, run: RunFolder, namespace: str, name: str) -> None:
+        super().__init__((LOOPBACK, 0), _Handler)
+        self.address = f"http://{LOOPBACK}:{self.server_address[1]}"
+        self._run, self._route, self._token = run, route(namespace, name), secrets.token_urlsafe()
+        run.token.touch(mode=0o600)
+        run.token.write_text(self._token)
+        self._pending: PendingProgress | None = None
+        self._lock, self._next_write = threading.Lock(), 0.0
+        try:
+            self._history = run.stored_history()
+        except (BackendError, InvalidInput):  # a damaged history must not prevent a resume
+            self._history = History()
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def admit(self, path: str, authorization: str) -> None:
+        given = authorization.encode(errors="replace")
+        if not secrets.compare_digest(given, f"Bearer {self._token}".encode()):
+            raise Rejected(403, "the token is missing, or is not this job's")
+        if path != self._route:
+            raise Rejected(404, f"POST to {self._route}")
+
+    def receive(self, body: bytes) -> None:
+        update = read_update(body)
+        with self._lock:
+            self._pending = self._pending or PendingProgress()
+            self._pending.add(update, time.time())
+
+    def store(self, status: TrainJobStatus, *, at_once: bool = False) -> TrainJobStatus:
+        """Write the pending progress to the history, and return the status with it applied."""
+        if not self._pending or not (at_once or self._next_write <= time.monotonic()):
+            return status
+        with self._lock:
+            update, self._pending = self._pending, None
+        self._next_write = time.monotonic() + _PAUSE_SECONDS
+        self._history = update.added_to(with_timeline(self._history, status))
+        with contextlib.suppress(OSError):  # the next report tries again
+            write_stored(self._run.history, {HISTORY_KEY: self._history.model_dump(mode="json")})
+        return update.shown_in(status)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: LocalEndpoint
+    timeout = 10
+
+    def do_POST(self) -> None:
+        try:
+            length = self.headers.get("Content-Length", "")[:20]
+            size = int(length) if length.isdecimal() else 0
+            check_size(size)
+            # Read the body first: closing with unread bytes would reset the connection.
+            code, body = 200, self.rfile.read(size)
+            self.server.admit(self.path, self.headers.get("Authorization", ""))
+            self.server.receive(body)
+        except Rejected as rejection:
+            code, body = rejection.code, encoded(rejection.status())
+        with contextlib.suppress(OSError):
+            self.send_response(code)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
 
 _TICK_SECONDS = 0.05
-_HISTORY = 200  # pods and events kept of a run that restarts again and again
+_MAX_KEPT = 200  # how many pods and events the state keeps
 
 
 class Runner:
+    """The loop that observes a run's processes, calls `decide`, and carries out the actions."""
+
     def __init__(self, run: RunFolder) -> None:
         self._run = run
         self._request: Manifest = {}
         self._plan = self._current_plan()
         self._uid = self._plan.job.metadata.uid
         self._endpoint = LocalEndpoint(run, self._plan.job.metadata.namespace, self._plan.job.name)
-        self._translator = Translator(run, Path(self._request["folder"]), _free_port())
-        earlier = read_stored(run.state)  # of a run that is being resumed
+        self._translator = ContainerTranslator(run, Path(self._request["folder"]), _free_port())
+        earlier = read_stored(run.state)  # not empty if the run is being resumed
         self._status = parse(TrainJobStatus, earlier.get("status", {}))
-        self._earlier_pods: list[Manifest] = earlier.get("pods", [])[-_HISTORY:]
+        self._earlier_pods: list[Manifest] = earlier.get("pods", [])[-_MAX_KEPT:]
         self._jobs: dict[str, LocalJob] = {}
         self._past_pods: list[LocalPod] = []
         self._events: list[Manifest] = earlier.get("events", [])
@@ -69,15 +158,15 @@ class Runner:
             self._write_state()
 
     def _write_output(self) -> None:
-        """`shunter run` tries again after a failure, and reports it."""
-        output, claim = requested_output(self._run), self._status.claim
-        if not output or not claim:
+        """Copy the results to `--output`. If that fails, `shunter run` retries and reports it."""
+        output, pvc = self._run.output(), self._status.claim
+        if not output or not pvc:
             return
-        results = self._run.claim(claim.name) / (claim.folder or "") / "output"
+        results = self._run.volume(pvc.name) / (pvc.folder or "") / "output"
         try:
             if results.is_dir():
                 write_output(output, results, self._uid)
-                note_copy(self._run, output.directory)
+                self._run.record_copy(output.directory)
         except (InvalidInput, BackendError, OSError) as error:
             print(f"cannot write --output: {error}", file=sys.stderr)
 
@@ -96,19 +185,19 @@ class Runner:
             for stop in stop_sidecars(self._uid, decision.status, facts[1]):
                 self._act(stop)
             if decision.status.ending:
-                return  # written once every process has gone, so that a finished job is quiet
+                return  # `run` writes the final status, once every process has exited
             self._write_state()
             for action in decision.actions:
                 self._act(action)
 
     def _current_plan(self) -> Plan:
-        """Made anew when the client has changed the TrainJob, as it does to suspend it."""
+        """Return the plan, made again if the client has changed the job, as by suspending it."""
         try:
             request = read_stored(self._run.request)
         except Damaged:
             return self._plan
         if not request:
-            self.interrupted = True  # its folder was removed by hand
+            self.interrupted = True  # its directory was removed by hand
         if not request or request == self._request:
             return self._plan
         self._request = request
@@ -116,17 +205,17 @@ class Runner:
 
     def _observe(self) -> Observed:
         plan = self._plan
-        claims = {name: ClaimState(name=name) for name in plan.mounted_claims}
-        for claim in plan.claims:
-            name = claim["metadata"]["name"]
-            claims[name] = ClaimState(name=name, owner_uid=self._uid)
+        pvcs = {name: ClaimState(name=name) for name in plan.mounted_claims}
+        for pvc in plan.claims:
+            name = pvc["metadata"]["name"]
+            pvcs[name] = ClaimState(name=name, owner_uid=self._uid)
         service = plan.service["metadata"]["name"] if plan.service else ""
         return Observed(
             status=self._status,
             jobs={name: job.observe() for name, job in self._jobs.items()},
             pods=[pod.state for job in self._jobs.values() for pod in job.pods],
             is_local=True,
-            claims=claims,
+            claims=pvcs,
             services={service: Child(name=service)},
         )
 
@@ -143,17 +232,17 @@ class Runner:
             case Delete("Job", name):
                 job = self._jobs.pop(name)
                 job.stop()
-                self._past_pods = [*self._past_pods, *job.pods][-_HISTORY:]
+                self._past_pods = [*self._past_pods, *job.pods][-_MAX_KEPT:]
 
     def _set_status(self, status: TrainJobStatus) -> None:
         self._events += [
             {
                 "involvedObject": {"kind": "TrainJob", "name": self._plan.job.name},
-                "reason": news.reason,
-                "message": news.message,
+                "reason": update.reason,
+                "message": update.message,
                 "firstTimestamp": timestamp(datetime.now(UTC)),
             }
-            for news in announcements(self._status, status)
+            for update in announcements(self._status, status)
         ]
         pods = [pod.state for job in self._jobs.values() for pod in job.pods]
         activities = {pod.step: pod.report.activity for pod in pods if pod.report}
@@ -171,7 +260,7 @@ class Runner:
                 }
                 for pod in pods
             ],
-            "events": self._events[-_HISTORY:],
+            "events": self._events[-_MAX_KEPT:],
         }
         if state != self._written and self._run.path.exists():
             write_stored(self._run.state, state)
@@ -179,7 +268,7 @@ class Runner:
 
 
 def _free_port() -> int:
-    """Below the range that outgoing connections use: it must stay free during the downloads."""
+    """Return a port below the ephemeral range, so that it stays free during the downloads."""
     while True:
         with socket.socket() as probe:
             if probe.connect_ex((LOOPBACK, port := random.randrange(20_000, 29_000))):

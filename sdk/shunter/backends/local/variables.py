@@ -13,12 +13,12 @@ _FIELD = re.compile(r"metadata\.(labels|annotations)\['(.*)'\]")
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:
-    """`$(NAME)` becomes its value if it has one, and `$$` becomes `$`."""
+    """Replace `$(NAME)` with its value if it has one, and `$$` with `$`."""
     return _REFERENCE.sub(lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)
 
 
 def container_variables(run: RunFolder, metadata: Manifest, container: Manifest) -> dict[str, str]:
-    """A Secret that this machine lacks is left out, so that the shell's own variables serve."""
+    """Resolve the variables. A missing Secret is skipped, so the shell's own values apply."""
     variables: dict[str, str] = {}
     for source in container.get("envFrom", []):
         for kind, field in (("Secret", "secretRef"), ("ConfigMap", "configMapRef")):
@@ -58,6 +58,6 @@ def _look_up(
 def _pod_field(metadata: Manifest, path: str) -> str:
     if found := _FIELD.fullmatch(path):
         return str(metadata.get(found[1], {}).get(found[2], ""))
-    if path.startswith("status."):  # its addresses
+    if path.startswith("status."):  # the pod's and the host's IP addresses
         return "127.0.0.1"
     return str(metadata.get(path.removeprefix("metadata."), "localhost"))

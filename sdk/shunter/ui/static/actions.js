@@ -17,7 +17,7 @@ function resume(job) {
   const isOver = job.ended || job.deleted;
   const successor = job.place === "local" && !job.deleted ? "With other settings, it" : "It";
   return dialog(`Resume ${job.name}`, [{ verb: "Resume", submit }],
-    hint("Training goes on from the last checkpoint."),
+    hint("Training resumes from the last checkpoint."),
     isOver && hint(`${successor} does so as a new job.`),
     isOver && field("Settings to change, one on each line", settings),
     field("Nodes", nodes));
@@ -33,7 +33,7 @@ async function runAgain(job, signal) {
     field("Settings", text),
     copy.text.includes("<hidden>") && hint("Each <hidden> gets its value back when the job starts."),
     copy.destinations.length > 0 && hint(`Give the new job its own ${copy.destinations.join(" and ")}.`),
-    copy.resumes && hint("With shunter/resume-from, it goes on from the checkpoint there. Remove that to start at step 1."));
+    copy.resumes && hint("With shunter/resume-from, it resumes from the checkpoint there. Remove that to start at step 1."));
 }
 
 async function remove(job, signal) {
@@ -56,7 +56,7 @@ async function remove(job, signal) {
     hint("The job is deleted either way. If you keep them, it stays in the list as Deleted, to fetch or resume."));
 }
 
-/** Returns a function that gives a job's buttons. They do one thing at a time. */
+/** Returns a function that builds a job's buttons. Only one action runs at a time. */
 export function buttons(refusal, signal) {
   let [job, isBusy] = [null, false];
 

@@ -1,6 +1,6 @@
 // Requests to the server that served this page.
 
-/** Moves the key out of the address, so that it is not passed on with a link. */
+/** Moves the key out of the URL, so that a shared link does not carry it. */
 export function takeKey() {
   const given = location.hash.match(/^#key=([\w-]+)$/);
   if (!given) return;
@@ -16,7 +16,7 @@ export const jobLink = (job) => `#/job/${jobPath(job)}`;
 async function ask(path, options) {
   const headers = { Authorization: `Bearer ${localStorage.getItem("key")}` };
   const response = await fetch(`api/${path}`, { ...options, headers }).catch(() => {
-    throw new Error("shunter ui does not answer. Start it again, and open the address that it prints.");
+    throw new Error("shunter ui does not answer. Start it again, and open the URL that it prints.");
   });
   const answer = await response.json();
   if (!response.ok) throw Object.assign(new Error(answer.error), { status: response.status });
@@ -30,7 +30,7 @@ export function act(job, action, fields = {}) {
   return ask(`jobs/${jobPath(job, action)}`, { method: "POST", body });
 }
 
-/** Runs `look` until `signal` aborts, and rests while the tab is hidden. Errors go to `notice`. */
+/** Runs `look` until `signal` aborts, and pauses while the tab is hidden. Errors go to `notice`. */
 export async function poll(signal, seconds, notice, look) {
   do {
     let problem = "";

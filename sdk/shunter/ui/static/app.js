@@ -1,4 +1,4 @@
-// Shows the page that the address names.
+// Routing: shows the page that the URL names.
 
 import { get, takeKey } from "./api.js";
 import { comparePage } from "./compare.js";
@@ -36,7 +36,7 @@ function page(places, signal) {
   return listPage(places, signal);
 }
 
-/** A button acts once. The second half of a double click, or a held key, would answer what it opens. */
+/** Ignores the second click of a double click, and key repeats, which would confirm the dialog just opened. */
 function dropRepeats(event) {
   const isRepeat = event.type === "click"
     ? event.detail > 1 && event.target.closest(".buttons button")

@@ -1,4 +1,4 @@
-// Several runs on one chart, and what each runs with.
+// Several runs on one chart, and their settings side by side.
 
 import { get, jobLink, jobPath, poll } from "./api.js";
 import { chart } from "./chart.js";

@@ -1,8 +1,8 @@
-// A modal question. It stays open, and says why, when the answer is refused.
+// A modal dialog. It stays open and shows the error if its action is refused.
 
 import { h, notice } from "./dom.js";
 
-/** Each answer has a `verb` and a `submit`. The last is the usual one. Resolves once it has closed. */
+/** Each answer has a `verb` and a `submit`. The last is the default. Resolves once it has closed. */
 export function dialog(title, answers, ...content) {
   const problem = notice();
   const usual = answers.at(-1);

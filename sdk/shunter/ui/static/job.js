@@ -1,4 +1,4 @@
-// One job: how it is doing, its curves, its steps and its logs.
+// One job's page: its status, charts, steps and logs.
 
 import { buttons } from "./actions.js";
 import { get, jobPath, poll } from "./api.js";
@@ -57,7 +57,7 @@ export function jobPage(address, signal) {
   const [steps, settings] = [h("div", { class: "card timeline" }), h("ul", { class: "settings" })];
   const [charts, log, outcome] = [curves(signal), logViewer(address, signal), h("div")];
   const offered = buttons(refusal, signal);
-  // Of a deleted job, only what is on its volume is left.
+  // A deleted job has only its volume left.
   const run = [
     figures,
     h("div", {}, section("Curves", charts.element), section("Steps", steps), section("Log", log.element)),

@@ -60,7 +60,7 @@ export function listPage(places, signal) {
     place: remembered("place", choice(places)),
   };
   let most = PAGE;
-  // The port may have served other places before.
+  // An earlier server on this port may have had other backends.
   for (const key of chosen) if (!places.includes(key.split("/")[0])) chosen.delete(key);
 
   function draw() {
@@ -81,7 +81,7 @@ export function listPage(places, signal) {
     compare.disabled = chosen.size < 2;
   }
 
-  // Each on its own, so that a cluster that does not answer hides no local run.
+  // Poll each backend separately, so that an unreachable cluster does not hide local runs.
   const notices = places.map((place) => {
     const problem = notice();
     poll(signal, 2, problem, async () => {

@@ -7,15 +7,11 @@ import { plural } from "./format.js";
 const MOST_RANKS = 1024;
 const SETTLE_MS = 400;
 
-/** The pod that the diagnosis names, or else the first of the step that started last. */
-function telling(job) {
+/** Returns the pod that failed the job, or else the first of the step that started last. */
+function defaultPod(job) {
   const newestFirst = job.pods.toSorted((a, b) => a.label.localeCompare(b.label) || b.attempt - a.attempt);
-  const blamed = job.ended && job.message?.split(" failed: ")[0];
   const step = (job.pods.findLast((pod) => pod.step === "node") ?? job.pods.at(-1))?.step;
-  return (
-    newestFirst.find((pod) => pod.failed && [pod.label, pod.step].includes(blamed)) ??
-    newestFirst.find((pod) => pod.step === step)
-  );
+  return newestFirst.find((pod) => pod.name === job.failedPod) ?? newestFirst.find((pod) => pod.step === step);
 }
 
 export function logViewer(address, signal) {
@@ -26,7 +22,7 @@ export function logViewer(address, signal) {
   const text = h("pre", { tabindex: 0, role: "log", "aria-live": "off", "aria-label": "Log lines" });
   let [picked, shown, lines, dropped, leaving] = [sessionStorage.getItem(key), null, [], 0, new AbortController()];
 
-  /** Arrow keys pass over the other ranks, and each would take a pod to read. */
+  /** Waits before reading, as arrow keys step through the ranks and each would start a helper pod. */
   function onchange() {
     const own = (picked = shown = choice.value);
     sessionStorage.setItem(key, own);
@@ -45,7 +41,7 @@ export function logViewer(address, signal) {
 
   function add(answer) {
     const isAtEnd = text.scrollHeight - text.scrollTop - text.clientHeight < 30;
-    // Appending keeps a selection. Starting afresh now and then keeps the page small.
+    // Appending keeps a selection. An occasional redraw keeps the page small.
     const isFresh = answer.fresh || lines.length > 20_000;
     lines = answer.fresh ? answer.lines : [...lines.slice(isFresh ? -5000 : 0), ...answer.lines];
     if (isFresh) draw();
@@ -82,7 +78,7 @@ export function logViewer(address, signal) {
     redraw(choice,
       group("Pods", job.pods.map((pod) => option(pod.name, name(pod)))),
       group("Ranks", ranks.map((rank) => option(`rank-${rank}`, `rank ${rank}, every attempt`))));
-    const next = [...choice.options].some((o) => o.value === picked) ? picked : telling(job)?.name;
+    const next = [...choice.options].some((o) => o.value === picked) ? picked : defaultPod(job)?.name;
     if (next && next !== shown) follow(next);
     if (!shown) redraw(note, "This job has no pods now.");
     if (choice.value !== shown) choice.value = shown;

@@ -1,4 +1,4 @@
-// What the series of a history are called, and which share a chart.
+// The metrics' display names, and which of them share a chart.
 
 const GIB = 2 ** 30;
 const KNOWN = new Map([

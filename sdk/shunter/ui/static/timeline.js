@@ -1,4 +1,4 @@
-// A job's steps along the time that it has run.
+// A timeline of a job's steps.
 
 import { h } from "./dom.js";
 import { clock, duration, now, plural, seconds } from "./format.js";

@@ -1,30 +1,88 @@
-"""Logs across attempts: those of the pods that there are, and the files on the job's volume."""
+"""Reads and follows a job's logs, from its pods or from the files on its volume."""
 
 import queue
+import re
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import PurePosixPath
 
+from shunter.api.errors import suggestion
+from shunter.api.status import Phase
 from shunter.backends.base import Backend, NotFound, Pod, StoredJob
-from shunter.backends.outputs import open_outputs
-from shunter.protocol.logs import attempt_mark
+from shunter.protocol.logs import PEER_ERROR, attempt_mark
+from shunter.protocol.termination import ErrorKind
 
 Lines = Generator[tuple[str, str], None, None]
-"""Whose each is, and its text."""
+"""Yields each line's source, such as a pod or a rank, and its text."""
 _POLL_SECONDS = 0.5
+_PODS_READ, _LINES_READ = 8, 50
+
+
+def newest_pods(backend: Backend, job: StoredJob) -> dict[str, Pod]:
+    return {pod.label: pod for pod in backend.pods(job)}
+
+
+def failed_pod(backend: Backend, job: StoredJob) -> Pod | None:
+    """Return the pod that failed first, passing over those that only lost a peer."""
+    if job.phase not in (Phase.FAILED, Phase.RESTARTING):
+        return None
+    newest = newest_pods(backend, job).values()
+    exits = [(p.state.terminating, p.state.exit.time, p) for p in newest if p.state.exit]
+    failed = [pod for *_, pod in sorted(exits, key=lambda entry: entry[:2])][:_PODS_READ]
+
+    def lost_a_peer(pod: Pod) -> bool:
+        if (report := pod.state.report) and report.trouble:
+            return report.trouble is ErrorKind.PEER_ERROR
+        return any(map(PEER_ERROR.search, deque(backend.logs(job, pod, follow=False), _LINES_READ)))
+
+    if len(failed) > 1:
+        return next((pod for pod in failed if not lost_a_peer(pod)), failed[0])
+    return failed[0] if failed else None
+
+
+def is_named(pod: Pod, step: str) -> bool:
+    return pod.label in (step, f"{step}-0", step.removesuffix("-0"))
+
+
+def step_logs(backend: Backend, name: str, step: str, *, follow: bool) -> Iterator[str]:
+    """Yield the log of a step's current attempt. With `follow`, wait for its pod to start."""
+    while True:
+        job = backend.get(name)
+        check_step(backend, job, step, waiting=follow)
+        pod = next((pod for pod in newest_pods(backend, job).values() if is_named(pod, step)), None)
+        if pod and (pod.state.phase != "Pending" or pod.state.exit):
+            yield from backend.logs(job, pod, follow=follow)
+            return
+        if not follow or job.status.ending:
+            return
+        time.sleep(_POLL_SECONDS)
+
+
+def check_step(backend: Backend, job: StoredJob, step: str, *, waiting: bool) -> str:
+    """Return the step that `step` names, directly or by a pod's name. Raise if there is none."""
+    known = [entry.name for entry in job.status.jobs_status or []]
+    owners = [name for name in known if step == name or step.startswith(f"{name}-")]
+    if known and not owners:
+        raise NotFound("step", f'"{job.name}" has no step "{step}"; {suggestion(step, known)}')
+    if not waiting or job.status.ending:
+        pods = newest_pods(backend, job)
+        peers = [name for name, pod in pods.items() if step.startswith(f"{pod.state.step}-")]
+        if peers and not any(is_named(pod, step) for pod in pods.values()):
+            raise NotFound("step", f'there is no pod "{step}"; use one of: {", ".join(peers)}')
+    return max(owners, key=len, default=re.sub(r"(-\d+)+$", "", step))
 
 
 def pod_lines(
     backend: Backend, name: str, wanted: Callable[[Pod], bool], *, follow: bool, earlier: bool
 ) -> Lines:
-    """When following, goes on through restarts and suspensions until the step or the job ends."""
+    """Yield pods' logs. With `follow`, continue through restarts until the step or job ends."""
     seen: set[str] = set()
     labels: set[str] = set()
     readers = _Readers()
     while True:
-        job = backend.job(name)
+        job = backend.get(name)
         pods = list(filter(wanted, backend.pods(job)))
         for pod, attempt, is_newest in with_attempts(job, pods):
             if pod.state.name in seen or (pod.state.phase == "Pending" and not pod.state.exit):
@@ -59,13 +117,13 @@ def file_lines(
     follow: bool,
     until: Callable[[], bool] = lambda: False,
 ) -> Lines:
-    """Of the files in logs/ whose stem matches, which every attempt has added to."""
+    """Yield the lines of the files in logs/ that match `stem`. They span all attempts."""
     offsets: dict[str, int] = {}
     pending: dict[str, bytes] = defaultdict(bytes)
-    with open_outputs(backend, job) as outputs:
+    with backend.require_volume(job).open() as reader:
         while True:
-            is_last = not follow or until() or job.is_over or backend.job(job.name).is_over
-            with outputs.read(f"logs/{stem}.log", offsets) as transfer:
+            is_last = not follow or until() or job.is_over or backend.get(job.name).is_over
+            with reader.read(f"logs/{stem}.log", offsets) as transfer:
                 for name, size in transfer.sizes.items():
                     offsets[name], whose = offsets.get(name, 0) + size, PurePosixPath(name).stem
                     for chunk in transfer.chunks(name):
@@ -80,8 +138,8 @@ def file_lines(
         raise NotFound("", f"{problem}; --step reads a pod's own log")
 
 
-def with_attempts(job: StoredJob, pods: list[Pod]) -> Iterator[tuple[Pod, int, bool]]:
-    """With its attempt, and whether it is the newest of its name. Earlier pods may be gone."""
+def with_attempts(job: StoredJob, pods: Sequence[Pod]) -> Iterator[tuple[Pod, int, bool]]:
+    """Yield each pod, its attempt, and whether it is the newest with its label."""
     status = job.status
     for place, pod in enumerate(pods):
         earlier = sum(other.label == pod.label for other in pods[:place])
@@ -92,7 +150,7 @@ def with_attempts(job: StoredJob, pods: list[Pod]) -> Iterator[tuple[Pod, int, b
 
 
 class _Readers:
-    """A thread for each running pod."""
+    """Merges the logs of running pods, with one thread for each."""
 
     def __init__(self) -> None:
         self._lines: queue.Queue[tuple[str, str | Exception | None]] = queue.Queue(10_000)
@@ -125,7 +183,7 @@ class _Readers:
             yield label, item
 
     def rest_of(self, label: str) -> Lines:
-        """A pod on a lost machine may never end its log, so a silence ends the wait."""
+        """Yield the rest of a pod's log. Give up on silence, as the pod's node may be lost."""
         is_silent = False
         while label in self._open and not is_silent:
             is_silent = True

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from shunter.api.errors import InvalidInput
-from shunter.backends.delivery import deliver, holds_results
+from shunter.backends.results import RECORD, copy_results, holds_results
 
 NAMES = ("model/model.safetensors", "adapter/adapter_config.json", "summary.json")
 
@@ -25,7 +25,7 @@ def owners(copy):
 
 @pytest.fixture
 def copy(tmp_path):
-    deliver(results_of(tmp_path, "one"), tmp_path / "copy", "one", replace=False)
+    copy_results(results_of(tmp_path, "one"), tmp_path / "copy", "one", replace=False)
     return tmp_path / "copy"
 
 
@@ -43,13 +43,19 @@ def test_a_copy_that_was_overwritten_is_no_copy(copy):
     assert not holds_results(copy, "one")
 
 
+@pytest.mark.parametrize("record", ["{", "[]", '{"formatVersion": 1, "uid": "one"}'])
+def test_a_copy_with_a_damaged_record_is_no_copy(copy, record):
+    (copy / RECORD).write_text(record)
+    assert not holds_results(copy, "one")
+
+
 def test_the_earlier_copy_stays_if_the_new_one_does_not_fit(copy, tmp_path, monkeypatch):
     def full(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(shutil, "copyfile", full)
     with pytest.raises(OSError, match="No space"):
-        deliver(results_of(tmp_path, "two"), copy, "two", replace=True)
+        copy_results(results_of(tmp_path, "two"), copy, "two", replace=True)
     assert holds_results(copy, "one")
     assert not list(copy.glob(".shunter-arriving-*"))
 
@@ -71,9 +77,9 @@ def test_an_interrupted_replacement_mixes_and_loses_nothing(
 
     monkeypatch.setattr(Path, "rename", watched)
     with pytest.raises(KeyboardInterrupt):
-        deliver(results, copy, "two", replace=True, move=move)
+        copy_results(results, copy, "two", replace=True, move=move)
     assert holds_results(copy, "one")
-    deliver(results, copy, "two", replace=True, move=move)
+    copy_results(results, copy, "two", replace=True, move=move)
     assert holds_results(copy, "two")
     assert owners(copy) == dict.fromkeys(NAMES, "two")
 
@@ -81,11 +87,11 @@ def test_an_interrupted_replacement_mixes_and_loses_nothing(
 def test_a_copy_that_arrives_meanwhile_is_not_replaced(tmp_path, monkeypatch):
     def overtaken(*arguments):
         monkeypatch.setattr(shutil, "copytree", copytree)
-        deliver(results_of(tmp_path, "one"), tmp_path / "copy", "one", replace=False)
+        copy_results(results_of(tmp_path, "one"), tmp_path / "copy", "one", replace=False)
         return copytree(*arguments)
 
     copytree = shutil.copytree
     monkeypatch.setattr(shutil, "copytree", overtaken)
     with pytest.raises(InvalidInput):
-        deliver(results_of(tmp_path, "two"), tmp_path / "copy", "two", replace=False)
+        copy_results(results_of(tmp_path, "two"), tmp_path / "copy", "two", replace=False)
     assert holds_results(tmp_path / "copy", "one")

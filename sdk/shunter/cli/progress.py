@@ -1,4 +1,4 @@
-"""A running job's steps: progress bars on a terminal, and plain lines anywhere else."""
+"""The display of a running job's progress."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 from rich.table import Column
 from rich.text import Text
 
-from shunter.cli.figures import BAR_WIDTH, plain_bar
+from shunter.cli.status import BAR_WIDTH, plain_bar
 from shunter.protocol import logs
 
 _PLAIN_INTERVAL = 5.0
@@ -25,7 +25,9 @@ class _Bars(Progress):
         yield from (Text(line, no_wrap=True, overflow="ellipsis") for line in self.footer)
 
 
-class Board:
+class ProgressDisplay:
+    """Shows each step as a progress bar on a terminal, and as plain lines elsewhere."""
+
     def __init__(self) -> None:
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._bars = _Bars(
@@ -62,12 +64,12 @@ class Board:
     def say(self, text: str) -> None:
         self._console.print(logs.escaped(text))
 
-    def set_figures(self, figures: Mapping[str, str]) -> None:
-        """Under the bars. A plain line has the step's own note, and the time left."""
-        self._time_left = figures.get("Time left")
-        width = max(map(len, figures), default=0) + 1
+    def set_metrics(self, metrics: Mapping[str, str]) -> None:
+        """Show metrics under the bars. Plain lines get only the time left."""
+        self._time_left = metrics.get("Time left")
+        width = max(map(len, metrics), default=0) + 1
         lines = (
-            f"{label + ':':<{width}} {' '.join(text.split())}" for label, text in figures.items()
+            f"{label + ':':<{width}} {' '.join(text.split())}" for label, text in metrics.items()
         )
         self._bars.footer = tuple(map(logs.escaped, lines))
 
@@ -78,7 +80,7 @@ class Board:
         self._states[step] = state
         if state == "running":
             self._bars.reset(task, note="starting")
-            self._bars.tasks[task].total = None  # pulses until the step says how far it is
+            self._bars.tasks[task].total = None  # pulses until the step reports its progress
         elif state == "done":
             self._bars.update(task, total=1, completed=1, note=self._notes.get(step, state))
         else:

@@ -1,16 +1,96 @@
-"""What `TrainerClient` takes. Fields are in the order that Kubeflow's SDK has them."""
+"""The arguments and results of `TrainerClient`. Fields are in the order of Kubeflow's SDK."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import Enum
 from typing import Any
 
 from shunter.api.errors import Unsupported
-from shunter.client.results import Runtime
+
+UNKNOWN = "Unknown"
+
+
+class RuntimeKind(Enum):
+    """Whether a runtime is cluster-wide or namespaced."""
+
+    CLUSTER_TRAINING_RUNTIME = "ClusterTrainingRuntime"
+    TRAINING_RUNTIME = "TrainingRuntime"
+
+
+class TrainerType(Enum):
+    """The kind of trainer that a runtime takes."""
+
+    CUSTOM_TRAINER = "CustomTrainer"
+    BUILTIN_TRAINER = "BuiltinTrainer"
+
+
+@dataclass
+class RuntimeTrainer:
+    """A description of a runtime's trainer."""
+
+    trainer_type: TrainerType
+    framework: str
+    image: str
+    num_nodes: int = 1
+    device: str = UNKNOWN
+    device_count: str = UNKNOWN
+
+
+@dataclass
+class Runtime:
+    """A training runtime. To choose one, the name is enough."""
+
+    name: str
+    trainer: RuntimeTrainer | None = None
+    kind: RuntimeKind | None = None
+    pretrained_model: str | None = None
+
+
+@dataclass
+class Step:
+    """One pod of a job."""
+
+    name: str
+    status: str | None
+    pod_name: str
+    device: str = UNKNOWN
+    device_count: str = UNKNOWN
+
+
+@dataclass
+class TrainJob:
+    """A job and its current status."""
+
+    name: str
+    runtime: Runtime
+    steps: list[Step]
+    num_nodes: int
+    creation_timestamp: datetime
+    status: str = UNKNOWN
+    """Created, Running, Complete or Failed, as in Kubeflow. The fields below are Shunter's."""
+    phase: str | None = None
+    reason: str | None = None
+    message: str | None = None
+    results: str | None = None
+    """Where the results are: a directory on this machine, or on a PVC."""
+
+
+@dataclass
+class Event:
+    """An event of a job or of one of its pods."""
+
+    involved_object_kind: str
+    involved_object_name: str
+    message: str
+    reason: str
+    event_time: datetime
 
 
 @dataclass(kw_only=True)
 class KubernetesBackendConfig:
+    """Selects the Kubernetes backend."""
+
     namespace: str | None = None
     config_file: str | None = None
     context: str | None = None
@@ -19,13 +99,15 @@ class KubernetesBackendConfig:
 
 @dataclass(kw_only=True)
 class LocalProcessBackendConfig:
+    """Selects the local backend."""
+
     cleanup_venv: bool = True
-    """Has no effect: a run uses the current environment, and extra packages go with the run."""
+    """Ignored: a run uses the current environment, and extra packages are deleted with it."""
 
 
 @dataclass
 class CustomTrainer:
-    """A Python function to run on every node. It must hold its own imports."""
+    """A Python function to run on every node. It must contain its own imports."""
 
     func: Callable[..., object]
     func_args: dict[str, Any] | None = None
@@ -40,6 +122,8 @@ class CustomTrainer:
 
 @dataclass
 class CustomTrainerContainer:
+    """A container image to run on every node."""
+
     image: str
     num_nodes: int | None = None
     resources_per_node: dict[str, Any] | None = None
@@ -47,15 +131,21 @@ class CustomTrainerContainer:
 
 
 class Loss(Enum):
+    """torchtune's loss functions."""
+
     CEWithChunkedOutputLoss = "torchtune.modules.loss.CEWithChunkedOutputLoss"
 
 
 class DataType(Enum):
+    """The precision of training."""
+
     BF16 = "bf16"
     FP32 = "fp32"
 
 
 class DataFormat(Enum):
+    """A dataset's file format."""
+
     JSON = "json"
     CSV = "csv"
     PARQUET = "parquet"
@@ -66,6 +156,8 @@ class DataFormat(Enum):
 
 @dataclass
 class TorchTuneInstructDataset:
+    """How to read an instruction dataset."""
+
     source: DataFormat | None = None
     split: str | None = None
     train_on_input: bool | None = None
@@ -75,6 +167,8 @@ class TorchTuneInstructDataset:
 
 @dataclass
 class LoraConfig:
+    """The settings of a LoRA adapter."""
+
     apply_lora_to_mlp: bool | None = None
     apply_lora_to_output: bool | None = None
     lora_attn_modules: list[str] = field(
@@ -89,6 +183,8 @@ class LoraConfig:
 
 @dataclass
 class TorchTuneConfig:
+    """The settings of a `BuiltinTrainer`, in torchtune's spelling."""
+
     dtype: DataType | None = None
     batch_size: int | None = None
     epochs: int | None = None
@@ -108,12 +204,14 @@ class BuiltinTrainer:
 
 @dataclass
 class BaseInitializer:
+    """The source of a model or a dataset."""
+
     storage_uri: str
     ignore_patterns: list[str] | None = None
 
 
 class FileInitializer(BaseInitializer):
-    """A `file://` address: on this machine in a local run, and on a mounted volume in a cluster."""
+    """A `file://` URI: on this machine in a local run, and on a mounted volume in a cluster."""
 
 
 @dataclass
@@ -122,11 +220,11 @@ class _HuggingFaceInitializer(BaseInitializer):
 
 
 class HuggingFaceDatasetInitializer(_HuggingFaceInitializer):
-    pass
+    """A dataset on the Hugging Face Hub."""
 
 
 class HuggingFaceModelInitializer(_HuggingFaceInitializer):
-    pass
+    """A model on the Hugging Face Hub."""
 
 
 @dataclass
@@ -139,16 +237,16 @@ class _S3Initializer(BaseInitializer):
 
 
 class S3DatasetInitializer(_S3Initializer):
-    pass
+    """A dataset in S3."""
 
 
 class S3ModelInitializer(_S3Initializer):
-    pass
+    """A model in S3."""
 
 
 @dataclass
 class DataCacheInitializer:
-    """Here so that a script that uses it is told that `cache://` is not supported."""
+    """Kubeflow's data cache. It is not supported, and creating one raises an error."""
 
     storage_uri: str
     metadata_loc: str
@@ -165,6 +263,8 @@ class DataCacheInitializer:
 
 @dataclass
 class Initializer:
+    """A job's dataset and model."""
+
     dataset: BaseInitializer | None = None
     model: BaseInitializer | None = None
 
@@ -174,7 +274,7 @@ Trainer = CustomTrainer | CustomTrainerContainer | BuiltinTrainer
 
 @dataclass
 class TrainJobTemplate:
-    """Use it as `client.train(**template)`."""
+    """Reusable arguments for `client.train(**template)`."""
 
     trainer: Trainer
     runtime: str | Runtime | None = None

@@ -1,4 +1,4 @@
-"""What may reach the page: text without terminal escapes or credentials."""
+"""Removes terminal escapes and credentials from whatever is sent to the page."""
 
 import os
 from collections.abc import Sequence
@@ -11,10 +11,12 @@ from shunter.protocol.logs import as_plain_text
 
 
 def secrets_of(job: StoredJob, runtime: Runtime | None = None) -> list[str]:
-    """A local run inherits this shell's variables too."""
+    """Return the values to redact, including this shell's, which a local run inherits."""
     manifests = [job.body["spec"], runtime and runtime.manifest()]
     values = [*secrets_in(manifests), *secret_values(os.environ)]
-    return [line for value in values for line in value.splitlines()]  # as a log would hold them
+    return [
+        line for value in values for line in value.splitlines()
+    ]  # logs are redacted line by line
 
 
 def shown(value: Any, secrets: Sequence[str]) -> Any:
