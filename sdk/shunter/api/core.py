@@ -3,12 +3,13 @@
 import re
 from decimal import Decimal
 from functools import lru_cache
-from typing import Annotated, Literal, Self
+from typing import Annotated, Generic, Literal, Self
 
 from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
-from shunter.api.base import Manifest, Model, OpenModel
+from shunter.api.base import M, Manifest, Model, OpenModel
 from shunter.api.errors import InvalidInput
+from shunter.api.size_limits import check_spec_size
 
 # The kubernetes package has a parser, but importing it takes longer than all of `shunter plan`.
 _FACTORS = {
@@ -55,6 +56,24 @@ class ObjectMeta(Metadata):
     namespace: str = "default"
     uid: str = ""
     creation_timestamp: str | None = None
+
+
+class Resource(Model):
+    """The fields that a TrainJob and a runtime share. An oversized spec is refused unparsed."""
+
+    api_version: Literal["trainer.kubeflow.org/v1alpha1"]
+    kind: str
+    metadata: ObjectMeta
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_within_limits(cls, data: object) -> object:
+        check_spec_size(data)
+        return data
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
 
 
 class NameRef(Model):
@@ -157,28 +176,21 @@ class PodSpec(OpenModel):
     security_context: Manifest | None = None
 
 
-class PodTemplate(Model):
-    """The template of a step's pods."""
+class Template(Model, Generic[M]):
+    """The template of a pod, a Job or a JobSet."""
 
     metadata: Metadata | None = None
-    spec: PodSpec
+    spec: M
 
 
 class JobSpec(OpenModel):
     """The spec of a step's Jobs."""
 
-    template: PodTemplate
+    template: Template[PodSpec]
     parallelism: Annotated[int, Field(ge=0)] | None = None
     completions: Annotated[int, Field(ge=0)] | None = None
     backoff_limit: Annotated[int, Field(ge=0)] | None = None
     completion_mode: Literal["Indexed", "NonIndexed"] | None = None
-
-
-class JobTemplate(Model):
-    """The template of a step's Jobs."""
-
-    metadata: Metadata | None = None
-    spec: JobSpec
 
 
 class ClaimSpec(OpenModel):

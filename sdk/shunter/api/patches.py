@@ -1,10 +1,10 @@
 """The schema of `runtimePatches`, which mirrors a runtime's, and of its two predecessors."""
 
-from typing import Annotated
+from typing import Annotated, Generic
 
 from pydantic import Field
 
-from shunter.api.base import Manifest, Model, immutable, keyed_by
+from shunter.api.base import M, Manifest, Model, immutable, keyed_by
 from shunter.api.core import Affinity, EnvVar, NameRef, Toleration, Volume, VolumeMount
 
 
@@ -46,31 +46,24 @@ class PodSpecPatch(Model):
     )
 
 
-class PodTemplatePatch(Model):
-    """A patch of a step's pod template."""
+class TemplatePatch(Model, Generic[M]):
+    """A patch of a pod, Job or JobSet template."""
 
     metadata: MetadataPatch | None = None
-    spec: PodSpecPatch | None = None
+    spec: M | None = None
 
 
-class JobSpecPatch(Model):
-    """A patch of a step's Job spec."""
+class SpecPatch(Model, Generic[M]):
+    """A patch of a Job's or a runtime's spec, of which only the template can change."""
 
-    template: PodTemplatePatch | None = None
-
-
-class JobTemplatePatch(Model):
-    """A patch of a step's Job template."""
-
-    metadata: MetadataPatch | None = None
-    spec: JobSpecPatch | None = None
+    template: TemplatePatch[M] | None = None
 
 
 class ReplicatedJobPatch(Model):
     """A patch of the step with this name."""
 
     name: str
-    template: JobTemplatePatch | None = None
+    template: TemplatePatch[SpecPatch[PodSpecPatch]] | None = None
 
 
 class JobSetSpecPatch(Model):
@@ -81,25 +74,12 @@ class JobSetSpecPatch(Model):
     )
 
 
-class JobSetTemplatePatch(Model):
-    """A patch of the runtime's JobSet template."""
-
-    metadata: MetadataPatch | None = None
-    spec: JobSetSpecPatch | None = None
-
-
-class RuntimeSpecPatch(Model):
-    """A patch of the runtime's spec."""
-
-    template: JobSetTemplatePatch | None = None
-
-
 class RuntimePatch(Model):
     """An entry of `runtimePatches`: one manager's changes to the runtime."""
 
     manager: Annotated[str, Field(min_length=1, max_length=253)]
     time: str | None = None
-    training_runtime_spec: RuntimeSpecPatch | None = None
+    training_runtime_spec: SpecPatch[JobSetSpecPatch] | None = None
 
 
 class _OverriddenFields(Model):

@@ -2,11 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from shunter.api.base import Manifest, Model, keyed_by
-from shunter.api.core import ClaimTemplate, JobTemplate, Metadata, ObjectMeta
-from shunter.api.size_limits import check_spec_size
+from shunter.api.core import ClaimTemplate, JobSpec, Resource, Template
 from shunter.api.trainjob import DNS_LABEL, MAX_NODES, ProcessCount, RuntimeKind
 
 Label = Annotated[str, Field(pattern=DNS_LABEL, max_length=63)]
@@ -75,7 +74,7 @@ class ReplicatedJob(Model):
     """One step of a runtime: a Job template, and what it waits for."""
 
     name: Label
-    template: JobTemplate
+    template: Template[JobSpec]
     replicas: int = Field(1, ge=0, le=1000)
     group_name: Label = "default"
     depends_on: list[Dependency] | None = Field(
@@ -177,38 +176,19 @@ class JobSetSpec(Model):
     managed_by: str | None = None
 
 
-class JobSetTemplate(Model):
-    """The template of the JobSet that Kubeflow Trainer would create."""
-
-    metadata: Metadata | None = None
-    spec: JobSetSpec
-
-
 class RuntimeSpec(Model):
     """A runtime's policies and steps."""
 
     ml_policy: MLPolicy | None = None
     pod_group_policy: PodGroupPolicy | None = None
-    template: JobSetTemplate
+    template: Template[JobSetSpec]
 
 
-class Runtime(Model):
+class Runtime(Resource):
     """A template for TrainJobs: their steps, containers and distributed framework."""
 
-    api_version: Literal["trainer.kubeflow.org/v1alpha1"]
     kind: RuntimeKind
-    metadata: ObjectMeta
     spec: RuntimeSpec
-
-    @model_validator(mode="before")
-    @classmethod
-    def _is_within_limits(cls, data: object) -> object:
-        check_spec_size(data)
-        return data
-
-    @property
-    def name(self) -> str:
-        return self.metadata.name
 
 
 class TrainingRuntime(Runtime):

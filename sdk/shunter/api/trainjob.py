@@ -7,10 +7,9 @@ from pydantic import AfterValidator, Field, PlainValidator, WithJsonSchema, mode
 
 from shunter.api import names
 from shunter.api.base import Model, cel, immutable, keyed_by, refuse_repeats
-from shunter.api.core import EnvVar, NameRef, ObjectMeta, Resources
+from shunter.api.core import EnvVar, NameRef, Resource, Resources
 from shunter.api.errors import InvalidInput
 from shunter.api.patches import PodSpecOverride, PodTemplateOverride, RuntimePatch
-from shunter.api.size_limits import check_spec_size
 from shunter.api.status import TrainJobStatus
 
 DNS_LABEL = "^[a-z]([-a-z0-9]*[a-z0-9])?$"
@@ -121,27 +120,15 @@ class TrainJobSpec(Model):
         return self
 
 
-class TrainJob(Model):
+class TrainJob(Resource):
     """One training run: a reference to a runtime, and overrides for it."""
 
-    api_version: Literal["trainer.kubeflow.org/v1alpha1"]
     kind: Literal["TrainJob"]
-    metadata: ObjectMeta
     spec: TrainJobSpec
     status: TrainJobStatus | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _is_within_limits(cls, data: object) -> object:
-        check_spec_size(data)
-        return data
 
     @model_validator(mode="after")
     def _name_is_a_label(self) -> Self:
         if not re.fullmatch(DNS_LABEL, self.name):
             raise InvalidInput("metadata.name", DNS_LABEL_FIX)
         return self
-
-    @property
-    def name(self) -> str:
-        return self.metadata.name
