@@ -8,6 +8,7 @@ from shunter.api.errors import InvalidInput
 from shunter.training.objectives import parse_settings
 from shunter_steps.core.cache import Cache
 from shunter_steps.core.step import StepError
+from shunter_steps.prepare.__main__ import prepare
 from shunter_steps.prepare.model_check import checked_config
 from tests.support.imports import modules_loaded_by
 from tests.support.tiny import save_rows, without_weights
@@ -24,8 +25,10 @@ def test_with_a_warm_cache_prepare_builds_no_model(workspace, check):
     save_rows(workspace.dataset / "a.jsonl")
     command = [sys.executable, "-m", "shunter_steps.prepare"]
     env = {"SHUNTER_WORKSPACE": workspace.root}
-    assert "transformers" in modules_loaded_by(*command, env=env)
-    assert not {"torch", "transformers"} & modules_loaded_by(*command, "optimizer.lr=0.1", env=env)
+    prepare(workspace, parse_settings([]))
+    loaded = modules_loaded_by(*command, "optimizer.lr=0.1", env=env)
+    assert "numpy" in loaded
+    assert not {"torch", "transformers"} & loaded
 
 
 def with_other_sizes(model):

@@ -7,8 +7,6 @@ from dataclasses import replace
 import pyarrow.feather
 import pyarrow.parquet
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from transformers import PreTrainedTokenizerFast
 
 from shunter.api.errors import InvalidInput
@@ -220,16 +218,14 @@ def test_a_held_out_split_share_or_count(workspace):
             prepare(workspace, parse_settings([f"dataset.held_out={wanted}"]))
 
 
-@settings(max_examples=30)
-@given(
-    st.lists(st.dictionaries(st.text(), st.text() | st.none() | st.booleans())),
-    st.sampled_from([None, 1]),
-)
-def test_an_array_reads_the_same_through_any_window(rows, indent):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("shunter_steps.data.rows._CHUNK", 3)
-        stream = io.BytesIO(json.dumps(rows, indent=indent).encode())
-        assert [row.value for row in rows_of(stream, "a", "json", parse_settings([]))] == rows
+@pytest.mark.parametrize("options", [{}, {"indent": 1}, {"ensure_ascii": False}], ids=str)
+def test_an_array_reads_the_same_through_any_window(monkeypatch, options):
+    rows = [{}, {'"],': 'a\\"\n\0½🌊' * 3, "": None}, {"a": [True, False], "b": {"c": " "}}] * 2
+    text, settings = json.dumps(rows, **options), parse_settings([])
+    for size in range(1, len(text)):
+        monkeypatch.setattr("shunter_steps.data.rows._CHUNK", size)
+        read = rows_of(io.BytesIO(text.encode()), "a", "json", settings)
+        assert [row.value for row in read] == rows, size
 
 
 def test_numbers_in_an_array_stay_as_written():

@@ -1,11 +1,12 @@
 """The senders, fed through MetricsLog as every engine feeds them."""
 
+import os
 import socket
 import sys
 
 import pytest
 
-from shunter_steps.telemetry.trackers.senders import Tracker, wanted_trackers
+from shunter_steps.telemetry.trackers.senders import Outcome, TrackedRun, Tracker, wanted_trackers
 from tests.support.commands import run
 from tests.support.trackers import QUIET, MlflowServer, offline_run, unused_address
 
@@ -54,6 +55,36 @@ def mlflow(tmp_path):
     server.stop()
 
 
+def test_mlflow_resumes_after_the_last_step_unless_the_settings_changed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("os.environ", os.environ | QUIET)
+    os.environ["MLFLOW_TRACKING_URI"] = f"sqlite:///{tmp_path}/mlflow.db"
+    from mlflow import MlflowClient
+
+    from shunter_steps.telemetry.trackers.to_mlflow import MlflowRun
+
+    first = TrackedRun("id", "a", 0, ["seed=1"])
+    MlflowRun(first).send([(step, {"loss": step / 2}) for step in (1, 2, 3)])
+    assert MlflowRun(first).sent == 3
+    resumed = MlflowRun(TrackedRun("id", "a", 2, ["seed=7"]))
+    assert resumed.sent == 2
+    resumed.close(Outcome.FINISHED)
+
+    (sent,) = MlflowClient().search_runs(["0"])
+    assert sent.info.status == "FINISHED"
+    assert sent.data.metrics == {"loss": 1.5}
+    assert sent.data.params["seed"] == "1"
+    assert sent.data.params["after_step_2.seed"] == "7"
+
+
+def test_an_mlflow_outage_is_a_warning_without_the_password(tmp_path):
+    uri = unused_address().replace("//", "//me:open-sesame@")
+    said = step_of(tmp_path, "a", 1, 2, 120, MLFLOW_TRACKING_URI=uri)
+    assert "MLflow is behind" in said
+    assert "open-sesame" not in said
+
+
+@pytest.mark.acceptance
 def test_one_mlflow_run_through_an_outage_a_restart_and_a_new_job(tmp_path, mlflow):
     uri = mlflow.address.replace("//", "//me:open-sesame@")
     env = {"MLFLOW_TRACKING_URI": uri, "MLFLOW_EXPERIMENT_NAME": "it's ours"}

@@ -41,7 +41,7 @@ def with_adapter(workspace):
     return PeftModel.from_pretrained(original, workspace.output / "adapter")
 
 
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("tied", [True, pytest.param(False, marks=pytest.mark.acceptance)])
 def test_the_merged_model_and_the_adapter_stop(workspace, tied):
     base(workspace, tie_word_embeddings=tied, initializer_range=0.4)
     trained_and_exported(workspace, *LORA, "max_steps=60", "global_batch_size=1", rows=ROWS)

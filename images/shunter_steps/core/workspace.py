@@ -2,7 +2,6 @@
 
 import json
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,55 +11,25 @@ from shunter_steps.core.step import StepError
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
 class Workspace:
     """The paths on the `initializer` volume, which all steps of a job share."""
 
-    root: Path
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.dataset = root / "dataset"
+        self.model = root / "model"
+        self.prepared = root / "prepared"
+        self.tokenizer = self.prepared / "tokenizer"
+        self.trained = root / "trained"
+        self.checkpoints = root / CHECKPOINTS_FOLDER
+        self.compile_cache = self.checkpoints / COMPILE_CACHE_FOLDER
+        self.output = root / "output"
+        self.metrics = self.output / "metrics.jsonl"
+        self.summary = self.output / "summary.json"
 
     @classmethod
     def from_environment(cls) -> "Workspace":
         return cls(Path(os.environ.get("SHUNTER_WORKSPACE", WORKSPACE)))
-
-    @property
-    def dataset(self) -> Path:
-        return self.root / "dataset"
-
-    @property
-    def model(self) -> Path:
-        return self.root / "model"
-
-    @property
-    def prepared(self) -> Path:
-        return self.root / "prepared"
-
-    @property
-    def tokenizer(self) -> Path:
-        return self.prepared / "tokenizer"
-
-    @property
-    def trained(self) -> Path:
-        return self.root / "trained"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.root / CHECKPOINTS_FOLDER
-
-    @property
-    def compile_cache(self) -> Path:
-        return self.checkpoints / COMPILE_CACHE_FOLDER
-
-    @property
-    def output(self) -> Path:
-        return self.root / "output"
-
-    @property
-    def metrics(self) -> Path:
-        return self.output / "metrics.jsonl"
-
-    @property
-    def summary(self) -> Path:
-        return self.output / "summary.json"
 
     def log_file(self, step: str) -> Path:
         return self.output / "logs" / f"{step}.log"

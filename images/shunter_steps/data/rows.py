@@ -27,7 +27,7 @@ _SUFFIXES: dict[str, Source] = {
 }
 _MAX_OBJECT_LENGTH = 128 * 2**20  # only an object that wraps all rows is read into memory whole
 _CHUNK = 2**20
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 _SEPARATORS = ",\t;|"
 _TITLE_LINES = 20
 _QUOTING = "quote each cell that contains quotes, and double the inner ones"
@@ -184,11 +184,13 @@ class _ArrayReader:
         return found
 
     def _peek(self) -> str:
-        while True:
-            if space := _SPACE.match(self._text, self._position):
-                self._position = space.end()
-            if self._position < len(self._text) or not self._read_more():
-                return self._text[self._position : self._position + 1]
+        """Skip white space, and return the next character."""
+        while not (found := _NOT_SPACE.search(self._text, self._position)):
+            self._position = len(self._text)
+            if not self._read_more():
+                return ""
+        self._position = found.start()
+        return found[0]
 
     def _read_more(self) -> bool:
         self._lines_before += self._text.count("\n", 0, self._position)
@@ -227,7 +229,7 @@ def _csv_rows(file: TextIO, name: str, mapped: set[str]) -> Iterator[Row]:
             raise StepError(f"{place} has a quote that encloses the following rows; {_QUOTING}")
         if header is None:
             header = _checked_header(cells, place)
-        elif any(map(str.strip, cells)) and not (header and _repeats_header(cells, header)):
+        elif header and any(map(str.strip, cells)) and not _repeats_header(cells, header):
             yield Row(place, _named(cells, header, place, separator))
 
 
