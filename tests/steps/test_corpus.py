@@ -18,7 +18,7 @@ from shunter_steps.prepare.__main__ import prepare
 from tests.steps.test_row_meaning import with_bos
 from tests.support.s3 import BUCKET
 from tests.support.tiny import save_model, save_rows, without_weights
-from tests.support.web import COMMIT, Handler, Hub, private_ca, serving
+from tests.support.web import COMMIT, Hub, OneObject, private_ca, serving
 
 TEXTS = ["One document.\n\nWith two paragraphs.", "007", "And ½ more"]
 ROWS = [{"id": n, "Text": text} for n, text in enumerate([TEXTS[0], "", *TEXTS[1:]])]
@@ -30,10 +30,10 @@ def stream(workspace, monkeypatch, caplog):
     without_weights(workspace.model)
     caplog.set_level(logging.INFO)
 
-    def stream(address, *entries, **env):
+    def stream(uri, *entries, **env):
         """Returns the corpus as text."""
         caplog.clear()
-        for name, value in {"STORAGE_URI": address, **env}.items():
+        for name, value in {"STORAGE_URI": uri, **env}.items():
             monkeypatch.setenv(f"SHUNTER_CORPUS_{name}", value)
         prepare(workspace, parse_settings(["pretrain=true", "tokenizer.max_seq_len=2", *entries]))
         store = CorpusStore(workspace.prepared, 1)
@@ -72,7 +72,7 @@ def test_a_text_file_is_one_document(stream, tmp_path, monkeypatch):
     )
 
 
-def test_globs_keep_their_order_and_stay_in_their_folder(stream, tmp_path):
+def test_globs_keep_their_order_and_stay_in_their_directory(stream, tmp_path):
     for name in ("a", "b", "val/c"):
         save_rows(tmp_path / f"texts/{name}.jsonl", [{"text": name[-1]}])
     for patterns, expected in (("b.*,*.jsonl", "ba"), ("**/*.jsonl", "abc")):
@@ -80,7 +80,7 @@ def test_globs_keep_their_order_and_stay_in_their_folder(stream, tmp_path):
         assert text.replace("<|im_end|>", "") == expected
 
 
-def test_a_folder_of_a_large_repository(stream):
+def test_a_directory_of_a_large_repository(stream):
     files = {f"data/{n}.json": b"" for n in range(1000)} | {
         "sample/a.json": json.dumps(ROWS).encode()
     }
@@ -89,7 +89,8 @@ def test_a_folder_of_a_large_repository(stream):
             assert stream(f"hf://org/name/{path}", HF_ENDPOINT=endpoint) == WHOLE
 
 
-def test_the_budget_bounds_what_is_fetched_from_the_hub(stream, tmp_path):
+def test_the_budget_bounds_what_is_fetched_from_the_hub(stream, tmp_path, monkeypatch):
+    monkeypatch.setattr("shunter_steps.data.corpus._BATCH_CHARACTERS", 20_000)
     noise = random.Random(0)
     table = pyarrow.table({"text": [noise.randbytes(5000).hex() for _ in range(3000)]})
     pyarrow.parquet.write_table(table, tmp_path / "a.parquet", row_group_size=100)
@@ -106,38 +107,31 @@ def test_the_budget_bounds_what_is_fetched_from_the_hub(stream, tmp_path):
 
 
 def test_the_same_inputs_do_no_work_twice(stream, s3, tmp_path, monkeypatch, caplog):
-    address = s3.put("corpus/a.jsonl", save_rows(tmp_path / "a.jsonl", ROWS).read_bytes())
+    uri = s3.put("corpus/a.jsonl", save_rows(tmp_path / "a.jsonl", ROWS).read_bytes())
     for name, value in s3.env.items():
         monkeypatch.setenv(f"SHUNTER_CREDENTIALS_{name}", value)
 
     def source_of_tokens(cache, *entries):
         monkeypatch.setenv("SHUNTER_CACHE", str(tmp_path / cache))
-        text = stream(address, f"dataset.cache=s3://{BUCKET}/{tmp_path.name}", *entries, **s3.env)
+        text = stream(uri, f"dataset.cache=s3://{BUCKET}/{tmp_path.name}", *entries, **s3.env)
         assert text == (WHOLE[:5] if entries else WHOLE)
         assert cache_use.was_hit == ("Reading" not in caplog.text)
         return (
-            "read"
-            if "Reading" in caplog.text
-            else "s3"
-            if "cache at s3" in caplog.text
-            else "claim"
+            "read" if "Reading" in caplog.text else "s3" if "cache at s3" in caplog.text else "pvc"
         )
 
-    assert [source_of_tokens(cache) for cache in "aabb"] == ["read", "claim", "s3", "claim"]
+    assert [source_of_tokens(cache) for cache in "aabb"] == ["read", "pvc", "s3", "pvc"]
     assert source_of_tokens("a", "dataset.max_tokens=5") == "read"
     s3.put("corpus/a.jsonl", json.dumps(ROWS).encode())
     assert source_of_tokens("a") == "read"
 
 
 def test_a_corpus_behind_a_private_ca(stream, tmp_path):
-    class OneObject(Handler):
-        def do_GET(self):
-            self.answer(200, json.dumps(ROWS).encode(), {"ETag": '"e"'})
-
-        do_HEAD = do_GET
+    class Corpus(OneObject):
+        body = json.dumps(ROWS).encode()
 
     bundle, tls = private_ca(tmp_path)
-    with serving(OneObject, tls) as endpoint:
+    with serving(Corpus, tls) as endpoint:
         settings = {"ENDPOINT": endpoint, "SSL_CERT_FILE": str(bundle), "DOWNLOAD_RETRIES": "0"}
         assert stream("s3://bucket/a.json", **settings) == WHOLE
 
@@ -175,7 +169,7 @@ def test_a_corpus_of_several_configurations_needs_a_choice(stream, tmp_path):
     [
         (None, [], "does not exist"),
         ([], [], "the corpus has no text"),
-        ([{"body": "a"}], [], "has the columns body; name the text's"),
+        ([{"body": "a"}], [], "dataset.column_map"),
         (ROWS, ["tokenizer.max_seq_len=500"], "less than one sequence"),
     ],
 )
@@ -189,10 +183,10 @@ def test_missing_data_is_an_error(stream, tmp_path, rows, entries, expected):
 def test_a_tokenizer_from_elsewhere_must_fit_the_vocabulary(
     stream, workspace, tiny_model, tmp_path
 ):
-    address = f"file://{save_rows(tmp_path / 'a.jsonl', ROWS)}"
+    uri = f"file://{save_rows(tmp_path / 'a.jsonl', ROWS)}"
     for path in workspace.model.glob("tokenizer*"):
         path.unlink()
-    assert stream(address, f"tokenizer.path=file://{tiny_model}") == WHOLE
+    assert stream(uri, f"tokenizer.path=file://{tiny_model}") == WHOLE
     save_model(workspace.model, vocab_size=200, eos_token_id=1)
     with pytest.raises(StepError, match=r"has 258 tokens, but the model 200; .* to 384"):
-        stream(address)
+        stream(uri)

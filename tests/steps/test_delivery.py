@@ -1,32 +1,32 @@
 """Exports to a directory, a real S3 server and a stand-in for the Hub."""
 
 import json
-import logging
 import os
 import shutil
 import sys
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from shunter.protocol.export import VERIFY_COMMAND
-from shunter_steps.core.step import StepError, log
+from shunter_steps.core.step import StepError
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.export.verify import verify
-from shunter_steps.storage import delivery, to_s3
-from shunter_steps.storage.destination import MARKER
-from shunter_steps.storage.environment import environment_with
-from shunter_steps.storage.to_folder import FolderUpload
-from shunter_steps.storage.to_hub import HubUpload
+from shunter_steps.storage import delivery
+from shunter_steps.storage import s3 as s3_store
+from shunter_steps.storage.base import MARKER
+from shunter_steps.storage.file import FileTransaction
+from shunter_steps.storage.hub import HubTransaction
 from tests.support.commands import run
 from tests.support.releases import RELEASES, volume_of
 from tests.support.s3 import BUCKET, SECRET_KEY
 from tests.support.web import WritableHub, serving
 
-UPLOADS = {"file": FolderUpload, "s3": to_s3.S3Upload, "hf": HubUpload}
-STAGES = ("transfer", "fence_others", "begin", "remove", "publish", "commit")
+TRANSACTIONS = {"file": FileTransaction, "s3": s3_store.S3Transaction, "hf": HubTransaction}
+STAGES = ("stage", "fence_others", "begin", "remove", "publish", "commit")
 
 
 def everywhere(*stages):
@@ -34,7 +34,7 @@ def everywhere(*stages):
     slow = pytest.mark.acceptance
     cases = [
         pytest.param(scheme, stage, marks=slow if scheme == "s3" and stage != "publish" else ())
-        for scheme in UPLOADS
+        for scheme in TRANSACTIONS
         for stage in stages
     ]
     return pytest.mark.parametrize(("place", "stage"), cases, indirect=["place"])
@@ -64,7 +64,7 @@ class Job:
         self.results[name] = content
 
     def error_of(self, work, **env):
-        with environment_with(self.env | env):
+        with patch.dict(os.environ, self.env | env):
             try:
                 return work(self.workspace)
             except StepError as error:
@@ -121,19 +121,16 @@ class Killed(BaseException):
 
 
 @pytest.fixture(autouse=True)
-def _no_pauses(monkeypatch):
+def _no_pauses(monkeypatch, waits):
     monkeypatch.setattr(delivery.random, "uniform", lambda low, high: 0)
 
 
 @pytest.fixture
-def hub(monkeypatch, tmp_path):
+def hub(monkeypatch, no_hub_login):
     hub = WritableHub()
     with serving(hub.handler()) as endpoint:
         monkeypatch.setenv("HF_ENDPOINT", endpoint)
         monkeypatch.setenv("ACCESS_TOKEN", hub.token)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr("shunter_steps.storage.hub.get_token", lambda: None)
         yield hub
 
 
@@ -157,7 +154,7 @@ def place(request, tmp_path, monkeypatch):
 
         return Place("file", f"file://{out}", files, put, lambda name: (out / name).unlink())
     s3, prefix = request.getfixturevalue("s3"), tmp_path.name
-    monkeypatch.setattr("shunter_steps.storage.s3._connect", lambda attempts: s3.client)
+    monkeypatch.setattr(s3_store, "s3_client", lambda *_: s3.client)
     return Place(
         "s3",
         f"s3://{BUCKET}/{prefix}",
@@ -180,14 +177,14 @@ def second(place, tmp_path):
 def before_each_stage(monkeypatch, place, job, hook):
     """Calls `hook` with the stage's name before each call that `job` makes to its upload."""
     for stage in STAGES:
-        original = getattr(UPLOADS[place.scheme], stage)
+        original = getattr(TRANSACTIONS[place.scheme], stage)
 
         def hooked(*arguments, stage=stage, original=original):
             if os.environ["SHUNTER_WORKSPACE"] == str(job.workspace.root):
                 hook(stage)
             return original(*arguments)
 
-        monkeypatch.setattr(UPLOADS[place.scheme], stage, hooked)
+        monkeypatch.setattr(TRANSACTIONS[place.scheme], stage, hooked)
 
 
 def at_call(wanted, action):
@@ -251,7 +248,7 @@ def test_other_files_stay_beside_an_export(place, first, second):
 @everywhere(*STAGES[1:])
 def test_a_replacement_that_is_killed_leaves_no_mix(place, first, second, stage, monkeypatch):
     def die():
-        killing.setattr(UPLOADS[place.scheme], "discard", lambda upload: None)
+        killing.setattr(TRANSACTIONS[place.scheme], "discard", lambda upload: None)
         raise Killed
 
     first.send()
@@ -324,8 +321,8 @@ def test_a_request_of_an_overtaken_export_that_arrives_late_changes_nothing(
     first.send()
     event = f"provide-client-params.s3.{request_name}"
     s3.client.meta.events.register(event, overtake)
-    monkeypatch.setattr(delivery, "_ROUNDS", 1)
-    assert "another export" in second.send(replace=True)
+    monkeypatch.setattr(delivery, "_MAX_ATTEMPTS", 1)
+    assert "another writer" in second.send(replace=True)
     assert place.holds_only(first)
     assert first.verify() is None
 
@@ -338,14 +335,14 @@ def test_large_files_are_in_s3_before_the_earlier_ones_go(place, first, second, 
 
     second.write("model/model-0.safetensors", weights := os.urandom(11 * 2**20))
     second.write("model/empty", b"")
-    monkeypatch.setattr(to_s3, "_COPIED_PART_BYTES", 5 * 2**20)
+    monkeypatch.setattr(s3_store, "_COPIED_PART_BYTES", 5 * 2**20)
     first.send()
     with monkeypatch.context() as watching:
         before_each_stage(watching, place, second, at_call("begin", look))
         assert second.send(replace=True) is None
     assert place.holds_only(second)
     with monkeypatch.context() as no_reading:
-        no_reading.delattr(to_s3.S3Destination, "sha256")
+        no_reading.setattr(s3_store.S3Storage, "open", None)
         assert second.verify() is None
     assert second.send(SHUNTER_EXPORT_TO=f"{place.uri}/new") is None
     assert place.files()["new/model/model-0.safetensors"] == weights
@@ -369,6 +366,14 @@ def test_verify_sees_each_change_to_an_export_and_makes_none(place, first):
     assert place.files() == before
     first.write("adapter/adapter_config.json", b"never sent")
     assert "adapter/adapter_config.json" in first.verify()
+
+
+@pytest.mark.parametrize("place", ["file"], indirect=True)
+def test_verify_sees_that_large_weights_were_retrained_after_the_export(place, first):
+    first.write("model/model-0.safetensors", bytes(17 * 2**20))
+    first.send()
+    first.write("model/model-0.safetensors", bytes(17 * 2**20 - 1) + b"1")
+    assert "model/model-0.safetensors" in first.verify()
 
 
 def test_an_export_of_format_1_belongs_to_the_job_whose_files_it_has(place, first, second):
@@ -419,7 +424,8 @@ def test_verify_as_a_command(place, first):
     first.send()
     done = run_verify()
     assert done.returncode == 0, done.stdout
-    assert "torch" not in done.stderr
+    for unneeded in ("torch", "botocore", "huggingface_hub"):
+        assert unneeded not in done.stderr
 
 
 def test_a_new_repository_is_private_and_an_upload_is_retried(tmp_path, hub):
@@ -427,29 +433,27 @@ def test_a_new_repository_is_private_and_an_upload_is_retried(tmp_path, hub):
     assert "may not write" in job.prepare(ACCESS_TOKEN="reads")
     assert "needs a token" in job.prepare(ACCESS_TOKEN="", HF_TOKEN="")
     hub.lost_commits = 2
-    assert "The results are safe: `shunter export a` sends them" in job.send()
+    assert "`shunter export a`" in job.send()
     assert job.send(UPLOAD_RETRIES="1") is None
     assert hub.private
     assert job.verify() is None
 
 
-def test_a_large_file_that_breaks_off_is_retried(tmp_path, hub, caplog, monkeypatch):
-    monkeypatch.setattr(log, "propagate", True)
+def test_a_large_file_that_breaks_off_is_retried(tmp_path, hub, waits):
     hub.as_lfs = "model-0.safetensors"
-    with caplog.at_level(logging.WARNING):
-        error = Job(tmp_path, "hf://org/new", "one").send(UPLOAD_RETRIES="1")
-    assert "Trying again" in caplog.text
-    assert "The results are safe" in error
+    error = Job(tmp_path, "hf://org/new", "one").send(UPLOAD_RETRIES="1")
+    assert waits == [1]
+    assert "`shunter export a`" in error
 
 
 def test_a_destination_that_cannot_be_written(s3, tmp_path):
     wrong = s3.env | {"SECRET_ACCESS_KEY": f"not-{SECRET_KEY}"}
     in_a_pod = {"KUBERNETES_SERVICE_HOST": "127.0.0.1"}
     for uri, env, expected in [
-        (f"s3://{BUCKET}/a", wrong, "was refused (SignatureDoesNotMatch)"),
+        (f"s3://{BUCKET}/a", wrong, "SignatureDoesNotMatch"),
         (f"file://{tmp_path}/one/copy", {}, "is on the job's own volume"),
-        ("file:///etc/passwd/out", {}, "cannot write to /etc/passwd/out"),
-        ("file:///etc/passwd/out", in_a_pod, "would go with the pod"),
+        ("file:///etc/passwd/out", {}, "cannot use /etc/passwd/out"),
+        ("file:///etc/passwd/out", in_a_pod, "mount a volume"),
     ]:
         error = Job(tmp_path, uri, "one").prepare(**env)
         assert error.startswith("shunter/export-to: ")
@@ -459,5 +463,5 @@ def test_a_destination_that_cannot_be_written(s3, tmp_path):
 @pytest.mark.parametrize("place", ["file"], indirect=True)
 def test_results_that_a_newer_release_sent_are_left_alone(place, first):
     place.put(MARKER, marker := json.dumps({"format_version": 3}).encode())
-    assert "has format 3, from a newer Shunter" in first.send(replace=True)
+    assert "format 3" in first.send(replace=True)
     assert place.files() == {MARKER: marker}

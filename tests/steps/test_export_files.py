@@ -10,8 +10,8 @@ from shunter.api.names import CORPUS_PREFIX
 from shunter.training.model_files import EMBEDDINGS, HEAD
 from shunter.training.objectives import parse_settings
 from shunter_steps.core.step import StepError
+from shunter_steps.export.configs import write_tokenizer
 from shunter_steps.export.results import write_results
-from shunter_steps.export.tokenizer import write_tokenizer
 from shunter_steps.export.weights import write_adapter, write_weights
 from shunter_steps.prepare.__main__ import prepare
 from tests.support.commands import read_metrics
@@ -87,7 +87,8 @@ def test_with_another_tokenizer_the_ids_are_that_ones(workspace, tiny_model, mon
     entries = ["pretrain=true", "max_steps=1", "tokenizer.max_seq_len=16"]
     trained_and_exported(workspace, *entries, f"tokenizer.path=file://{tiny_model}")
     config = GenerationConfig.from_pretrained(workspace.output / "model")
-    assert (config.bos_token_id, config.eos_token_id) == (None, [257])
+    assert config.bos_token_id is None
+    assert config.eos_token_id == [257]
     assert not (workspace.output / "model/tokenizer.model").exists()
 
 

@@ -23,7 +23,7 @@ def pretrain(workspace, monkeypatch):
 
 @pytest.fixture
 def shards(pretrain, workspace, tmp_path, monkeypatch):
-    """An earlier job's `prepared` folder, and the sequences in it."""
+    """An earlier job's `prepared` directory, and the sequences in it."""
     monkeypatch.setattr(corpus_store, "TOKENS_PER_SHARD", 7)
     (tmp_path / "text.txt").write_text("Text for a few shards.")
     sequences = pretrain(tmp_path / "text.txt")
@@ -44,11 +44,11 @@ def test_shards_are_used_as_they_are(shards, pretrain, workspace, monkeypatch, i
 def test_shards_that_are_cut_short_or_of_another_tokenizer(shards, pretrain):
     folder, _ = shards
     os.truncate(folder / "shard-00001.u32", 8)
-    with pytest.raises(StepError, match=r"shard-00001\.u32 is missing or cut short"):
+    with pytest.raises(StepError, match=r"shard-00001\.u32 is missing or truncated"):
         pretrain(folder)
     tokenizer = json.loads((path := folder / "tokenizer/tokenizer.json").read_text())
     ids = tokenizer["model"]["vocab"]
     ids["a"], ids["b"] = ids["b"], ids["a"]
     path.write_text(json.dumps(tokenizer))
-    with pytest.raises(StepError, match="another tokenizer"):
+    with pytest.raises(StepError, match="tokenizer other than"):
         pretrain(folder)

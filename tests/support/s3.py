@@ -2,7 +2,9 @@
 
 import json
 import subprocess
+from contextlib import closing
 from dataclasses import dataclass
+from http.client import HTTPConnection
 
 import boto3
 import pytest
@@ -10,7 +12,9 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from tests.support.commands import TOOLS, eventually, free_ports
+from tests.support.web import Handler
 
+pytest_plugins = ["tests.support.downloads"]
 KEY_ID, SECRET_KEY, BUCKET = "test-key-id", "test-secret-key", "training"
 
 
@@ -63,6 +67,27 @@ class S3Server:
             return self.put("ready", b"yes")
         except (BotoCoreError, ClientError):
             return False
+
+
+def faulty_proxy(server, fault):
+    """Forwards to `server`. `fault(request)` may return a status to send instead, or "cut"."""
+
+    class Proxy(Handler):
+        def forward(self):
+            body = self.rfile.read(int(self.headers["Content-Length"] or 0))
+            if isinstance(outcome := fault(self), int):
+                return self.answer(outcome, b"<Error><Code>Fault</Code></Error>")
+            with closing(HTTPConnection("127.0.0.1", server.port)) as upstream:
+                upstream.request(self.command, self.path, body, dict(self.headers))
+                content = (answer := upstream.getresponse()).read()
+            length = answer.headers["Content-Length"] or len(content)
+            headers = {n: v for n, v in answer.getheaders() if n != "Transfer-Encoding"}
+            content = content[: len(content) // 2] if outcome == "cut" else content
+            return self.answer(answer.status, content, headers | {"Content-Length": length})
+
+        do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = forward
+
+    return Proxy
 
 
 @pytest.fixture(scope="session")

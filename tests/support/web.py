@@ -1,4 +1,4 @@
-"""Stand-ins on loopback for the services that an initializer talks to."""
+"""Loopback servers that stand in for the Hub and for a proxy."""
 
 import base64
 import contextlib
@@ -40,8 +40,24 @@ def serving(handler, tls=None):
         server.shutdown()
 
 
+def part_of(body, span):
+    first, last = map(int, span.removeprefix("bytes=").split("-"))
+    return body[first : last + 1]
+
+
+class OneObject(Handler):
+    """An S3 server whose every key holds `body`."""
+
+    body = b"[]"
+
+    def do_GET(self):
+        self.answer(200, self.body, {"ETag": '"e"'})
+
+    do_HEAD = do_GET
+
+
 def private_ca(folder):
-    """Its bundle, and a server's context with a certificate that it signed."""
+    """Return a new CA's bundle, and a server's TLS context with a certificate that it signed."""
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path(folder / "ca.pem")
@@ -55,6 +71,8 @@ class Hub:
     revisions: dict = field(default_factory=dict)
     token: str | None = None
     outages: int = 0
+    outage: tuple = (503,)
+    """The answer to each of the next `outages` requests."""
     broken: set = field(default_factory=set)
     tokens_seen: set = field(default_factory=set)
     bytes_sent: int = 0
@@ -94,7 +112,7 @@ class Hub:
         self.tokens_seen.add(token)
         if self.outages:
             self.outages -= 1
-            return (503,)
+            return self.outage
         if "/org/name" not in path:
             return 401, b"", {"X-Error-Code": "RepoNotFound"}
         if folder := unquote(path.partition(f"/tree/{COMMIT}/")[2]):
@@ -118,9 +136,8 @@ class Hub:
             return (403,)
         body = self.files[name]
         if span := headers.get("Range"):
-            first, last = map(int, span.removeprefix("bytes=").split("-"))
-            self.bytes_sent += last + 1 - first
-            return 206, body[first : last + 1]
+            self.bytes_sent += len(part := part_of(body, span))
+            return 206, part
         return 200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
 
 
@@ -145,7 +162,9 @@ class WritableHub:
 
         class UploadHandler(Handler):
             def do_GET(self):
-                self.answer(*hub.read(unquote(urlsplit(self.path).path)))
+                url = urlsplit(self.path)
+                recursive = "recursive=true" in url.query.lower()
+                self.answer(*hub.read(unquote(url.path), recursive, self.headers["Range"]))
 
             do_HEAD = do_GET
 
@@ -162,18 +181,26 @@ class WritableHub:
 
         return UploadHandler
 
-    def read(self, path):
+    def read(self, path, recursive, span):
         if self.private is None:
             return 404, b"", {"X-Error-Code": "RepoNotFound"}
         if "/tree/" in path:
-            return self.tree(path.partition("/tree/")[2].partition("/")[2])
+            return self.tree(path.partition("/tree/")[2].partition("/")[2], recursive)
         if path.startswith("/api/"):
-            return 200, json.dumps({"id": "org/new", "sha": self.head}).encode()
+            siblings = [
+                {"rfilename": name, "size": len(body), "blobId": hashlib.sha1(body).hexdigest()}
+                for name, body in self.files.items()
+            ]
+            return 200, json.dumps(
+                {"id": "org/new", "sha": self.head, "siblings": siblings}
+            ).encode()
         if (body := self.files.get(path.split("/", 5)[5])) is None:
             return 404, b"", {"X-Error-Code": "EntryNotFound"}
+        if span:
+            return 206, part_of(body, span)
         return 200, body, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}
 
-    def tree(self, directory):
+    def tree(self, directory, recursive):
         """Weights are listed with their hash, as files in LFS are."""
         if directory and not any(name.startswith(f"{directory}/") for name in self.files):
             return 404, b"", {"X-Error-Code": "EntryNotFound"}
@@ -181,7 +208,8 @@ class WritableHub:
         for name, body in list(self.files.items()):
             entry = {"type": "file", "path": name, "size": len(body), "oid": "a"}
             lfs = {"size": len(body), "oid": hashlib.sha256(body).hexdigest(), "pointerSize": 1}
-            if name.rpartition("/")[0] == directory:
+            is_below = recursive and (not directory or name.startswith(f"{directory}/"))
+            if is_below or name.rpartition("/")[0] == directory:
                 entries.append(entry | ({"lfs": lfs} if name.endswith(".safetensors") else {}))
         return 200, json.dumps(entries).encode()
 

@@ -1,4 +1,4 @@
-"""Runs `sending` in a process of its own, so that no outage of the mirror holds up a step."""
+"""Runs the mirror's uploads in a separate process, so that an outage never delays training."""
 
 import os
 import subprocess
@@ -12,6 +12,8 @@ from shunter_steps.telemetry.heartbeat import heartbeat
 
 
 class Mirror:
+    """The process that uploads checkpoints, if the job has `shunter/checkpoints-to`."""
+
     def __init__(self, workspace: Workspace) -> None:
         self._process = None
         if os.environ.get(MIRROR_VARIABLE):
@@ -23,12 +25,12 @@ class Mirror:
             )
 
     def finish(self) -> None:
-        """Sends what is left, with one try."""
+        """Wait for one last round of uploads."""
         if self._process:
             heartbeat.expect("while mirroring", limit := heartbeat.limits.save, patience=limit)
             self._process.communicate(b"\n")
 
-    def drop(self) -> None:
+    def kill(self) -> None:
         if self._process:
             self._process.kill()
             self._process.wait()
@@ -36,11 +38,11 @@ class Mirror:
 
 @contextmanager
 def mirroring(workspace: Workspace, *, finishing: bool = True) -> Iterator[Mirror]:
-    """Without `finishing`, the rest is left to the exporter, which holds no accelerator."""
+    """Run the mirror. Without `finishing`, the last upload is left to the exporter, on a CPU."""
     mirror = Mirror(workspace)
     try:
         yield mirror
         if finishing:
             mirror.finish()
     finally:
-        mirror.drop()
+        mirror.kill()

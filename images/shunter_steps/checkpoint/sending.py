@@ -1,7 +1,6 @@
-"""python -m shunter_steps.checkpoint.sending
+"""Uploads the newest checkpoint, the metrics and the compile cache to `shunter/checkpoints-to`.
 
-Sends the newest checkpoint, the metrics and the compile cache to `shunter/checkpoints-to` as they
-change. A line on its input asks for a last try.
+It runs beside the trainer, as they change. A line on its standard input asks for a last upload.
 """
 
 import os
@@ -12,7 +11,6 @@ import time
 from pathlib import Path
 
 from shunter.api.annotations import CHECKPOINTS_TO
-from shunter.protocol.logs import parse_progress
 from shunter.protocol.termination import ATTEMPT_VARIABLE, MIRROR_VARIABLE
 from shunter_steps.checkpoint.checkpoints import (
     IN_TRANSIT,
@@ -39,100 +37,104 @@ from shunter_steps.core.fence import AttemptFolder, Superseded
 from shunter_steps.core.step import StepError, log, run_step
 from shunter_steps.core.workspace import Workspace
 
-_POLL_SECONDS, _LONGEST_PAUSE = 1, 60
+_POLL_SECONDS, _MAX_PAUSE_SECONDS = 1, 60
+# Few, since the next round tries again, and a trainer that is stopping waits for the last.
+_RETRIES = 2
 
 
 def send_latest(workspace: Workspace) -> bool:
-    """Whether the mirror is now up to date. If not, it still has what it had."""
-    if not (address := os.environ.get(MIRROR_VARIABLE)):
+    """Update the mirror, and return whether that worked. A failure leaves it usable."""
+    if not (uri := os.environ.get(MIRROR_VARIABLE)):
         return True
     try:
-        with connected(address, CHECKPOINTS_TO, workspace) as remote:
+        with (
+            connected(uri, CHECKPOINTS_TO, workspace) as remote,
+            remote.storage.limit_retries(_RETRIES),
+        ):
             sizes = remote.sizes()
-            if not (workspace.checkpoints / OWNER).exists():  # the annotation came after `prepare`
+            if not (workspace.checkpoints / OWNER).exists():  # annotated after `prepare` ran
                 if held_checkpoints(sizes):
-                    raise occupied(address)
+                    raise occupied(uri)
                 claim(remote, workspace)
-            _check_turn(remote, workspace)
+            _check_ownership(remote, workspace)
             changed = {
                 name: path
                 for name, path in _compile_cache(workspace).items()
                 if sizes.get(name) != path.stat().st_size
             }
             remote.upload(changed, [])
-            _send_newest_whole(remote, sizes, workspace)
+            _send_newest_intact(remote, sizes, workspace)
             if workspace.metrics.exists():
-                whole_lines = workspace.metrics.read_bytes().rpartition(b"\n")
-                remote.write(METRICS, b"".join(whole_lines[:2]))
+                lines, newline, _ = workspace.metrics.read_bytes().rpartition(b"\n")
+                remote.write(METRICS, lines + newline)
     except (StepError, OSError) as error:
         log.warning("Warning: the mirror is behind: %s", error)
         return False
     return True
 
 
-def _send_newest_whole(remote: Remote, sizes: dict[str, int], workspace: Workspace) -> None:
-    for folder in checkpoint_folders(workspace.checkpoints):
+def _send_newest_intact(remote: Remote, sizes: dict[str, int], workspace: Workspace) -> None:
+    for directory in checkpoint_folders(workspace.checkpoints):
         try:
-            return _send_checkpoint(remote, sizes, Checkpoint.skim(folder), workspace)
+            return _send_checkpoint(remote, sizes, Checkpoint.skim(directory), workspace)
         except Damaged as damage:
-            log.warning("Warning: %s is damaged, and is not mirrored: %s", folder.name, damage)
+            log.warning("Warning: %s is damaged, and is not mirrored: %s", directory.name, damage)
     return None
 
 
 def _send_checkpoint(
     remote: Remote, sizes: dict[str, int], checkpoint: Checkpoint, workspace: Workspace
 ) -> None:
-    folder = checkpoint.folder
+    directory = checkpoint.folder
     # With the id, two attempts that saved the same step never mix their files.
-    prefix = f"{folder.name}-{checkpoint.record['id']}/"
-    if is_set_aside(prefix, sizes):  # that copy stays as it is
+    prefix = f"{directory.name}-{checkpoint.record['id']}/"
+    if is_set_aside(prefix, sizes):  # keep the damaged copy
         prefix = f"{prefix[:-1]}-again/"
     unsent = [name for name, size in checkpoint.files.items() if sizes.get(prefix + name) != size]
     if unsent or prefix + RECORD not in sizes:
-        (mark := workspace.checkpoints / IN_TRANSIT).write_text(folder.name)
+        (mark := workspace.checkpoints / IN_TRANSIT).write_text(directory.name)
         try:
             if name := checkpoint.changed_file():
                 raise Damaged.in_file(name)
-            _mark_incomplete(remote, prefix, workspace)
-            remote.upload({prefix + name: folder / name for name in unsent}, [])
-            _check_turn(remote, workspace)
-            remote.upload({prefix + RECORD: folder / RECORD}, [prefix + INCOMPLETE])
+            remote.write(prefix + INCOMPLETE, workspace.checkpoints / OWNER)
+            remote.upload({prefix + name: directory / name for name in unsent}, [])
+            _check_ownership(remote, workspace)
+            remote.upload({prefix + RECORD: directory / RECORD}, [prefix + INCOMPLETE])
         finally:
             mark.write_text("")
         log.info("Mirrored the checkpoint of step %d", checkpoint.step)
-        # Only now: a copy that was there already has not been read, and may be damaged.
+        # Prune only after an upload: a copy that was already there may be damaged.
         _prune(remote, sizes, checkpoint, workspace)
 
 
 def _prune(remote: Remote, sizes: dict[str, int], sent: Checkpoint, workspace: Workspace) -> None:
-    """One that seems damaged stays, and does not count among those that are kept."""
-    earlier = [folder for folder in listed_folders(sizes) if "step-" < folder < sent.folder.name]
-    whole = [folder for folder in earlier if _seems_whole(remote, folder, sizes)]
-    half_sent = [folder for folder in earlier if is_incomplete(folder, sizes)]
-    for folder in [*whole[sent.record["keep"] - 1 :], *half_sent]:
-        _mark_incomplete(remote, folder, workspace)
-        first, last = folder + RECORD, folder + INCOMPLETE
-        rest = [name for name in sizes if name.startswith(folder) and name not in (first, last)]
+    """Delete old checkpoints. Damaged ones stay, and do not count toward the number to keep."""
+    earlier = [
+        directory for directory in listed_folders(sizes) if "step-" < directory < sent.folder.name
+    ]
+    intact = [directory for directory in earlier if _seems_intact(remote, directory, sizes)]
+    half_sent = [directory for directory in earlier if is_incomplete(directory, sizes)]
+    for directory in [*intact[sent.record["keep"] - 1 :], *half_sent]:
+        remote.write(directory + INCOMPLETE, workspace.checkpoints / OWNER)
+        first, last = directory + RECORD, directory + INCOMPLETE
+        rest = [name for name in sizes if name.startswith(directory) and name not in (first, last)]
         remote.upload({}, [first, *rest, last])
 
 
-def _seems_whole(remote: Remote, folder: str, sizes: dict[str, int]) -> bool:
+def _seems_intact(remote: Remote, directory: str, sizes: dict[str, int]) -> bool:
     try:
-        described_at(remote, folder, sizes)
+        described_at(remote, directory, sizes)
     except Damaged:
         return False
-    return not is_set_aside(folder, sizes)
+    return not is_set_aside(directory, sizes)
 
 
-def _mark_incomplete(remote: Remote, folder: str, workspace: Workspace) -> None:
-    remote.upload({folder + INCOMPLETE: workspace.checkpoints / OWNER}, [])
-
-
-def _check_turn(remote: Remote, workspace: Workspace) -> None:
+def _check_ownership(remote: Remote, workspace: Workspace) -> None:
+    """Raise if a later attempt or another job has taken over."""
     if ATTEMPT_VARIABLE in os.environ:
         AttemptFolder(workspace.checkpoints, int(os.environ[ATTEMPT_VARIABLE])).check()
     if remote.read(OWNER) not in (None, (workspace.checkpoints / OWNER).read_bytes()):
-        raise StepError("a later job has taken this address; give each job its own")
+        raise StepError("a later job has taken over this URI; give each job its own")
 
 
 def _compile_cache(workspace: Workspace) -> dict[str, Path]:
@@ -145,18 +147,16 @@ def _compile_cache(workspace: Workspace) -> dict[str, Path]:
 
 def _keep_sending(workspace: Workspace) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    # An upload's progress would pass for the trainer's.
-    log.addFilter(lambda record: not parse_progress(record.getMessage()))
     sent, pause, next_round = None, _POLL_SECONDS, 0.0
     while not select.select([sys.stdin], [], [], pause)[0]:
         newest = checkpoint_folders(workspace.checkpoints)[:1]
         if newest == sent and time.monotonic() < next_round:
             continue
         if send_latest(workspace):
-            sent, pause, next_round = newest, _POLL_SECONDS, time.monotonic() + _LONGEST_PAUSE
+            sent, pause, next_round = newest, _POLL_SECONDS, time.monotonic() + _MAX_PAUSE_SECONDS
         else:
-            pause = min(2 * pause, _LONGEST_PAUSE)
-    if sys.stdin.readline():  # and not if the trainer has died
+            pause = min(2 * pause, _MAX_PAUSE_SECONDS)
+    if sys.stdin.readline():  # empty if the trainer has died
         send_latest(workspace)
 
 
@@ -164,7 +164,7 @@ def main(workspace: Workspace) -> None:
     try:
         _keep_sending(workspace)
     except Superseded as error:
-        log.warning("The mirror stops: %s", error)
+        log.warning("Mirroring stopped: %s", error)
 
 
 if __name__ == "__main__":

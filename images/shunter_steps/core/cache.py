@@ -1,4 +1,4 @@
-"""Moves files between a workspace and the cache. Hard links make that free of time and space."""
+"""The cache of downloads and tokens that jobs share. It hard-links files where it can."""
 
 import json
 import os
@@ -18,9 +18,12 @@ from shunter_steps.core.workspace import Workspace
 
 @dataclass(frozen=True)
 class Cache:
+    """The cache's directory, as one job sees it."""
+
     root: Path
     workspace: Path
     linkable_workspace: Path
+    """The workspace's path on the cache's mount: a hard link cannot cross mounts."""
 
     @classmethod
     def from_environment(cls, workspace: Workspace) -> "Cache | None":
@@ -29,22 +32,23 @@ class Cache:
         with suppress(OSError):
             Path(root, "locks").mkdir(parents=True, exist_ok=True)
         if not os.access(Path(root, "locks"), os.W_OK):
-            log.warning("Going on without the cache: user %d may not write %s", os.getuid(), root)
+            log.warning("Not using the cache: user %d cannot write to %s", os.getuid(), root)
             return None
         linkable = os.environ.get(LINKABLE_WORKSPACE_VARIABLE) or workspace.root
         return cls(Path(root), workspace.root, Path(linkable))
 
     @contextmanager
     def entry(self, kind: str, key: str) -> Iterator["Entry"]:
-        """A job that wants the same entry waits here, and then finds it filled."""
+        """Lock an entry. Another job that needs it waits here, and then finds it filled."""
         with locked(self.root, key):
             yield Entry(self, self.root / kind / key)
 
     def remember(self, request: str, answer: dict[str, Any]) -> None:
+        """Store a small record, such as a URI's last listing, for `recall`."""
         with suppress(OSError):
-            (folder := self.root / "addresses").mkdir(exist_ok=True)
-            (draft := folder / token_hex(8)).write_text(json.dumps(answer))
-            draft.replace(folder / request)
+            (directory := self.root / "addresses").mkdir(exist_ok=True)
+            (draft := directory / token_hex(8)).write_text(json.dumps(answer))
+            draft.replace(directory / request)
 
     def recall(self, request: str) -> dict[str, Any]:
         with suppress(OSError, ValueError):
@@ -58,46 +62,49 @@ class Cache:
 
 @dataclass(frozen=True)
 class Entry:
+    """One set of cached files."""
+
     cache: Cache
-    folder: Path
+    directory: Path
 
     def files(self) -> list[str]:
-        """Empty if there is no entry, or if a job has changed a file of it through its link."""
-        stamps = entry_record(self.folder).get("files", {})
-        intact = all(_stamp(self.folder / name) == stamp for name, stamp in stamps.items())
+        """Return the files' names, or none if a job has changed one through its hard link."""
+        stamps = entry_record(self.directory).get("files", {})
+        intact = all(file_stamp(self.directory / name) == stamp for name, stamp in stamps.items())
         return list(stamps) if intact else []
 
     def restore(self, target: Path) -> None:
-        for name in entry_record(self.folder)["files"]:
-            _link(self.folder / name, self.cache.linkable(target / name))
+        for name in entry_record(self.directory)["files"]:
+            link_or_copy(self.directory / name, self.cache.linkable(target / name))
         with suppress(OSError):
-            (self.folder / RECORD).touch()
+            (self.directory / RECORD).touch()
 
     def keep(self, source: Path, names: Sequence[str], label: str) -> None:
-        """The job has what it needs by now, so no failure here is the job's."""
-        draft = self.folder.with_suffix(f".{token_hex(4)}")
+        """Add files to the cache. A failure is only logged, since the job already has them."""
+        draft = self.directory.with_suffix(f".{token_hex(4)}")
         try:
             for name in names:
-                _link(self.cache.linkable(source / name), draft / name)
+                link_or_copy(self.cache.linkable(source / name), draft / name)
                 (draft / name).chmod((draft / name).stat().st_mode & 0o444)
-            stamps = {name: _stamp(draft / name) for name in names}
+            stamps = {name: file_stamp(draft / name) for name in names}
             record = {"format_version": FORMAT_VERSION, "label": label, "files": stamps}
             (draft / RECORD).write_text(json.dumps(record))
             if not self.files():
-                shutil.rmtree(self.folder, ignore_errors=True)
-                draft.rename(self.folder)
+                shutil.rmtree(self.directory, ignore_errors=True)
+                draft.rename(self.directory)
         except OSError as error:
             log.warning("Could not add to the cache: %s", error)
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _stamp(path: Path) -> list[int] | None:
+def file_stamp(path: Path) -> list[int] | None:
+    """Return a file's size and mtime. Whole seconds, since some file systems drop the rest."""
     with suppress(FileNotFoundError):
         return [(status := path.stat()).st_size, int(status.st_mtime)]
     return None
 
 
-def _link(source: Path, target: Path) -> None:
+def link_or_copy(source: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     target.unlink(missing_ok=True)
     try:

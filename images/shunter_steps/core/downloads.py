@@ -1,4 +1,4 @@
-"""A directory that an initializer fills, with files or with links to files read in place."""
+"""The directories that initializers fill, with files or with links to files read in place."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -6,16 +6,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from shunter_steps.core.cache import file_stamp
 from shunter_steps.core.step import StepError
 from shunter_steps.core.workspace import read_record, write_record
 
-_LINKS = ".shunter-links.json"
+_LINKS, _RECORD = ".shunter-links.json", ".shunter-download.json"
+# Inside the directory, not beside it: the directory may be a mount point.
+_STAGING = ".shunter-partial"
 
 
-def note_links(directory: Path) -> None:
+def record_links(directory: Path) -> None:
+    """Record the size and mtime of each linked file, for `require_unchanged`."""
     links = (path for path in directory.rglob("*") if path.is_symlink())
-    if states := {link.relative_to(directory).as_posix(): _state(link) for link in links}:
-        write_record(directory / _LINKS, {"links": states})
+    if stamps := {link.relative_to(directory).as_posix(): file_stamp(link) for link in links}:
+        write_record(directory / _LINKS, {"links": stamps})
     else:
         (directory / _LINKS).unlink(missing_ok=True)
 
@@ -23,51 +27,38 @@ def note_links(directory: Path) -> None:
 def require_unchanged(directory: Path) -> None:
     if not (record := directory / _LINKS).exists():
         return
-    for name, state in read_record(record, "an initializer")["links"].items():
-        if _state(link := directory / name) != state:
+    for name, stamp in read_record(record, "an initializer")["links"].items():
+        if file_stamp(link := directory / name) != stamp:
             raise StepError(
-                f"{link.resolve()} is read in place, and has changed since the job began; put it "
-                f"back with its time, or delete {record} if its content is the same"
+                f"{link.resolve()} is read in place, and has changed since the job began; restore "
+                f"it with its mtime, or delete {record} if its content is the same"
             )
 
 
-def _state(link: Path) -> list[int] | None:
-    """Whole seconds, since some file systems forget the rest."""
-    if not link.exists():
-        return None
-    found = link.stat()
-    return [found.st_size, int(found.st_mtime)]
-
-
-# Inside the folder, not beside it: the folder may be a mount point.
-_STAGING = ".shunter-partial"
-_RECORD = ".shunter-download.json"
-
-
 @contextmanager
-def staging(folder: Path, files: Sequence[str], origin: dict[str, Any]) -> Iterator[Path]:
-    """Yield a hidden folder for `files`, and move them into `folder` once all have arrived."""
-    stage = folder / _STAGING
+def staging(directory: Path, files: Sequence[str], origin: dict[str, Any]) -> Iterator[Path]:
+    """Yield a hidden directory for `files`, and move them into place once all have arrived."""
+    stage = directory / _STAGING
     stage.mkdir(parents=True, exist_ok=True)
     yield stage
-    for stale in download_record(folder).get("files", []):
-        (folder / stale).unlink(missing_ok=True)
+    for stale in download_record(directory).get("files", []):
+        (directory / stale).unlink(missing_ok=True)
     # Loaders take config.json as the sign of a model, so it comes last.
     for name in sorted(files, key=lambda name: name == "config.json"):
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (stage / name).replace(folder / name)
-    note_links(folder)
-    write_record(folder / _RECORD, {**origin, "files": list(files)})
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (stage / name).replace(directory / name)
+    record_links(directory)
+    write_record(directory / _RECORD, {**origin, "files": list(files)})
     shutil.rmtree(stage)
 
 
-def download_record(folder: Path) -> dict[str, Any]:
-    """Where the files came from. Empty if something other than Shunter put them there."""
-    return read_record(folder / _RECORD, "an initializer") if (folder / _RECORD).exists() else {}
+def download_record(directory: Path) -> dict[str, Any]:
+    """Return where the files came from, or nothing if Shunter did not download them."""
+    return read_record(path, "an initializer") if (path := directory / _RECORD).exists() else {}
 
 
-def require_whole(folder: Path) -> None:
-    if (folder / _STAGING).exists():
-        raise StepError(f"the download into {folder} did not finish; run its initializer again")
-    if not folder.is_dir():
-        raise StepError(f"{folder} is missing; set spec.initializer.{folder.name}.storageUri")
+def require_whole(directory: Path) -> None:
+    if (directory / _STAGING).exists():
+        raise StepError(f"the download into {directory} did not finish; run its initializer again")
+    if not directory.is_dir():
+        raise StepError(f"{directory} is missing; set spec.initializer.{directory.name}.storageUri")

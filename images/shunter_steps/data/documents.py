@@ -1,4 +1,4 @@
-"""A corpus's documents, read where they lie, and only as far as they are asked for."""
+"""Chooses a corpus's files, and streams their documents from the store."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,14 +16,14 @@ from shunter_steps.data.data_files import FileChoice
 from shunter_steps.data.dataset_card import CARD, MAX_CARD_BYTES, DatasetCard, matches_glob
 from shunter_steps.data.rows import FORMATS, format_of, rows_of
 from shunter_steps.data.text_files import as_text, lines_of
-from shunter_steps.storage.source import RemoteFile, Source
+from shunter_steps.storage.base import RemoteFile, Storage
 
 _PIECE_CHARACTERS = 100_000
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Of a document. A text file is one, however large."""
+    """A document, or a part of one. A text file is one document, however large."""
 
     text: str
     first: bool = True
@@ -33,30 +33,30 @@ class Piece:
 def corpus_files(
     listed: list[RemoteFile], dataset: Path, settings: Settings, card: DatasetCard, is_hub: bool
 ) -> list[RemoteFile]:
-    def inner(text: str) -> str:
-        """The SDKs name files by where an initializer would have put them."""
+    def relative(text: str) -> str:
+        """Strip the dataset directory, which Kubeflow's SDK puts before a file's name."""
         return str(Path(text.removeprefix(str(dataset)).removeprefix(DATASET_PATH).lstrip("/")))
 
-    folder = Path(inner(settings.data_dir or ""))
+    directory = Path(relative(settings.data_dir or ""))
     files = {Path(file.path): _with_content(file) for file in listed}
-    visible = sorted(p for p in files if p.is_relative_to(folder) and not p.name.startswith("."))
+    visible = sorted(p for p in files if p.is_relative_to(directory) and not p.name.startswith("."))
     if not settings.data_files:
-        # Two files of one name are not compared, as that would read both to their ends.
+        # Files with the same name are not compared, since that would read both in full.
         choice = FileChoice(
-            Path(), folder, settings, settings.split, card, is_hub, lambda *_: False
+            Path(), directory, settings, settings.split, card, is_hub, lambda *_: False
         )
         return [files[path] for path in choice.among(visible)]
     chosen: list[Path] = []
     for pattern in settings.data_files:
-        wanted = folder / inner(pattern)
+        wanted = directory / relative(pattern)
         if not (found := [path for path in visible if matches_glob(path, wanted)]):
             raise StepError(f'dataset.data_files: no file of the corpus matches "{pattern}"')
         chosen += found
     return [files[path] for path in dict.fromkeys(chosen)]
 
 
-def card_of(source: Source, listed: list[RemoteFile], cache: Cache | None) -> DatasetCard:
-    """The cache keeps it beside the listing, so that cached tokens need no network."""
+def card_of(source: Storage, listed: list[RemoteFile], cache: Cache | None) -> DatasetCard:
+    """Read the dataset card. It is cached, so that cached tokens need no network."""
     if not (file := next((file for file in listed if file.path == CARD), None)):
         return DatasetCard()
     cache, request = cache if file.content else None, key_of("card", file.content)
@@ -68,10 +68,10 @@ def card_of(source: Source, listed: list[RemoteFile], cache: Cache | None) -> Da
     return DatasetCard.parse(known["text"].encode())
 
 
-def pieces_of(source: Source, file: RemoteFile, settings: Settings) -> Iterator[Piece]:
+def pieces_of(source: Storage, file: RemoteFile, settings: Settings) -> Iterator[Piece]:
     column = normal(settings.column_map.get("text", "text"))
     if not (form := settings.source or format_of(Path(file.path))):
-        raise StepError(f"{file.path} is not {FORMATS} by its ending; set dataset.source")
+        raise StepError(f"{file.path} is not {FORMATS} by its extension; set dataset.source")
     with source.open(file) as stream:
         if form == "text":
             yield from _text_pieces(stream, file.path)
@@ -81,16 +81,16 @@ def pieces_of(source: Source, file: RemoteFile, settings: Settings) -> Iterator[
             if column not in (fields := fields_of(row.value, row.place)):
                 problem = f"{row.place} has the columns {', '.join(list(fields)[:20])}"
                 raise StepError(
-                    f"{problem}; name the text's, as in dataset.column_map={{text: body}}"
+                    f"{problem}; name the text column, as in dataset.column_map={{text: body}}"
                 )
             if not is_blank(text := fields[column]):
                 if not isinstance(text, str):
                     raise StepError(f'{row.place}: "{column}" must be text')
-                yield Piece(text.encode(errors="replace").decode())  # a crawl has broken pairs
+                yield Piece(text.encode(errors="replace").decode())  # crawls have lone surrogates
 
 
 def _with_content(file: RemoteFile) -> RemoteFile:
-    """Reading a whole local corpus to name it would cost what the cache is to save."""
+    """Identify a local file by its path and mtime: hashing it would cost what the cache saves."""
     if file.content or not Path(file.key).is_absolute():
         return file
     return replace(file, content=f"{file.key} {Path(file.key).stat().st_mtime_ns}")
@@ -101,7 +101,7 @@ def _text_pieces(stream: BinaryIO, name: str) -> Iterator[Piece]:
     characters, first = 0, True
     with as_text(stream, name) as file:
         for line in lines_of(file, name):
-            # A token can hold a run of white space, so a piece starts with none.
+            # A token can hold a run of white space, so avoid splitting before one.
             if characters > _PIECE_CHARACTERS * (10 if line[:1].isspace() else 1):
                 yield Piece("".join(lines), first, last=False)
                 lines, characters, first = [], 0, False

@@ -1,1 +1,1 @@
-"""Turns the trained shards into results that other programs load."""
+"""The exporter step: turns the trained shards into files that other programs load."""

@@ -1,4 +1,4 @@
-"""python -m shunter_steps.export [key=value ...]"""
+"""The exporter step: `python -m shunter_steps.export [key=value ...]`."""
 
 import sys
 
@@ -15,7 +15,7 @@ from shunter_steps.telemetry.trackers.senders import send_the_rest
 def export(workspace: Workspace) -> None:
     if engine := ENGINES.get(Topology.from_environment().engine):
         write_results(workspace, engine.parse_settings(sys.argv[1:]).given)
-    send_the_rest(workspace)  # first, since an offline run is among the results
+    send_the_rest(workspace)  # first, since an offline tracker's files are results too
     deliver(workspace)
     send_latest(workspace)
 

@@ -1,4 +1,4 @@
-"""The model card: how the model was made."""
+"""Writes the model card, a README.md that says how the model was trained."""
 
 import json
 import textwrap
@@ -19,7 +19,7 @@ _METHODS = {
     "qlora": "A LoRA adapter was trained on the base model's weights rounded to 4 bits (NF4).",
     "qdora": "A DoRA adapter was trained on the base model's weights rounded to 4 bits (NF4).",
 }
-_FIGURES = {
+_SUMMARY_LABELS = {
     "engine": "Engine",
     "dtype": "Precision",
     "device": "Device",
@@ -38,7 +38,7 @@ def model_card(summary: Mapping[str, Any], *, is_adapter: bool) -> str:
     pretrained = summary["method"] == "pretrain"
     from_scratch = pretrained and summary["settings"].get("model.init") != "checkpoint"
     kind = "pre-trained" if pretrained else "fine-tuned"
-    head = {
+    front_matter = {
         "library_name": "peft" if is_adapter else "transformers",
         "pipeline_tag": "text-generation",
         "base_model": None if from_scratch else model.get("repository"),
@@ -50,10 +50,10 @@ def model_card(summary: Mapping[str, Any], *, is_adapter: bool) -> str:
     rows = {
         "Architecture" if from_scratch else "Base model": _source(model),
         "Data": _source(dataset),
-    } | {label: _figure(summary[key]) for key, label in _FIGURES.items() if key in summary}
+    } | {label: _format(summary[key]) for key, label in _SUMMARY_LABELS.items() if key in summary}
     history = summary.get("settings_history")
     paragraphs = [
-        f"---\n{yaml.safe_dump({key: value for key, value in head.items() if value})}---",
+        f"---\n{yaml.safe_dump({key: value for key, value in front_matter.items() if value})}---",
         f"# A {kind} {'adapter' if is_adapter else 'model'}",
         f"Made with Shunter {summary['shunter_version']}. {_METHODS[summary['method']]}"
         + (f" Here it is merged into {into}." if merged else ""),
@@ -61,7 +61,7 @@ def model_card(summary: Mapping[str, Any], *, is_adapter: bool) -> str:
         "The settings of the last job:" if history else "The settings:",
         textwrap.indent(json.dumps(summary["settings"], indent=2), "    "),
         *(
-            ["This run continued an earlier one. What differed:", _spans(history)]
+            ["This run continued an earlier one. What differed:", _history_table(history)]
             if history
             else []
         ),
@@ -71,8 +71,8 @@ def model_card(summary: Mapping[str, Any], *, is_adapter: bool) -> str:
     return redact_text("\n\n".join(paragraphs)) + "\n"
 
 
-def _figure(value: object) -> object:
-    """The summary has null for a loss that is not finite."""
+def _format(value: object) -> object:
+    """Format a value. The summary has null for a loss that is not finite."""
     return f"{value:.4f}" if isinstance(value, float) else "not finite" if value is None else value
 
 
@@ -80,7 +80,7 @@ def _table(rows: Mapping[str, object]) -> str:
     return "\n".join(["| | |", "|---|---|", *(f"| {k} | {value} |" for k, value in rows.items())])
 
 
-def _spans(history: list[dict[str, Any]]) -> str:
+def _history_table(history: list[dict[str, Any]]) -> str:
     def listed(settings: Mapping[str, object] | None) -> str:
         pairs = (f"{key}={value}" for key, value in (settings or {}).items())
         return "not recorded" if settings is None else ", ".join(pairs)
@@ -91,7 +91,7 @@ def _spans(history: list[dict[str, Any]]) -> str:
 
 
 def _source(origin: Mapping[str, Any]) -> str:
-    """A card may be published, so it names no bucket or folder."""
+    """Name a model or dataset without its bucket or directory, since a card may be published."""
     if "repository" in origin:
         return f"`{origin['repository']}` at `{origin.get('revision') or 'main'}`"
     name = PurePosixPath(origin.get("address", "unknown")).name

@@ -1,11 +1,17 @@
 """Writes /workspace/output from what the trainer saved."""
 
+import json
 import math
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from shunter.api.version import VERSION
 from shunter.training.engines.torchtune import TorchtuneSpec
@@ -20,18 +26,30 @@ from shunter_steps.core.downloads import download_record, require_unchanged
 from shunter_steps.core.step import log
 from shunter_steps.core.workspace import Workspace, write_record
 from shunter_steps.data.store import store_record
-from shunter_steps.export.adapter import MergedWeights, Tensors, read_adapter
 from shunter_steps.export.card import model_card
-from shunter_steps.export.configs import write_config, write_generation_config
-from shunter_steps.export.tensorboard import write_tensorboard
-from shunter_steps.export.tokenizer import special_token_ids, write_tokenizer
-from shunter_steps.export.weights import DTYPES, Weights, write_adapter, write_weights
+from shunter_steps.export.configs import (
+    special_token_ids,
+    write_config,
+    write_generation_config,
+    write_tokenizer,
+)
+from shunter_steps.export.weights import (
+    DTYPES,
+    MergedWeights,
+    Tensors,
+    Weights,
+    read_adapter,
+    write_adapter,
+    write_weights,
+)
 from shunter_steps.models.base_weights import BaseWeights
 from shunter_steps.models.tensor_files import Shards
 
+_SCALARS = ("loss", "lr", "grad_norm", "tokens_per_second", "held_out_loss")
+
 
 def write_results(workspace: Workspace, settings: dict[str, Any] | None = None) -> None:
-    """`settings` add those to the summary that the trainer never saw."""
+    """Write the results. `settings` adds to the summary those that the trainer never saw."""
     summary = {
         "shunter_version": VERSION,
         **_sources(workspace),
@@ -40,14 +58,14 @@ def write_results(workspace: Workspace, settings: dict[str, Any] | None = None) 
     if workspace.summary.exists() and workspace.summary.stat().st_mtime > trained_at(
         workspace.trained
     ):
-        log.info("The results are in %s already", workspace.output)
+        log.info("The results are already in %s", workspace.output)
         return
     check_weights(workspace.trained)
     summary["settings"] = (settings or {}) | summary["settings"]
     if not summary.get("synthetic"):
         _write_weights(workspace, summary)
-    with _whole_folder(workspace.output / "tensorboard") as folder:
-        write_tensorboard(workspace.metrics, folder)
+    with _atomic_directory(workspace.output / "tensorboard") as directory:
+        _write_tensorboard(workspace.metrics, directory)
     write_record(workspace.summary, summary)
     of_what = " of a run on synthetic data" if summary.get("synthetic") else ""
     log.info("Wrote the results%s to %s", of_what, workspace.output)
@@ -55,20 +73,20 @@ def write_results(workspace: Workspace, settings: dict[str, Any] | None = None) 
 
 def _write_weights(workspace: Workspace, summary: dict[str, Any]) -> None:
     adapter = read_adapter(workspace, summary["engine"]) if "adapter" in summary else {}
-    weights = _whole_model(workspace, summary, adapter)
+    weights = _model_weights(workspace, summary, adapter)
     summary["parameters"] = sum(map(math.prod, weights.shapes.values()))
     adapter_size = sum(tensor.numel() for tensor in adapter.values())
     summary["trained_parameters"] = adapter_size or summary["parameters"]
 
     dtype, stop_tokens = DTYPES[summary["dtype"]], store_record(workspace.prepared)["stop_tokens"]
     # With another model's tokenizer, the ids in the configs would be those of ordinary tokens.
-    is_foreign = "tokenizer.path" in summary["settings"]
-    source = workspace.root / "tokenizer" if is_foreign else workspace.model
-    token_ids = special_token_ids(workspace.tokenizer) if is_foreign else {}
-    # Never in one folder: transformers would put the adapter on top of the merged weights.
-    with ExitStack() as stack:  # neither appears before both are whole
+    has_other_tokenizer = "tokenizer.path" in summary["settings"]
+    source = workspace.root / "tokenizer" if has_other_tokenizer else workspace.model
+    token_ids = special_token_ids(workspace.tokenizer) if has_other_tokenizer else {}
+    # Separate directories: transformers would put the adapter on top of the merged weights.
+    with ExitStack() as stack:  # neither appears before both are complete
         names = ["model", "adapter"] if adapter else ["model"]
-        drafts = {n: stack.enter_context(_whole_folder(workspace.output / n)) for n in names}
+        drafts = {n: stack.enter_context(_atomic_directory(workspace.output / n)) for n in names}
         if adapter:
             write_adapter(workspace, adapter, summary["adapter"], drafts["adapter"])
         write_weights(weights, dtype, drafts["model"])
@@ -79,20 +97,20 @@ def _write_weights(workspace: Workspace, summary: dict[str, Any]) -> None:
             (draft / "README.md").write_text(card, encoding="utf-8")
         require_unchanged(workspace.model)
         require_unchanged(workspace.prepared)
-        write_config(workspace.model, dtype, token_ids, drafts["model"])  # last: it makes a model
-        workspace.summary.unlink(missing_ok=True)  # an earlier run's would vouch for a mix
+        write_config(workspace.model, dtype, token_ids, drafts["model"])  # last: it marks a model
+        workspace.summary.unlink(missing_ok=True)  # an earlier run's would mark a mix complete
 
 
 def _sources(workspace: Workspace) -> dict[str, Any]:
     return {
-        folder.name: {
-            key: value for key, value in download_record(folder).items() if key != "files"
+        directory.name: {
+            key: value for key, value in download_record(directory).items() if key != "files"
         }
-        for folder in (workspace.model, workspace.dataset)
+        for directory in (workspace.model, workspace.dataset)
     }
 
 
-def _whole_model(workspace: Workspace, summary: dict[str, Any], adapter: Tensors) -> Weights:
+def _model_weights(workspace: Workspace, summary: dict[str, Any], adapter: Tensors) -> Weights:
     quantized = summary["method"].startswith("q")
     if summary["engine"] == TorchtuneSpec.name and (quantized or not adapter):
         return BaseWeights(workspace.trained / TORCHTUNES_FOLDER)
@@ -104,13 +122,33 @@ def _whole_model(workspace: Workspace, summary: dict[str, Any], adapter: Tensors
 
 
 @contextmanager
-def _whole_folder(folder: Path) -> Iterator[Path]:
-    draft = folder.with_name(f".{folder.name}.partial")
+def _atomic_directory(directory: Path) -> Iterator[Path]:
+    """Yield a draft that replaces the directory on success."""
+    draft = directory.with_name(f".{directory.name}.partial")
     shutil.rmtree(draft, ignore_errors=True)
     draft.mkdir(parents=True)
     try:
         yield draft
-        shutil.rmtree(folder, ignore_errors=True)
-        draft.rename(folder)
+        shutil.rmtree(directory, ignore_errors=True)
+        draft.rename(directory)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _write_tensorboard(metrics: Path, directory: Path) -> None:
+    """Convert metrics.jsonl to TensorBoard events."""
+    writer = EventFileWriter(str(directory), max_queue_size=1000)
+    wall_time = time.time()
+    with metrics.open() as lines:
+        for step in map(json.loads, lines):
+            wall_time += step["seconds"]
+            group = "synthetic/" if step.get("synthetic") else ""
+            values = [
+                Summary.Value(tag=group + tag, simple_value=step[tag])
+                for tag in _SCALARS
+                if tag in step
+            ]
+            writer.add_event(
+                Event(wall_time=wall_time, step=step["step"], summary=Summary(value=values))
+            )
+    writer.close()

@@ -6,42 +6,56 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from safetensors.torch import load_file
 
+from shunter.training.engines.torchtune import TorchtuneSpec
+from shunter.training.model_files import HEAD
+from shunter.training.shape import Shape
+from shunter_steps.checkpoint.trained_weights import TORCHTUNES_FOLDER
 from shunter_steps.core.downloads import download_record
 from shunter_steps.core.step import ProgressLog, StepError
 from shunter_steps.core.workspace import Workspace
-from shunter_steps.export.adapter import PEFT_PREFIX, WEIGHTS_FILE, Tensors, new_rows_in_peft
-from shunter_steps.models.tensor_files import save_tensors
+from shunter_steps.data.adjustments import Adjustments
+from shunter_steps.models import nf4
+from shunter_steps.models.base_weights import BaseWeights
+from shunter_steps.models.tensor_files import Shards, save_tensors
 
 ELEMENTS_PER_FILE = 500_000_000  # 2 GB in fp32, the precision in which they are read
+_PEFT_PREFIX = "base_model.model."
+_ADAPTER_FILE = "adapter_model.safetensors"
+_MAGNITUDE = ".lora_magnitude_vector"
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp8": "bfloat16"}
+
+Tensors = dict[str, torch.Tensor]
 
 
 class Weights(Protocol):
+    """A model's tensors, which are read on demand."""
+
     shapes: dict[str, tuple[int, ...]]
 
     def read_many(self, names: list[str]) -> Tensors: ...
 
 
 def write_adapter(
-    workspace: Workspace, adapter: Tensors, config: Mapping[str, Any], folder: Path
+    workspace: Workspace, adapter: Tensors, config: Mapping[str, Any], directory: Path
 ) -> None:
-    rows, row_keys = new_rows_in_peft(workspace, config)
-    tensors = {PEFT_PREFIX + name: tensor for name, tensor in (adapter | rows).items()}
-    _save_finite(tensors, folder / WEIGHTS_FILE)
+    rows, row_keys = _new_rows_in_peft(workspace, config)
+    tensors = {_PEFT_PREFIX + name: tensor for name, tensor in (adapter | rows).items()}
+    _save_finite(tensors, directory / _ADAPTER_FILE)
     origin = download_record(workspace.model)
-    address = origin.get("address", str(workspace.model)).removeprefix("file://")
+    uri = origin.get("address", str(workspace.model)).removeprefix("file://")
     base = {
-        "base_model_name_or_path": origin.get("repository", address),
+        "base_model_name_or_path": origin.get("repository", uri),
         "revision": origin.get("revision"),
     }
-    whole = {"peft_type": "LORA", "inference_mode": True, **base, **config, **row_keys}
-    if float(whole["lora_alpha"]).is_integer():  # Ollama, for one, refuses 16.0
-        whole["lora_alpha"] = int(whole["lora_alpha"])
-    (folder / "adapter_config.json").write_text(json.dumps(whole, indent=2))
+    peft_config = {"peft_type": "LORA", "inference_mode": True, **base, **config, **row_keys}
+    if float(peft_config["lora_alpha"]).is_integer():  # Ollama, for one, refuses 16.0
+        peft_config["lora_alpha"] = int(peft_config["lora_alpha"])
+    (directory / "adapter_config.json").write_text(json.dumps(peft_config, indent=2))
 
 
-def write_weights(weights: Weights, dtype: str, folder: Path) -> None:
+def write_weights(weights: Weights, dtype: str, directory: Path) -> None:
     groups = list(_file_groups(weights.shapes))
     progress = ProgressLog(len(groups), "files")
     weight_map: dict[str, str] = {}
@@ -51,19 +65,19 @@ def write_weights(weights: Weights, dtype: str, folder: Path) -> None:
         tensors = {
             name: t.to(getattr(torch, dtype)) for name, t in weights.read_many(names).items()
         }
-        _save_finite(tensors, folder / f"model{part}.safetensors")
+        _save_finite(tensors, directory / f"model{part}.safetensors")
         weight_map |= dict.fromkeys(names, f"model{part}.safetensors")
         total_size += sum(tensor.nbytes for tensor in tensors.values())
         progress.report(number)
         del tensors
     if len(groups) > 1:
         index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        (directory / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 def _save_finite(tensors: Tensors, path: Path) -> None:
     for name, tensor in tensors.items():
-        # Both ends are NaN if any value is, and finding them makes no copy.
+        # The minimum and maximum are NaN if any value is, and computing them makes no copy.
         if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
             count = int((~tensor.isfinite()).sum())
             raise StepError(
@@ -84,3 +98,89 @@ def _file_groups(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:
         group.append(name)
         elements += size
     yield group
+
+
+def read_adapter(workspace: Workspace, engine: str) -> Tensors:
+    """Return the adapter's tensors by names such as `model.layers.0.mlp.up_proj.lora_A.weight`."""
+    if engine == TorchtuneSpec.name:
+        shape = Shape.of(json.loads((workspace.model / "config.json").read_bytes()))
+        saved = load_file(workspace.trained / TORCHTUNES_FOLDER / _ADAPTER_FILE)
+        return {n.removeprefix(_PEFT_PREFIX): _fix_row_order(n, t, shape) for n, t in saved.items()}
+    shards = Shards(workspace.trained)
+    return {
+        name.replace(".default.", ".").replace(f"{_MAGNITUDE}.weight", _MAGNITUDE): tensor
+        for name, tensor in shards.read_many(list(shards.shapes)).items()
+    }
+
+
+def _new_rows_in_peft(
+    workspace: Workspace, config: Mapping[str, Any]
+) -> tuple[Tensors, dict[str, Any]]:
+    """Return the tensors and adapter_config.json keys that add the new tokens' output rows."""
+    if not (adjustments := Adjustments.read(workspace.prepared)).new_tokens:
+        return {}, {}
+    if "lm_head" in config["target_modules"]:  # peft wraps a layer only once, and saves it whole
+        head = BaseWeights(workspace.model, adjustments).read(HEAD)
+        return {"lm_head.base_layer.weight": head}, {}
+    layer = "model.embed_tokens" if adjustments.tied else "lm_head"
+    rows = {f"{layer}.token_adapter.trainable_tokens_delta": torch.tensor(adjustments.new_rows)}
+    return rows, {"trainable_token_indices": {layer.rpartition(".")[2]: adjustments.new_tokens}}
+
+
+def _fix_row_order(name: str, tensor: torch.Tensor, shape: Shape) -> torch.Tensor:
+    """Fix the order of the query and key rows in an adapter that torchtune saved.
+
+    It interleaves a Llama's rows for its RoPE. When saving, it fails to restore the order of DoRA's
+    magnitudes, and "restores" Qwen2's rows, which it never interleaved.
+    """
+    if ".q_proj." not in name and ".k_proj." not in name:
+        return tensor
+    if shape.model_type == "llama" and name.endswith(_MAGNITUDE):
+        return tensor.view(-1, shape.head_size // 2, 2).transpose(1, 2).flatten()
+    if shape.model_type == "qwen2" and ".lora_B." in name:
+        heads = tensor.view(-1, 2, shape.head_size // 2, tensor.shape[1])
+        return heads.transpose(1, 2).reshape(tensor.shape)
+    return tensor
+
+
+class MergedWeights:
+    """The base weights with the adapter merged in. For QLoRA, the dequantized 4-bit weights."""
+
+    def __init__(
+        self, workspace: Workspace, adapter: Tensors, config: Mapping[str, Any], quantized: bool
+    ) -> None:
+        self._adapter, self._scale = adapter, config["lora_alpha"] / config["r"]
+        self._base = BaseWeights(workspace.model, Adjustments.read(workspace.prepared))
+        self.shapes = self._base.shapes
+        self._modules: dict[str, str] = {}
+        for module in {name.partition(".lora_")[0] for name in adapter}:
+            up, down = self._lora_matrices(module)
+            self._modules[self._stored(module, (len(up), down.shape[1]))] = module
+        self._quantized = self._quantized_names(workspace) if quantized else set()
+
+    def read_many(self, names: list[str]) -> Tensors:
+        return {name: self._merged(name) for name in names}
+
+    def _stored(self, module: str, size: tuple[int, ...]) -> str:
+        return self._base.stored_name([f"{module}.weight"], size)
+
+    def _lora_matrices(self, module: str) -> list[torch.Tensor]:
+        return [self._adapter[f"{module}.lora_{half}.weight"] for half in "BA"]
+
+    def _quantized_names(self, workspace: Workspace) -> set[str]:
+        # transformers takes seconds to import.
+        from shunter_steps.models.architecture import empty_model
+
+        layers = nf4.quantized_layers(empty_model(workspace.model))
+        return {self._stored(name, tuple(layer.weight.shape)) for name, layer in layers.items()}
+
+    def _merged(self, name: str) -> torch.Tensor:
+        weight = self._base.read(name).float()
+        if name in self._quantized:
+            weight = nf4.unpack(nf4.pack(weight), weight.shape[1], torch.float32).contiguous()
+        if module := self._modules.get(name):
+            up, down = self._lora_matrices(module)
+            weight.addmm_(up.float(), down.float(), alpha=self._scale)
+            if (magnitude := self._adapter.get(module + _MAGNITUDE)) is not None:
+                weight *= (magnitude.float() / weight.norm(dim=1))[:, None]
+        return weight

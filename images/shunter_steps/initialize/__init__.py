@@ -1,1 +1,1 @@
-"""Fetches a model or a dataset."""
+"""The initializer step: downloads a model or a dataset."""

@@ -1,4 +1,4 @@
-"""python -m shunter_steps.initialize dataset|model [FOLDER], with the address in STORAGE_URI."""
+"""The initializer step, which downloads the dataset or the model that STORAGE_URI names."""
 
 import argparse
 import os
@@ -16,21 +16,21 @@ from shunter_steps.storage.download import download
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=["dataset", "model"])
-    parser.add_argument("folder", nargs="?", type=Path)
+    parser.add_argument("directory", nargs="?", type=Path)
     arguments = parser.parse_args()
     workspace = Workspace.from_environment()
-    folder = arguments.folder or workspace.root / arguments.kind
-    address = os.environ.get("STORAGE_URI", "").strip()
+    directory = arguments.directory or workspace.root / arguments.kind
+    uri = os.environ.get("STORAGE_URI", "").strip()
     wanted = os.environ.get(FETCH_VARIABLE, arguments.kind)
     if wanted == "nothing":
-        log.info("Nothing to fetch: pre-training reads no more of its data than it needs")
+        log.info("Nothing to download: pre-training reads its data as it needs it")
     elif wanted.startswith("{"):
-        with staging(folder, ["config.json"], {"address": address}) as stage:
+        with staging(directory, ["config.json"], {"address": uri}) as stage:
             (stage / "config.json").write_text(wanted)
-        log.info("Nothing to fetch: Shunter knows the sizes of %s", address)
+        log.info("Nothing to download: Shunter includes the config of %s", uri)
     else:
         with cache_use.reported():
-            cache_use.was_hit = download(address, wanted, folder, Cache.from_environment(workspace))
+            cache_use.was_hit = download(uri, wanted, directory, Cache.from_environment(workspace))
 
 
 if __name__ == "__main__":

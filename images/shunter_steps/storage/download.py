@@ -1,68 +1,72 @@
-"""Brings the files that a job needs from an address, unless the cache has them."""
+"""Downloads the files that a job needs from a URI, or takes them from the cache."""
 
+import multiprocessing
 import os
-from collections.abc import Sequence
+import re
+import shutil
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from pathlib import Path
+from fnmatch import fnmatch
+from multiprocessing.pool import ThreadPool
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from shunter.api.uris import HubUri, S3Uri, parse_uri
 from shunter.protocol.cache import key_of
 from shunter_steps.core.cache import Cache, Entry
 from shunter_steps.core.downloads import staging
-from shunter_steps.core.step import StepError, log
-from shunter_steps.storage.certificates import shared_ca_bundle
-from shunter_steps.storage.fetching import fetch_all
-from shunter_steps.storage.file_source import FileSource
-from shunter_steps.storage.listing import OutOfReach, list_files
-from shunter_steps.storage.selection import (
-    check_paths,
-    is_companion,
-    model_files,
-    without_ignored,
+from shunter_steps.core.step import ProgressLog, StepError, log
+from shunter_steps.storage import open_storage
+from shunter_steps.storage.base import (
+    Offline,
+    RemoteFile,
+    Snapshot,
+    Storage,
+    TransientError,
+    is_safe_path,
 )
-from shunter_steps.storage.source import RemoteFile, Source
+from shunter_steps.storage.credentials import Credentials
 
-_ATTEMPTS_BEFORE_THE_CACHE = 3
+_PARALLEL_FILES = 4
+_RETRIES_IF_CACHED = 2
+_IGNORE_PATTERNS = "IGNORE_PATTERNS"
+# In order of preference. Repositories often hold the same weights in several formats.
+_WEIGHT_FORMATS = (
+    r"model(-\d+-of-\d+)?\.safetensors",
+    r"pytorch_model(-\d+-of-\d+)?\.bin",
+    r".*\.safetensors",
+    r".*\.(bin|pt|pth|ckpt)",
+)
+_CONFIG_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".py", ".yaml", ".yml")
 
 
-def download(address: str, kind: str, folder: Path, cache: Cache | None) -> bool:
-    """`kind` is dataset, model, or tokenizer: a model without its weights. True if cached."""
-    with shared_ca_bundle():
-        return _Download(open_source(address, kind, folder), address, kind, folder, cache).run()
+def download(uri: str, kind: str, directory: Path, cache: Cache | None) -> bool:
+    """Fill `directory`, and return whether the cache had the files.
 
-
-def open_source(text: str, kind: str, folder: Path) -> Source:
-    # Each client takes a while to import, and the Hub's reads its settings as it does.
-    address = parse_uri(text, f"spec.initializer.{kind}.storageUri")
-    if isinstance(address, HubUri):
-        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-        from shunter_steps.storage.hub_source import HubSource
-
-        return HubSource(address, "dataset" if kind == "dataset" else "model")
-    if isinstance(address, S3Uri):
-        from shunter_steps.storage.s3_source import S3Source
-
-        return S3Source(address)
-    return FileSource(address, folder)
+    `kind` is "dataset", "model", or "tokenizer" for a model without its weights.
+    """
+    credentials, field = Credentials.from_environment(), f"spec.initializer.{kind}.storageUri"
+    with open_storage(uri, credentials, field=field, is_dataset=kind == "dataset") as storage:
+        return _Download(storage, uri, kind, directory, cache).run()
 
 
 @dataclass(frozen=True)
 class _Download:
-    source: Source
-    address: str
+    storage: Storage
+    uri: str
     kind: str
-    folder: Path
+    directory: Path
     cache: Cache | None
 
     def run(self) -> bool:
-        last = self.cache.recall(self._request) if self.cache else {}
-        listed = list_files(self.source, last, _ATTEMPTS_BEFORE_THE_CACHE)
-        if isinstance(listed, OutOfReach):
-            self._restore_last(last, listed.error)
+        ignored = self.storage.credentials.get(_IGNORE_PATTERNS, "")
+        request = key_of(self.storage.server, self.uri, self.kind, ignored)
+        last = self.cache.recall(request) if self.cache else {}
+        snapshot = snapshot_or_outage(self.storage, self.directory, is_cached=bool(last))
+        if isinstance(snapshot, StepError):
+            self._restore_last(last, snapshot)
             return True
-        files = self._chosen(listed)
-        origin = {"address": self.address, **self.source.origin()}
+        files, origin = self._select(snapshot), {"address": self.uri, **snapshot.origin}
         if not self.cache or not all(file.content for file in files):
             self._fetch(files, origin)
             return False
@@ -70,46 +74,147 @@ class _Download:
         with self.cache.entry("downloads", key) as entry:
             if not (was_cached := self._restore(entry, origin)):
                 self._fetch(files, origin)
-                entry.keep(self.folder, [file.path for file in files], self.address)
-        self.cache.remember(self._request, {"key": key, "origin": origin})
+                entry.keep(self.directory, [file.path for file in files], self.uri)
+        self.cache.remember(request, {"key": key, "origin": origin})
         return was_cached
 
-    @property
-    def _ignored(self) -> str:
-        return os.environ.get("IGNORE_PATTERNS", "")
-
-    @property
-    def _request(self) -> str:
-        return key_of(self.source.server, self.address, self.kind, self._ignored)
-
-    def _restore_last(self, last: dict[str, Any], outage: StepError) -> None:
+    def _restore_last(self, last: Mapping[str, Any], outage: StepError) -> None:
         assert self.cache
         with self.cache.entry("downloads", last["key"]) as entry:
             if not self._restore(entry, last["origin"]):
                 raise outage
-        if not self.source.is_pinned:
-            log.warning("HF_HUB_OFFLINE is set, so the cached copy may be out of date")
+        if not self.storage.is_pinned:
+            variable = self.storage.offline_variable
+            log.warning("%s is set, so the cached copy may be out of date", variable)
 
-    def _chosen(self, listed: list[RemoteFile]) -> list[RemoteFile]:
-        if not (files := without_ignored(listed, self._ignored)):
-            cause = "IGNORE_PATTERNS leaves no file of" if listed else "there are no files in"
-            raise StepError(f"{cause} {self.address}")
-        if self.kind == "model" and not self.source.names_one_file:
-            files = model_files(files, self.address)
-        if self.kind == "tokenizer" and not self.source.names_one_file:
-            files = [file for file in files if is_companion(file.path)]
-        check_paths(files)
+    def _select(self, snapshot: Snapshot) -> list[RemoteFile]:
+        if not (files := without_ignored(snapshot.files, self.storage)):
+            cause = f"{_IGNORE_PATTERNS} excludes all" if snapshot.files else "there are no"
+            raise StepError(f"{cause} files in {self.uri}")
+        if self.kind == "model" and not snapshot.is_one_file:
+            files = _model_files(files, self.uri)
+        if self.kind == "tokenizer" and not snapshot.is_one_file:
+            files = [file for file in files if _is_config(file.path)]
+        check_paths(file.path for file in files)
         return files
 
     def _restore(self, entry: Entry, origin: dict[str, Any]) -> bool:
         if not (names := entry.files()):
             return False
-        with staging(self.folder, names, origin) as stage:
+        with staging(self.directory, names, origin) as stage:
             entry.restore(stage)
-        log.info("Took %d file(s) of %s from the cache", len(names), self.address)
+        log.info("Took %d file(s) of %s from the cache", len(names), self.uri)
         return True
 
     def _fetch(self, files: Sequence[RemoteFile], origin: dict[str, Any]) -> None:
-        log.info("Fetching %d file(s) from %s", len(files), self.address)
-        with staging(self.folder, [file.path for file in files], origin) as stage:
-            fetch_all(self.source, files, stage)
+        log.info("Downloading %d file(s) from %s", len(files), self.uri)
+        sizes = [file.size for file in files if file.size is not None]
+        total = sum(sizes) if len(sizes) == len(files) else None
+        progress = ProgressLog(total, "bytes")
+        # The pool's threads are daemons, so the first failure ends the step without waiting.
+        with (
+            staging(self.directory, [file.path for file in files], origin) as stage,
+            ThreadPool(_PARALLEL_FILES) as pool,
+        ):
+            results = pool.imap_unordered(lambda file: self._fetch_one(file, stage), files)
+            pending = len(files)
+            while pending:
+                with suppress(multiprocessing.TimeoutError):
+                    results.next(timeout=1)
+                    pending -= 1
+                if pending and progress.due:
+                    arrived = _bytes_in(stage)
+                    progress.report(min(arrived, total - 1) if total else arrived)
+            total = sum((stage / file.path).stat().st_size for file in files)
+            ProgressLog(total, "bytes").report(total)
+
+    def _fetch_one(self, file: RemoteFile, stage: Path) -> None:
+        download_file(self.storage, file, stage / file.path)
+        final = self.directory / file.path
+        is_link = (stage / file.path).is_symlink()
+        if is_link and final.exists() and not final.is_symlink() and final.samefile(file.key):
+            # The link would replace the very file that it points to.
+            (stage / file.path).unlink()
+            shutil.copyfile(file.key, stage / file.path)
+
+
+def download_file(storage: Storage, file: RemoteFile, target: Path) -> None:
+    """Download one file, and check its size against the listing."""
+
+    def attempt() -> None:
+        target.unlink(missing_ok=True)  # it may be a hard link into the cache
+        storage.download(file, target)
+        if file.size is not None and target.stat().st_size != file.size:
+            raise TransientError(f"{file.key} arrived with the wrong size; is it being written?")
+
+    target.parent.mkdir(parents=True, exist_ok=True)
+    storage.retry(attempt)
+
+
+def snapshot_or_outage(storage: Storage, target: Path, is_cached: bool) -> Snapshot | StepError:
+    """List a URI's files. Return the error instead if the cached listing may be used.
+
+    It may if the URI pins a commit, or in offline mode. Any other URI may have changed.
+    """
+    is_known = is_cached and storage.is_pinned
+    try:
+        with storage.limit_retries(_RETRIES_IF_CACHED) if is_known else nullcontext():
+            return storage.snapshot(target)
+    except (TransientError, Offline) as error:
+        if is_known or (is_cached and isinstance(error, Offline)):
+            return error
+        if is_cached and (variable := storage.offline_variable):
+            fix = f"To use the cached copy, which may be out of date, set {variable}=1"
+            raise StepError(f"{error}. {fix}") from None
+        raise
+
+
+def without_ignored(files: Sequence[RemoteFile], storage: Storage) -> list[RemoteFile]:
+    patterns = storage.credentials.get(_IGNORE_PATTERNS, "").split(",")
+    globs = [glob.strip() for glob in patterns if glob.strip()]
+    return [
+        file
+        for file in files
+        if not any(fnmatch(file.key, glob) or fnmatch(file.path, glob) for glob in globs)
+    ]
+
+
+def check_paths(names: Iterable[str]) -> None:
+    for name in names:
+        if not is_safe_path(name):
+            raise StepError(f'"{name}" would be written outside the download directory; rename it')
+
+
+def _model_files(files: Sequence[RemoteFile], uri: str) -> list[RemoteFile]:
+    """Select one format of the weights, with the configuration and the tokenizer."""
+    for pattern in _WEIGHT_FORMATS:
+        if weights := {file.path for file in files if re.fullmatch(pattern, file.path)}:
+            break
+    else:
+        suffixes = sorted({PurePosixPath(file.path).suffix for file in files} - {""})
+        raise StepError(
+            f"{uri} has no weights in safetensors or PyTorch format "
+            f"(its files end in {', '.join(suffixes) or 'nothing'}); choose another model"
+        )
+    indexes = tuple({f"{PurePosixPath(path).suffix}.index.json" for path in weights})
+    return [
+        file
+        for file in files
+        if file.path in weights or file.path.endswith(indexes) or _is_config(file.path)
+    ]
+
+
+def _is_config(path: str) -> bool:
+    """Return whether a file is part of a model's configuration or tokenizer."""
+    return path.endswith(_CONFIG_SUFFIXES) and not path.endswith(".index.json")
+
+
+def _bytes_in(directory: Path) -> int:
+    """Measure the progress of all clients at once: each writes under the staging directory."""
+    total = 0
+    for parent, _, names in os.walk(directory):
+        for name in names:
+            with suppress(FileNotFoundError):
+                status = Path(parent, name).stat()
+                total += min(status.st_size, status.st_blocks * 512)
+    return total
