@@ -40,7 +40,7 @@ def measure(write: Writer, files: list[Blocks], top: Path) -> tuple[float, float
                 flush(path)
             flushed = time.perf_counter()
         hashed = time.perf_counter()
-        seal(folder, {"step": 1, "identity": {}})
+        seal(folder, {"step": 1, "fingerprint": {}})
         saved = time.perf_counter()
         Checkpoint.open(folder)
         return saved - began, hashed - flushed, time.perf_counter() - saved

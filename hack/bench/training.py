@@ -13,7 +13,7 @@ from hack.bench.report import OURS, Figures, Row, in_turn, table
 from hack.bench.training_inputs import Batches, random_llama
 from hack.bench.training_limit import best_rate, operations
 from hack.bench.workload import FineTuning, downloaded_model
-from shunter_steps.trainer.figures import count_tokens
+from shunter_steps.data.store import count_tokens
 
 SPEED, SHARE = Row("Speed", "tokens/s"), Row("Share of the matrix-multiply limit", "%")
 MEMORY, LOSS = Row("Peak memory", "GiB", 2), Row("First step's loss", digits=5)

@@ -13,8 +13,7 @@ from pathlib import Path
 from hack.bench.memory import peak_memory
 from hack.bench.training_inputs import Batches
 from hack.bench.workload import BIN, MAX_LENGTH, FineTuning, environment
-from shunter_steps.data.store import Example
-from shunter_steps.trainer.figures import count_targets, count_tokens
+from shunter_steps.data.store import Example, count_targets, count_tokens
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from shunter.api.names import Role
 from shunter.planning.draft import env_value
 from shunter.training.catalogue import known_config
 from shunter_steps.models.build import arranged_model
-from shunter_steps.models.parts import is_a_copy
+from shunter_steps.models.parallel import is_replica
 from shunter_steps.models.world import World
 from tests.support.builders import planned, train_job
 
@@ -28,7 +28,13 @@ PUBLISHED = {
 }
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+QUICK = ("pretrain-llama3.1-8b", "pretrain-qwen3-4b", "pretrain-qwen3-32b")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[] if n in QUICK else pytest.mark.acceptance) for n in PUBLISHED],
+)
 def test_the_ranks_parts_add_up_to_the_published_count(name, tmp_path):
     plan = planned(train_job(runtime=name))
     repository = env_value(plan.step(Role.MODEL).main, "STORAGE_URI").removeprefix("hf://")
@@ -46,7 +52,7 @@ def test_the_ranks_parts_add_up_to_the_published_count(name, tmp_path):
             model = arranged_model(tmp_path, settings, world)
         finally:
             dist.destroy_process_group()
-        own = [p for key, p in model.named_parameters() if not is_a_copy(key, model, world)]
+        own = [p for key, p in model.named_parameters() if not is_replica(key, model, world)]
         assert all(isinstance(parameter, DTensor) and parameter.is_meta for parameter in own)
         counts.append(sum(parameter.to_local().numel() for parameter in own))
     assert (sum(counts), settings.tensor, settings.pipeline) == PUBLISHED[name]

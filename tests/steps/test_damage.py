@@ -6,22 +6,25 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from shunter.protocol.termination import read_report
 from shunter_steps.checkpoint.checkpoints import Checkpoint, Damaged, checkpoint_folders, seal
-from shunter_steps.checkpoint.manager import CheckpointManager, Peers
+from shunter_steps.checkpoint.manager import CheckpointManager
 from shunter_steps.checkpoint.remote import connected
 from shunter_steps.checkpoint.sending import send_latest
 from shunter_steps.core.checksums import check_weights, hashing
 from shunter_steps.core.fence import AttemptFolder
 from shunter_steps.core.step import StepError
+from shunter_steps.models.world import World
 from shunter_steps.storage.to_folder import FolderDestination
 from tests.support.commands import BIN, run
 from tests.support.loop_job import STEPS, mirrored
 
+ALONE = World(0, 1, torch.device("cpu"))
 TENSORS = "rank-00000-000.safetensors"
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -109,19 +112,19 @@ def test_the_report_of_unreadable_or_earlier_checkpoints_is_not_that_of_none(job
 
 
 @pytest.fixture
-def shelf(tmp_path):
+def manager(tmp_path):
     (own := AttemptFolder(tmp_path, 0)).take_over()
     return CheckpointManager(tmp_path, own)
 
 
-def add(shelf, step, keep=9, ranks=3):
-    (staged := shelf.own.path / f"step-{step:09}").mkdir()
+def add(manager, step, keep=9, ranks=3):
+    (staged := manager.own.path / f"step-{step:09}").mkdir()
     for rank in range(ranks):
         with hashing(staged, rank) as flush:
             (staged / f"part-{rank}").write_bytes(bytes(range(1, 256)) * 1000)
             flush(staged / f"part-{rank}")
-    shelf.add(staged, {"step": step, "identity": {}}, keep)
-    return shelf.root / staged.name
+    manager.add(staged, {"step": step, "fingerprint": {}}, keep)
+    return manager.root / staged.name
 
 
 def steps_in(root):
@@ -129,9 +132,9 @@ def steps_in(root):
 
 
 @pytest.mark.parametrize("part", range(3))
-def test_the_ranks_share_the_reading_and_agree(shelf, part):
-    add(shelf, 1)
-    blot(add(shelf, 2) / f"part-{part}")
+def test_the_ranks_share_the_reading_and_agree(manager, part):
+    add(manager, 1)
+    blot(add(manager, 2) / f"part-{part}")
     values, barrier = [0, 0, 0], threading.Barrier(3, timeout=60)
 
     def choose(rank):
@@ -141,17 +144,17 @@ def test_the_ranks_share_the_reading_and_agree(shelf, part):
             barrier.wait()
             return max(values)
 
-        return shelf.newest_whole(Peers(rank, 3, largest)).step
+        return manager.newest_whole(SimpleNamespace(rank=rank, size=3, largest=largest)).step
 
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(choose, range(3))) == [1, 1, 1]
-    assert steps_in(shelf.root / "damaged") == [2]
+    assert steps_in(manager.root / "damaged") == [2]
 
 
-def test_a_run_whose_last_checkpoint_has_vanished_does_not_start_over(shelf):
-    assert shelf.newest_whole(Peers(0, 1, int), last_saved=None) is None
+def test_a_run_whose_last_checkpoint_has_vanished_does_not_start_over(manager):
+    assert manager.newest_whole(ALONE, last_saved=None) is None
     with pytest.raises(StepError, match="step-000000006: it is missing"):
-        shelf.newest_whole(Peers(0, 1, int), last_saved=6)
+        manager.newest_whole(ALONE, last_saved=6)
 
 
 def test_a_checksum_is_of_the_file_as_its_rank_wrote_it(tmp_path):
@@ -159,24 +162,24 @@ def test_a_checksum_is_of_the_file_as_its_rank_wrote_it(tmp_path):
         (part := tmp_path / "part").write_bytes(b"1" * 300_000)
         flush(part)
     blot(part)
-    seal(tmp_path, {"step": 1, "identity": {}})
+    seal(tmp_path, {"step": 1, "fingerprint": {}})
     assert list(Checkpoint.skim(tmp_path).files) == ["part"]
     with pytest.raises(Damaged, match="part"):
         Checkpoint.open(tmp_path)
 
 
-def test_pruning_neither_deletes_nor_counts_a_damaged_checkpoint(shelf):
-    add(shelf, 1), add(shelf, 2)
-    (add(shelf, 3) / "checkpoint.json").unlink()
-    add(shelf, 4, keep=2)
-    assert (steps_in(shelf.root), steps_in(shelf.root / "damaged")) == ([4, 2], [3])
+def test_pruning_neither_deletes_nor_counts_a_damaged_checkpoint(manager):
+    add(manager, 1), add(manager, 2)
+    (add(manager, 3) / "checkpoint.json").unlink()
+    add(manager, 4, keep=2)
+    assert (steps_in(manager.root), steps_in(manager.root / "damaged")) == ([4, 2], [3])
 
 
-def test_low_disk_space_takes_neither_the_damaged_nor_the_last_whole_one(shelf):
-    add(shelf, 1), add(shelf, 2)
-    blot(add(shelf, 3) / "part-1")
-    assert not shelf.make_room(2**70)
-    assert (steps_in(shelf.root), steps_in(shelf.root / "damaged")) == ([2], [3])
+def test_low_disk_space_takes_neither_the_damaged_nor_the_last_whole_one(manager):
+    add(manager, 1), add(manager, 2)
+    blot(add(manager, 3) / "part-1")
+    assert not manager.make_room(2**70)
+    assert (steps_in(manager.root), steps_in(manager.root / "damaged")) == ([2], [3])
 
 
 def test_damage_to_the_trained_weights_is_named(job):
@@ -273,7 +276,7 @@ def without_checksums(folder):
     record = json.loads((folder / "checkpoint.json").read_text())
     for key in ("checksums", "record_checksum", "settings_history"):
         del record[key]
-    del record["identity"]["the data's checksum"]
+    del record["fingerprint"]["data.checksum"]
     (folder / "checkpoint.json").write_text(json.dumps(record))
     return folder
 

@@ -4,7 +4,6 @@ from hypothesis import strategies as st
 
 from shunter.training.objectives import parse_settings
 from shunter_steps.data.sampler import DataOrder, micro_batches
-from shunter_steps.trainer.schedule import learning_rate
 
 
 def order(examples, *settings):
@@ -48,6 +47,6 @@ def test_schedules(kind, rates):
     settings = parse_settings(
         ["optimizer.lr=1", "lr_scheduler.num_warmup_steps=2", f"lr_scheduler.type={kind}"]
     )
-    assert [learning_rate(settings, step, 5) for step in range(1, 6)] == pytest.approx(
+    assert [settings.learning_rate_at(step, 5) for step in range(1, 6)] == pytest.approx(
         [0.5, 1, *rates]
     )

@@ -11,13 +11,11 @@ from torch.nn import functional
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from shunter.training.objectives import parse_settings
-from shunter_steps.checkpoint.trained_weights import adapter_config
 from shunter_steps.data.store import Example
 from shunter_steps.models.attention import flash_applies, in_one_call, one_by_one
 from shunter_steps.models.build import load_model
-from shunter_steps.models.gating import use_lean_gating
-from shunter_steps.models.loss import chunked_cross_entropy
-from shunter_steps.models.packing import Packed
+from shunter_steps.models.kernels import chunked_cross_entropy, use_lean_gating
+from shunter_steps.models.packing import PackedBatch, Policy
 from shunter_steps.models.world import World
 from tests.support.tiny import save_model, with_random_biases
 
@@ -75,15 +73,15 @@ def test_adapters_are_pefts_in_names_loss_and_gradients(tmp_path, entry):
     for parameter in trained.values():
         torch.nn.init.normal_(parameter, std=0.1)  # at zero, B would hide A
     theirs = AutoModelForCausalLM.from_pretrained(folder)
-    inject_adapter_in_model(LoraConfig(**adapter_config(settings)), theirs)
+    inject_adapter_in_model(LoraConfig(**settings.adapter_config), theirs)
     theirs.load_state_dict(ours.state_dict())
     expected = {name: p for name, p in theirs.named_parameters() if p.requires_grad}
     assert list(trained) == list(expected)
 
-    packed = Packed.of([Example(np.arange(40, 70), np.arange(30) > 0)], ALONE.device)
+    packed = PackedBatch.of([Example(np.arange(40, 70), np.arange(30) > 0)], ALONE.device)
     for training in (True, False):
         torch.manual_seed(0)
-        loss = packed.through(ours.train(training), None, torch.float32, ALONE) / 29
+        loss = Policy(ours.train(training), packed, torch.float32, ALONE).cross_entropy() / 29
         torch.manual_seed(0)
         plain = theirs.train(training)(packed.tokens, labels=packed.tokens).loss
         torch.testing.assert_close(
@@ -108,16 +106,16 @@ def example(text, first_target):
         pytest.param([("a-b=c", 4), ("d-b=c", 4)], "a-b=cd-b=c", id="alike-only-later"),
     ],
 )
-def test_a_shared_opening_is_computed_once_and_changes_nothing(tmp_path, examples, packed, device):
+def test_a_shared_prefix_is_computed_once_and_changes_nothing(tmp_path, examples, packed, device):
     world, examples = World(0, 1, torch.device(device)), [example(*each) for each in examples]
     folder = save_model(tmp_path, "mistral", sliding_window=6)
     model = load_model(folder, parse_settings(["dtype=fp32"]), world)
-    together = Packed.of(examples, world.device)
+    together = PackedBatch.of(examples, world.device)
     assert bytes(together.tokens[0].tolist()).decode() == packed
-    apart = [Packed.of([each], world.device) for each in examples]
+    apart = [PackedBatch.of([each], world.device) for each in examples]
     found, expected = (
         with_gradients(
-            sum(batch.through(model, None, torch.float32, world) for batch in batches),
+            sum(Policy(model, batch, torch.float32, world).cross_entropy() for batch in batches),
             list(model.parameters()),
         )
         for batches in ([together], apart)
@@ -127,7 +125,7 @@ def test_a_shared_opening_is_computed_once_and_changes_nothing(tmp_path, example
 
 def test_a_packed_batch_has_the_bounds_that_flash_attention_takes():
     examples = [Example(np.zeros(n, np.uint32), np.arange(n) > 0) for n in (3, 9, 2)]
-    bounds = Packed.of(examples, ALONE.device).bounds
+    bounds = PackedBatch.of(examples, ALONE.device).bounds
     assert (bounds.tolist(), bounds.dtype) == ([0, 3, 12, 14], torch.int32)
 
 

@@ -15,7 +15,7 @@ from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.store import CorpusStore
 from shunter_steps.export.results import write_results
 from shunter_steps.models.build import load_model
-from shunter_steps.models.fp8 import use_fp8
+from shunter_steps.models.kernels import use_fp8
 from shunter_steps.models.world import World
 from shunter_steps.prepare.__main__ import prepare
 from tests.support.commands import ROOT, read_metrics

@@ -23,7 +23,7 @@ from shunter_steps.core.step import StepError, explain
 from shunter_steps.prepare.__main__ import prepare
 from shunter_steps.telemetry.metrics import MetricsLog
 from shunter_steps.trainer.process import Stopped
-from shunter_steps.trainer.session import Attempt
+from shunter_steps.trainer.session import TrainingSession
 from tests.support.commands import BIN, eventually, free_ports, read_metrics
 from tests.support.commands import run as run_command
 from tests.support.loop_job import LORA, STEPS, mirrored
@@ -60,7 +60,7 @@ def test_by_default_it_saves_on_a_timer(job):
 
 
 def test_the_timer_starts_when_a_save_ends(job, monkeypatch):
-    clock, publish = SimpleNamespace(now=1.0), Attempt.publish
+    clock, publish = SimpleNamespace(now=1.0), TrainingSession._publish
     fake = SimpleNamespace(monotonic=lambda: clock.now)
     monkeypatch.setattr("shunter_steps.trainer.session.time", fake)
 
@@ -72,7 +72,7 @@ def test_the_timer_starts_when_a_save_ends(job, monkeypatch):
         eventually(lambda: len(run.losses) >= 5)  # steps go by while it is under way
         publish(attempt, step)
 
-    monkeypatch.setattr(Attempt, "publish", publish_slowly)
+    monkeypatch.setattr(TrainingSession, "_publish", publish_slowly)
     run = job("max_steps=30", "global_batch_size=1", "keep_last_n_checkpoints=9")
     assert run.run(at=2, then=pass_eleven_minutes).checkpoints == [2]
 
@@ -212,17 +212,17 @@ def test_another_runs_checkpoint_is_refused_with_what_differs(job, tmp_path, mon
     deeper = save_model(tmp_path / "deeper", num_hidden_layers=3)
     wilder = save_model(tmp_path / "wilder", initializer_range=0.3)
     for entries, options, difference in (
-        ([], {"model": deeper}, "the model's layers is 2 there and 3 here"),
-        ([], {"model": wilder}, "the first weights' digest is"),
-        ([], {"rows": ROWS[1:]}, "the data's examples is 11 there and 10 here"),
-        ([], {"rows": ROWS[::-1]}, "the data's digest is"),
-        (["seed=1"], {}, "seed is 0 there and 1 here"),
-        (LORA, {}, "method is full there and dora here"),
+        ([], {"model": deeper}, "model.layers was 2 and is now 3"),
+        ([], {"model": wilder}, "base_weights.digest"),
+        ([], {"rows": ROWS[1:]}, "data.examples was 11"),
+        ([], {"rows": ROWS[::-1]}, "data.digest"),
+        (["seed=1"], {}, "seed was 0"),
+        (LORA, {}, "method was full"),
     ):
         with pytest.raises(StepError, match=difference):
             job(*STEPS, *entries, **options)
     assert len(job(*STEPS, "optimizer.lr=1e-3", "max_steps=12").run().losses) == 12
-    with pytest.raises(StepError, match="of step 3, and the run has 2; raise max_steps"):
+    with pytest.raises(StepError, match=r"step 3, .* 2; raise max_steps"):
         job(*STEPS, "max_steps=2")
     monkeypatch.setenv("SHUNTER_RESUME_FROM", f"file://{tmp_path}/nothing")
     with pytest.raises(StepError, match="holds no whole checkpoint"):
@@ -234,13 +234,30 @@ def test_one_changed_row_among_thousands_is_another_dataset(job, monkeypatch):
     monkeypatch.setenv(
         "SHUNTER_RESUME_FROM", f"file://{job(rows=rows).crash(at=4).workspace.checkpoints}"
     )
-    with pytest.raises(StepError, match="the data's checksum is"):
+    with pytest.raises(StepError, match=r"data\.checksum"):
         job(rows=[rows[0], {"instruction": "a", "output": "c"}, *rows[2:]])
 
 
-def test_random_first_weights_differ_from_a_models():
-    assert differences({"seed": 0}, {"seed": 0, "the first weights' digest": "ab"})
-    assert not differences({"seed": 0}, {"seed": 0, "the data's checksum": "ab"})
+def test_a_key_that_only_one_fingerprint_has_is_a_difference():
+    assert differences({"seed": 0}, {"seed": 0, "base_weights.digest": "ab"})
+    assert differences({"seed": 0, "model.layers": 2}, {"seed": 0})
+    assert not differences({"seed": 0}, {"seed": 0, "data.checksum": "ab"})  # 0.1.0 has none
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_and_is_not_saved(job):
+    run = job("max_steps=5", "optimizer.lr=1e30", "save_every_n_steps=1")
+    with pytest.raises(StepError, match=r"optimizer\.lr"):
+        run.run()
+    assert run.checkpoints[0] == len(run.losses) < 5
+
+
+def test_without_host_memory_for_a_copy_it_saves_file_by_file(job, monkeypatch):
+    expected = job().run().losses
+    monkeypatch.setattr("shunter_steps.checkpoint.saved_state._BYTES_PER_FILE", 30_000)
+    monkeypatch.setattr("shunter_steps.checkpoint.saved_state._fits_host_memory", lambda _: False)
+    run = job().crash(at=5)
+    assert len(list(run.workspace.checkpoints.glob("step-*/*.safetensors"))) > 3
+    assert run.run().losses == expected
 
 
 @pytest.fixture
@@ -255,7 +272,7 @@ def first_job(job, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("change", ["optimizer.lr=1e-3", "lr_scheduler.type=linear", "dtype=bf16"])
 def test_prepare_refuses_other_settings_that_would_train_no_step(job, first_job, change):
-    with pytest.raises(StepError, match=f"no step.*{change.partition('=')[0]} is"):
+    with pytest.raises(StepError, match=f"no step.*{change.partition('=')[0]} was"):
         job(*STEPS, "max_steps=6", change)
     assert send_latest(first_job.workspace)  # the mirror is still the first job's
 
@@ -342,7 +359,7 @@ def test_a_new_job_on_an_old_claim_starts_afresh_and_destroys_nothing(job):
 def test_a_newer_format_is_refused_and_kept(job):
     run = job().crash(at=4)
     record = checkpoint_folders(run.workspace.checkpoints)[0] / "checkpoint.json"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 2}))
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 3}))
     with pytest.raises(StepError, match="from a newer Shunter"):
         run.run()
     assert record.exists()

@@ -9,24 +9,21 @@ from peft import PeftConfig, PeftModel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from shunter.training.families import FAMILIES
 from shunter.training.objectives import parse_settings
 from shunter.training.topology import Topology
 from shunter_steps.core.step import StepError
 from shunter_steps.core.workspace import Workspace, write_record
-from shunter_steps.data.sampler import DataOrder
 from shunter_steps.data.store import TokenStore
 from shunter_steps.export import weights
 from shunter_steps.export.results import write_results as export
-from shunter_steps.models.build import load_model
-from shunter_steps.models.world import World
+from shunter_steps.models.world import World, joined_world
 from shunter_steps.prepare.__main__ import prepare
-from shunter_steps.trainer.loop import optimizer_for, train_steps
-from tests.support.commands import BIN, free_ports, read_metrics, run
+from shunter_steps.train.__main__ import train
+from tests.support.commands import read_metrics
 from tests.support.launching import train_all
+from tests.support.loop_job import steps_alone
 from tests.support.tiny import CHATML, ROWS, plain_loss, save_model, save_rows
 
-ALONE = World(0, 1, torch.device("cpu"))
 # Eleven rows make batches of 5, 5 and 1, so one rank sometimes has nothing to do.
 COMMON = ["max_steps=10", "global_batch_size=5"]
 FULL, LORA = ["optimizer.lr=1e-3"], ["model.lora_rank=4", "optimizer.lr=1e-2"]
@@ -50,16 +47,6 @@ CASES = {
     "bf16-full": [*FULL, "dtype=bf16"],
 }
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
-
-def steps_alone(workspace, *entries):
-    settings = parse_settings(entries)
-    save_rows(workspace.dataset / "rows.jsonl")
-    prepare(workspace, settings)
-    examples, held_out = TokenStore(workspace.prepared).split(settings)
-    model = load_model(workspace.model, settings, ALONE)
-    optimizer, order = optimizer_for(model, settings), DataOrder(len(examples), settings)
-    return list(train_steps(model, optimizer, (examples, held_out), order, ALONE))
 
 
 def launch(folder, model, processes, batch_size, gpus=False):
@@ -89,25 +76,6 @@ def one(tmp_path_factory, qwen3):
 @pytest.fixture(scope="module")
 def two(tmp_path_factory, qwen3):
     return launch(tmp_path_factory.mktemp("two"), qwen3, processes=2, batch_size=2)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_packed_steps_equal_plain_transformers_on_padded_batches(workspace, family):
-    own = {"mistral": {"sliding_window": 16}, "granite": {"logits_scaling": 4.0}}.get(family, {})
-    save_model(workspace.model, family, tie_word_embeddings=family != "qwen3", **own)
-    entries = ["max_steps=2", "global_batch_size=5", "batch_size=3", "shuffle=false"]
-    ours = steps_alone(workspace, *entries, "optimizer.lr=1e-3", "clip_grad_norm=0.5")
-
-    model = AutoModelForCausalLM.from_pretrained(workspace.model)
-    tokenizer = AutoTokenizer.from_pretrained(workspace.model)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0)
-    for step, rows in zip(ours, (ROWS[:5], ROWS[5:10]), strict=True):
-        loss = plain_loss(model, tokenizer, rows)
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
-        optimizer.step()
-        optimizer.zero_grad()
-        assert (step.loss, step.grad_norm) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
 
 
 def test_long_rope_goes_by_each_examples_own_length(workspace):
@@ -153,11 +121,6 @@ def test_a_traced_adapter_in_bf16_follows_the_plain_one(tmp_path, qwen3):
     train_all(work, 1, torch.cuda.is_available())
     traced, plain = (read_metrics(Workspace(folder).output) for folder in work)
     assert (len(traced), traced) == (10, pytest.approx(plain, abs=0.05))
-
-
-def test_a_loss_that_is_not_finite_stops_the_run(workspace):
-    with pytest.raises(StepError, match=r"lower optimizer.lr"):
-        steps_alone(workspace, "max_steps=5", "optimizer.lr=1e30")
 
 
 @pytest.mark.parametrize("key", ["loss", "grad_norm"])
@@ -272,27 +235,25 @@ def test_the_model_is_ready_to_serve(one):
     )
 
 
-def test_a_run_that_cannot_fit_stops_before_it_reads_a_weight(workspace):
+def test_a_run_that_cannot_fit_stops_before_it_reads_a_weight(workspace, monkeypatch):
     save_rows(workspace.dataset / "rows.jsonl")
     with pytest.raises(StepError, match="cannot fit"):
         prepare(workspace, parse_settings([]), Topology(memory=2**28))
     (workspace.model / "model.safetensors").unlink()
-    env = {
+    monkeypatch.setenv("SHUNTER_TRAINER", json.dumps({"memory": 2**28}))
+    with pytest.raises(StepError, match="cannot fit"):
+        train(workspace, parse_settings([]), World(0, 1, torch.device("cpu")))
+
+
+def test_a_node_that_holds_gpus_never_trains_on_its_cpu(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("this machine's GPU works")
+    for name, value in {
         "RANK": 0,
         "LOCAL_RANK": 0,
-        "WORLD_SIZE": 1,
         "LOCAL_WORLD_SIZE": 1,
-        "CUDA_VISIBLE_DEVICES": "",
-    }
-    env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_ports(1)[0]}
-    env |= {"SHUNTER_WORKSPACE": workspace.root, "SHUNTER_TRAINER": json.dumps({"memory": 2**28})}
-    assert (
-        "error: the run cannot fit"
-        in run(BIN / "python", "-m", "shunter_steps.train", env=env).stdout
-    )
-
-
-def test_a_node_that_holds_gpus_never_trains_on_its_cpu(tmp_path):
-    ranks = {"RANK": "0", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-    env = ranks | {"SHUNTER_GPUS": 8, "CUDA_VISIBLE_DEVICES": "", "SHUNTER_WORKSPACE": tmp_path}
-    assert "holds 8 GPU(s)" in run(BIN / "python", "-m", "shunter_steps.train", env=env).stdout
+        "SHUNTER_GPUS": 8,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    with pytest.raises(StepError, match="holds 8 GPU"), joined_world():
+        pass

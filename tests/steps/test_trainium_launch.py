@@ -11,7 +11,7 @@ import pytest
 from shunter_steps.core.step import log
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.trainium import launch
-from shunter_steps.trainium.set_aside import put_back, set_aside
+from shunter_steps.trainium.launch import put_back, set_aside
 from tests.support.commands import eventually, free_ports
 from tests.vendors.trainium.compiler import with_a_compiler
 

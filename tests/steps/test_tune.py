@@ -37,6 +37,7 @@ from shunter_steps.tune import recorder
 from shunter_steps.tune.steps import StepLoader
 from tests.support.builders import container_of, env_of, planned, train_job
 from tests.support.commands import BIN, eventually, free_ports, read_metrics, run
+from tests.support.engine_contract import check_engine_contract
 from tests.support.tiny import (
     ROWS,
     plain_loss,
@@ -72,6 +73,8 @@ MODELS = {
     "untied": ("llama", {"tie_word_embeddings": False}),
     "qwen2": ("qwen2", {}),
 }
+# Each method once, and those for which the export treats a family specially.
+QUICK_PAIRS = {"tied": ["full", "dora"], "untied": ["qlora"], "qwen2": ["lora", "qdora"]}
 
 
 def plan_of(name, args, gpus=0, nodes=1, processes=None):
@@ -198,8 +201,16 @@ def first_loss(workspace, method):
     return pytest.approx(loss.item(), abs=1e-4)
 
 
-@pytest.mark.parametrize("method", METHODS)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        pytest.param(
+            name, method, marks=[] if method in QUICK_PAIRS[name] else pytest.mark.acceptance
+        )
+        for name in MODELS
+        for method in METHODS
+    ],
+)
 def test_the_export_gives_the_trained_models_logits(tmp_path, models, train_here, name, method):
     workspace, command, _ = furnished(
         tmp_path, models[name], [*METHODS[method], *QUICK, "optimizer.lr=3e-3"]
@@ -221,10 +232,10 @@ def stop_here(train_here, monkeypatch):
     def stop(workspace, command, step):
         end_step = recorder.Recorder.end_step
 
-        def signalled(self, number):
+        def signalled(self, number, save):
             if number == step:
                 signal.raise_signal(signal.SIGTERM)
-            end_step(self, number)
+            end_step(self, number, save)
 
         with monkeypatch.context() as patch:
             patch.setattr(recorder.Recorder, "end_step", signalled)
@@ -277,6 +288,19 @@ def test_a_restart_goes_on_from_the_step_of_sigterm(
     assert (first["last_step"], then["settings"]) == (4, {"optimizer.weight_decay": 5})
     card = (workspace.output / "model/README.md").read_text()
     assert "| Steps 5-6 | optimizer.weight_decay=5" in card
+
+
+def test_the_engine_contract(tmp_path, models, train_here):
+    workspace, command, _ = furnished(tmp_path, models["tied"], [*LORA, *QUICK])
+    check_engine_contract("torchtune", workspace, lambda *s: train_here(workspace, [*command, *s]))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_an_optimizer_on_the_host_resumes_exactly(tmp_path, models, train_here):
+    args = [*QUICK, "optimizer.lr=3e-3", "optimizer_in_bwd=False"]
+    workspace, command, _ = furnished(tmp_path, models["tied"], args)
+    command += ["device=cuda", "optimizer._component_=torchao.optim.CPUOffloadOptimizer"]
+    check_engine_contract("torchtune", workspace, lambda *s: train_here(workspace, [*command, *s]))
 
 
 def test_steps_without_metrics_and_the_last_are_saved(tmp_path, models, train_here, stop_here):
@@ -396,7 +420,7 @@ def test_packed_examples_have_the_same_loss(tmp_path, models, train_here):
     [
         ("untied", "full"),
         pytest.param("qwen2", "dora", marks=pytest.mark.acceptance),
-        ("tied", "qlora"),
+        pytest.param("tied", "qlora", marks=pytest.mark.acceptance),
     ],
 )
 def test_the_distributed_recipes_on_two_processes(tmp_path, models, train_here, name, method):
@@ -446,7 +470,7 @@ def test_the_distributed_recipes_save_on_sigterm(tmp_path, models, train_here, m
     shutil.copytree(workspace.checkpoints, alone.checkpoints)
 
     done = run(*tune(), env=env | {"SHUNTER_ATTEMPT": 1}, check=True)
-    assert f"Going on from the checkpoint of step {step}" in done.stdout
+    assert f"Resuming from the checkpoint of step {step}" in done.stdout
     assert read_metrics(workspace.output) == losses
     assert json.loads((workspace.trained / "training.json").read_text())["lost_steps"] == 0
     train_here(alone, alone_command)

@@ -1,7 +1,11 @@
-"""Trains several workspaces in one torchrun launch, which is most of the cost of a test."""
+"""Trains several workspaces on a group of ranks.
 
-import json
-import sys
+The ranks are forked from a server that has imported the libraries, which is most of their cost.
+"""
+
+import multiprocessing
+import os
+from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
@@ -10,39 +14,48 @@ from shunter.training.objectives import parse_settings
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.models.world import joined_world
 from shunter_steps.train.__main__ import train
+from tests.support.commands import free_ports
+
+_PRELOADED = [__name__, "peft", "bitsandbytes", "transformers.models.qwen3.modeling_qwen3"]
 
 
 def train_all(work, processes, gpus=False):
-    """`work` has each workspace's settings, by its folder."""
-    from tests.support.commands import BIN, run
-
-    torchrun = [
-        BIN / "torchrun",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={processes}",
+    """`work` has each workspace's settings, by its directory."""
+    context = multiprocessing.get_context("spawn" if gpus else "forkserver")  # CUDA cannot fork
+    context.set_forkserver_preload(_PRELOADED)
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_ports(1)[0])}
+    env |= {"WORLD_SIZE": str(processes), "LOCAL_WORLD_SIZE": str(processes)}
+    env |= {"OMP_NUM_THREADS": "1"} | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""})
+    ranks = [
+        context.Process(target=_run_rank, args=(work, os.environ | env, rank))
+        for rank in range(processes)
     ]
-    env = {"OMP_NUM_THREADS": 1} | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""})
-    run(
-        *torchrun,
-        __file__,
-        json.dumps({str(folder): args for folder, args in work.items()}),
-        env=env,
-        check=True,
-    )
+    for rank in ranks:
+        rank.start()
+    try:
+        while running := [rank for rank in ranks if rank.exitcode is None]:
+            wait([rank.sentinel for rank in running])
+            assert not any(rank.exitcode for rank in ranks)
+        assert not any(rank.exitcode for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
-def save_logits(model, world, folder):
+def _run_rank(work, env, rank):
+    os.environ.clear()
+    os.environ.update(env, RANK=str(rank), LOCAL_RANK=str(rank))
+    torch.set_num_threads(1)
+    with joined_world() as world:
+        for directory, entries in work.items():
+            model = train(Workspace(Path(directory)), settings := parse_settings(entries), world)
+            if settings.model_parts == 1:
+                _save_logits(model, world, directory)
+
+
+def _save_logits(model, world, directory):
     tokens = torch.arange(40, 80, device=world.device)[None]
     with torch.no_grad():
         logits = model.eval()(tokens, example_lengths=[40], use_cache=False).logits
     if world.rank == 0:
-        torch.save((tokens.cpu(), logits.float().cpu()), Path(folder, "logits.pt"))
-
-
-if __name__ == "__main__":
-    with joined_world() as world:
-        for folder, entries in json.loads(sys.argv[1]).items():
-            model = train(Workspace(Path(folder)), settings := parse_settings(entries), world)
-            if settings.model_parts == 1:
-                save_logits(model, world, folder)
+        torch.save((tokens.cpu(), logits.float().cpu()), Path(directory, "logits.pt"))

@@ -17,6 +17,8 @@ from shunter_steps.models.world import World
 from shunter_steps.prepare.__main__ import prepare
 from shunter_steps.telemetry.metrics import MetricsLog
 from shunter_steps.train.__main__ import train
+from shunter_steps.trainer.engine import Run, run_step
+from shunter_steps.trainer.loop import LoopEngine
 from tests.support.commands import eventually, read_metrics
 from tests.support.s3 import BUCKET
 from tests.support.tiny import ROWS, save_rows
@@ -106,3 +108,13 @@ def mirrored(job, address, monkeypatch, *crashes):
     for step in crashes:
         assert send_latest(run.crash(at=step).workspace)
     return run
+
+
+def steps_alone(workspace, *entries):
+    """The metrics of each step on ROWS, without a training session."""
+    settings = parse_settings(entries)
+    save_rows(workspace.dataset / "rows.jsonl")
+    shape, world = prepare(workspace, settings).shape, World(0, 1, torch.device("cpu"))
+    run, world = Run.on_world(workspace, settings, shape, "loop", world)
+    (engine := LoopEngine(run, world)).load(None)
+    return [run_step(engine, run.objective, n) for n in range(1, run.objective.order.steps + 1)]

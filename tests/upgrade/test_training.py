@@ -9,10 +9,16 @@ from safetensors.torch import load_file
 
 from shunter.api.names import CORPUS_PREFIX
 from shunter.protocol.termination import MIRROR_VARIABLE, RESUME_VARIABLE
+from shunter.training.memory import Workload
 from shunter.training.objectives import parse_settings
+from shunter.training.shape import Shape
+from shunter.training.topology import Topology
+from shunter_steps.checkpoint.checkpoints import Checkpoint
+from shunter_steps.checkpoint.fingerprint import differences, fingerprint_of
 from shunter_steps.checkpoint.restore import prepare_recovery
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.export.results import write_results
+from shunter_steps.models.model_directory import stored_config
 from shunter_steps.models.world import World
 from shunter_steps.prepare.__main__ import prepare
 from shunter_steps.train.__main__ import train
@@ -124,3 +130,18 @@ def test_a_cached_download_is_not_fetched_again(top, tmp_path):
         run(*command, env=env | {"HF_ENDPOINT": endpoint}, check=True)
     assert (tmp_path / "new/dataset/rows.jsonl").read_bytes() == rows
     assert hub.fetched == []
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_check_of_a_stored_checkpoint_is_still_on(release, top, name):
+    workspace = Workspace(volume_of(top, name))
+    runtime = PRETRAIN if name == "pretrain" else []
+    settings = parse_settings([*runtime, *release.run(name)["args"]])
+    workload = Workload(Shape.of(stored_config(workspace.model)), settings, Topology())
+    saved = Checkpoint.open(max(workspace.checkpoints.glob("step-*"))).fingerprint
+    own = fingerprint_of(workspace, workload)
+    assert not differences(saved, own)
+    assert len(saved) >= 17
+    for key in saved:
+        (difference,) = differences(saved, {**own, key: "changed"})
+        assert difference.startswith(key)

@@ -1,37 +1,57 @@
-"""A checkpoint is a folder `step-N` of an engine's own files, the metrics so far, and a record."""
+"""The checkpoint format: a directory `step-N` with an engine's files, the metrics and a record."""
 
 import json
 import os
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from shunter_steps.core.checksums import collect, first_changed, fsync
-from shunter_steps.core.workspace import check_format, write_record
+from shunter_steps.core.step import StepError
+from shunter_steps.core.workspace import write_record
 
-RECORD, METRICS = "checkpoint.json", "metrics.jsonl"
+RECORD, METRICS, METADATA = "checkpoint.json", "metrics.jsonl", "notes.json"
 # Names the checkpoint that is being sent to the mirror, so that it is not pruned meanwhile.
 IN_TRANSIT = "in-transit"
-# Beside the checkpoints, a directory of those that were set aside. Nothing deletes them.
+# The directory for damaged checkpoints, which are never deleted.
 DAMAGED = "damaged"
-# In the workspace, the start of the name of a directory with what an earlier job left there.
+# The name prefix of the workspace's directories with an earlier job's checkpoints.
 EARLIER = "earlier-checkpoints-"
+_FORMAT_VERSION = 2
 _BYTES_SAMPLED = 2**16
+_CAUSES_SHOWN = 2
+# Format 1 calls the fingerprint `identity`, and has English phrases for these keys.
+_FORMAT_1_KEYS = {
+    **{
+        f"the model's {size}": f"model.{size}"
+        for size in (
+            *("family", "layers", "hidden", "heads", "kv_heads", "head_size"),
+            *("intermediate", "vocabulary", "tied"),
+        )
+    },
+    **{f"the data's {key}": f"data.{key}" for key in ("examples", "digest", "checksum")},
+    **{f"LoRA's {key}": f"lora.{key}" for key in ("r", "lora_alpha", "target_modules")},
+    "the first weights' digest": "base_weights.digest",
+    "an epoch's steps": "steps_per_epoch",
+}
 
 
 class Damaged(Exception):
-    """A checkpoint cannot be used as it is now. The cause may be a passing one."""
+    """A checkpoint cannot be read. The cause may be temporary."""
 
     @classmethod
     def in_file(cls, name: str) -> "Damaged":
-        return cls(f"{name} is not as it was written")
+        return cls(f"{name} has changed since it was written")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's directory and its record, migrated to the current format."""
+
     folder: Path
     record: Mapping[str, Any]
 
@@ -41,12 +61,16 @@ class Checkpoint:
 
     @property
     def files(self) -> dict[str, int]:
-        """Their sizes, by path. The record is not among them."""
+        """The files' sizes by path, without the record."""
         return dict(self.record["files"])
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        return dict(self.record["fingerprint"])
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
-        """Reads all of it, and raises Damaged unless it is whole."""
+        """Verify every file's checksum. Raises Damaged."""
         checkpoint = cls.skim(folder)
         if name := checkpoint.changed_file():
             raise Damaged.in_file(name)
@@ -54,7 +78,7 @@ class Checkpoint:
 
     @classmethod
     def skim(cls, folder: Path) -> "Checkpoint":
-        """A quick check, of the record and of each file's size and ends."""
+        """Verify only the record, and each file's size and ends. Raises Damaged."""
         checkpoint = cls.described_in(folder)
         try:
             paths = {name: folder / name for name in checkpoint.files}
@@ -81,11 +105,16 @@ class Checkpoint:
             raise Damaged(f"it has no {RECORD}")
         try:
             record = json.loads(content)
-            check_format(record.pop("format_version"), str(folder / RECORD))
+            if (version := record.pop("format_version")) > _FORMAT_VERSION:
+                problem = f"{folder / RECORD} has format {version}, from a newer Shunter"
+                raise StepError(f"{problem}; upgrade this image")
             if record.pop("record_checksum", None) not in (None, _record_checksum(record)):
                 raise Damaged.in_file(RECORD)
+            if version == 1:
+                old = record.pop("identity")
+                record["fingerprint"] = {_FORMAT_1_KEYS.get(key, key): old[key] for key in old}
             checkpoint = cls(folder, record)
-            if checkpoint.step and checkpoint.files and {"identity", "samples"} <= record.keys():
+            if checkpoint.step and checkpoint.files and {"fingerprint", "samples"} <= record.keys():
                 return checkpoint
         except (ValueError, KeyError, TypeError, AttributeError):
             pass
@@ -99,10 +128,14 @@ class Checkpoint:
                 raise Damaged(f"{name} has {found[prefix + name]:,} of its {size:,} bytes")
 
     def changed_file(self, rank: int = 0, ranks: int = 1) -> str | None:
-        """Reads that rank's share of the files. Older checkpoints have only `skim`'s checks."""
+        """The first changed file in that rank's share. Checkpoints of 0.1.0 have no checksums."""
         checksums = self.record.get("checksums", {})
         largest_first = sorted(checksums, key=self.files.__getitem__, reverse=True)
         return first_changed(self.folder, checksums, largest_first[rank::ranks])
+
+
+def describe_damage(causes: Iterable[str]) -> str:
+    return f"are damaged ({'; '.join(islice(causes, _CAUSES_SHOWN))}). None was deleted"
 
 
 def folder_name(step: int) -> str:
@@ -110,7 +143,7 @@ def folder_name(step: int) -> str:
 
 
 def checkpoint_folders(root: Path) -> list[Path]:
-    """Newest first, whole or not. Unlike a glob, it never takes an error for an empty directory."""
+    """All checkpoints, newest first. Unlike a glob, this raises if the listing fails."""
     try:
         return sorted((p for p in root.iterdir() if p.name.startswith("step-")), reverse=True)
     except FileNotFoundError:
@@ -118,7 +151,7 @@ def checkpoint_folders(root: Path) -> list[Path]:
 
 
 def seal(folder: Path, fields: Mapping[str, Any]) -> None:
-    """All is on the disk when this returns, so an older checkpoint may then be deleted."""
+    """Write the record and flush everything, so that older checkpoints can be deleted."""
     checksums = collect(folder)
     record = {
         **fields,
@@ -127,7 +160,8 @@ def seal(folder: Path, fields: Mapping[str, Any]) -> None:
         "samples": {name: _sample(folder / name) for name in checksums},
         "checksums": checksums,
     }
-    write_record(folder / RECORD, record | {"record_checksum": _record_checksum(record)})
+    checked = {"format_version": _FORMAT_VERSION, "record_checksum": _record_checksum(record)}
+    write_record(folder / RECORD, record | checked)
     fsync(folder / RECORD)
 
 

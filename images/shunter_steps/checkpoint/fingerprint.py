@@ -1,79 +1,98 @@
-"""What a run must share with a checkpoint to go on from it. Contents count, not addresses."""
+"""The fingerprint: what a job must share with a checkpoint to resume from it."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from shunter.training.engines.torchtune import TuneSettings
+from shunter.training.engines.torchtune import TorchtuneSpec, TuneSettings
 from shunter.training.memory import Workload
 from shunter_steps.core.checksums import checksum
 from shunter_steps.core.step import StepError
 from shunter_steps.core.workspace import Workspace
-from shunter_steps.data.adjustments import adjustments_identity
+from shunter_steps.data.adjustments import adjustments_fingerprint
 from shunter_steps.data.store import Store, TokenStore, open_store
+
+Fingerprint = Mapping[str, Any]
 
 _EXAMPLES_SAMPLED = 2000
 _BYTES_SAMPLED = 2**16
-_FIRST_WEIGHTS = "the first weights' digest"
-_EPOCHS_STEPS = "an epoch's steps"
-_TORCHTUNES_KEYS = (
+_SIZES = (
+    "layers",
+    "hidden",
+    "heads",
+    "kv_heads",
+    "head_size",
+    "intermediate",
+    "vocabulary",
+    "tied",
+)
+_TORCHTUNE_KEYS = (
     *("shuffle", "model.lora_rank", "model.lora_alpha", "model.lora_attn_modules"),
     *("model.apply_lora_to_mlp", "model.apply_lora_to_output", "optimizer._component_"),
 )
+# Checkpoints of release 0.1.0 lack these. Any other key that only one side has is a difference.
+_OPTIONAL = ("objective", "data.checksum", "adjustments")
 
 
-def identity_of(workspace: Workspace, workload: Workload) -> dict[str, Any]:
-    # These load torch, which `prepare` does without unless the job resumes.
-    from shunter_steps.checkpoint.trained_weights import adapter_config
+def fingerprint_of(workspace: Workspace, workload: Workload) -> Fingerprint:
+    """The job's fingerprint. It depends on the contents of model and data, not on their URIs."""
+    # These load torch, which `prepare` avoids unless the job resumes.
     from shunter_steps.data.tune_batches import step_size, whole_steps_per_epoch
     from shunter_steps.models.base_weights import weight_files
 
     shape, settings = workload.shape, workload.settings
     store = open_store(workspace.prepared, settings, shape)
-    sizes = ("family", "layers", "hidden", "heads", "kv_heads", "head_size", "intermediate")
-    identity = {
+    values = {
         "engine": workload.topology.engine,
-        **{f"the model's {name}": getattr(shape, name) for name in (*sizes, "vocabulary", "tied")},
+        "objective": settings.objective,
         "method": settings.method,
-        "the data's examples": len(store),
-        "the data's digest": data_digest(store),
+        "model.family": shape.model_type,
+        **{f"model.{size}": getattr(shape, size) for size in _SIZES},
+        "data.examples": len(store),
+        "data.digest": data_digest(store),
     }
-    if isinstance(store, TokenStore):  # the digest is of a sample, which one mended row can miss
+    if isinstance(store, TokenStore):  # the digest covers a sample, and can miss one edited row
         arrays = sorted(workspace.prepared.glob("*.u[0-9]*"))
-        identity["the data's checksum"] = "".join(checksum(path)[:6] for path in arrays)
+        values["data.checksum"] = "".join(checksum(path)[:6] for path in arrays)
     if isinstance(settings, TuneSettings):
         assert isinstance(store, TokenStore)
         processes = workload.topology.processes
-        identity[_EPOCHS_STEPS] = whole_steps_per_epoch(store, settings, processes)
-        identity["global_batch_size"] = step_size(settings, processes)
-        # `prepare` knows only some of the config's defaults, and the trainer compares the rest.
-        identity |= {key: value for key, value in settings.given.items() if key in _TORCHTUNES_KEYS}
+        values["steps_per_epoch"] = whole_steps_per_epoch(store, settings, processes)
+        values["global_batch_size"] = step_size(settings, processes)
+        values |= {key: value for key, value in settings.given.items() if key in _TORCHTUNE_KEYS}
     else:
-        order = {"seed", "shuffle", "global_batch_size", "held_out"}
-        identity |= settings.model_dump(include=order, by_alias=True)
-        if settings.uses_lora:
-            adapter = adapter_config(settings)
-            identity |= {f"LoRA's {k}": adapter[k] for k in ("r", "lora_alpha", "target_modules")}
+        effective = settings.model_dump(by_alias=True, mode="json")
+        values |= {key: effective[key] for key in settings.fingerprint_keys}
+        for key in ("r", "lora_alpha", "target_modules") if settings.uses_lora else ():
+            values[f"lora.{key}"] = settings.adapter_config[key]
     if not settings.from_scratch:
-        identity[_FIRST_WEIGHTS] = _weights_digest(weight_files(workspace.model))
-    return identity | adjustments_identity(workspace.prepared)
+        values["base_weights.digest"] = _weights_digest(weight_files(workspace.model))
+    return values | adjustments_fingerprint(workspace.prepared)
 
 
-def differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
-    """A key that one side lacks is skipped, but for the first weights: those were then random."""
-    saved, own = ({_FIRST_WEIGHTS: "none (random weights)", **side} for side in (saved, own))
-    if "global_batch_size" in saved:  # the trainer then knows whether an epoch's length matters
-        own = {key: value for key, value in own.items() if key != _EPOCHS_STEPS}
-    changed = (key for key in own if key in saved and saved[key] != own[key])
-    return [f"{key} is {saved[key]} there and {own[key]} here" for key in changed]
+def differences(saved: Fingerprint, own: Fingerprint) -> list[str]:
+    """Describe each key in which a checkpoint's fingerprint differs from the job's."""
+    optional = set(_OPTIONAL)
+    if own.get("engine") == TorchtuneSpec.name:
+        # `prepare` knows only some of the config's defaults, and the trainer compares the rest.
+        optional |= {*_TORCHTUNE_KEYS, "global_batch_size"}
+    skipped = {key for key in optional if key not in saved or key not in own}
+    if "global_batch_size" in saved:  # the trainer then decides whether the epoch may change
+        skipped.add("steps_per_epoch")
+    return describe_changes(saved, own, (key for key in {**own, **saved} if key not in skipped))
 
 
-def check_same(saved: Mapping[str, Any], own: Mapping[str, Any], place: str, fix: str) -> None:
+def describe_changes(saved: Fingerprint, own: Fingerprint, keys: Iterable[str]) -> list[str]:
+    values = ((key, saved.get(key, "unset"), own.get(key, "unset")) for key in keys)
+    return [f"{key} was {old} and is now {new}" for key, old, new in values if old != new]
+
+
+def check_same(saved: Fingerprint, own: Fingerprint, checkpoint: str, fix: str) -> None:
     if found := differences(saved, own):
-        raise StepError(f"{place} is of another run: {'; '.join(found)}. {fix}")
+        raise StepError(f"{checkpoint} belongs to another run: {'; '.join(found)}. {fix}")
 
 
 def data_digest(store: Store) -> str:

@@ -1,11 +1,11 @@
-"""The checkpoint manager: it chooses among the published checkpoints, adds to them and prunes."""
+"""The checkpoint manager, which selects, adds and prunes the checkpoints on the volume."""
 
 import os
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from shunter.api.annotations import RESUME_FROM
 from shunter.protocol.termination import COMMAND_VARIABLE, MIRROR_VARIABLE
@@ -15,37 +15,38 @@ from shunter_steps.checkpoint.checkpoints import (
     Checkpoint,
     Damaged,
     checkpoint_folders,
+    describe_damage,
     folder_name,
     seal,
 )
 from shunter_steps.core.fence import AttemptFolder
 from shunter_steps.core.step import StepError, log
 
-_CAUSES_SHOWN = 2
 
+class Peers(Protocol):
+    """This rank, and the collectives that checkpointing needs."""
 
-@dataclass(frozen=True)
-class Peers:
-    """This rank among those that make the attempt."""
+    @property
+    def rank(self) -> int: ...
 
-    rank: int
-    size: int
-    largest: Callable[[int], int]
-    """A collective: the largest of the ranks' values."""
+    @property
+    def size(self) -> int: ...
 
-    def barrier(self) -> None:
-        self.largest(0)
+    def largest(self, value: int) -> int:
+        """The largest of all ranks' values."""
+
+    def barrier(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class CheckpointManager:
-    """Every rank calls `newest_whole`, and only the first one the rest."""
+    """The checkpoints under `root`. Every rank calls `newest_whole`, and rank 0 all the rest."""
 
     root: Path
     own: AttemptFolder
 
     def newest_whole(self, peers: Peers, last_saved: int | None = None) -> Checkpoint | None:
-        """None only if the run has never had a checkpoint. The ranks share the reading."""
+        """The newest valid checkpoint, or None if there never was one. Ranks share the check."""
         candidates = checkpoint_folders(self.root) if peers.rank == 0 else []
         damage: dict[Path, Damaged] = {}
         while step := peers.largest(self._next_step(candidates, damage)):
@@ -68,14 +69,14 @@ class CheckpointManager:
         for folder in (folder for folder in candidates if folder not in damage):
             try:
                 if folder.name != folder_name(step := Checkpoint.skim(folder).step):
-                    raise Damaged(f"it is of step {step}, so its name must be {folder_name(step)}")
+                    raise Damaged(f"it holds step {step}, so its name must be {folder_name(step)}")
                 return step
             except Damaged as cause:
                 damage[folder] = cause
         return 0
 
     def _refuse_to_start_over(self, damage: Mapping[Path, Damaged]) -> None:
-        """They stay where they are, so that the next attempt finds them once they are whole."""
+        """Fail if checkpoints are damaged. They stay in place, so that the user can repair them."""
         causes = [f"{folder.name}: {cause}" for folder, cause in damage.items()]
         causes += [
             f"{DAMAGED}/{f.name} was set aside" for f in checkpoint_folders(self.root / DAMAGED)
@@ -86,7 +87,7 @@ class CheckpointManager:
         has_mirror = os.environ.get(MIRROR_VARIABLE)
         instead = f"with {RESUME_FROM} at the mirror" if has_mirror else "from step 1"
         raise StepError(
-            f"the checkpoints are damaged ({'; '.join(causes[:_CAUSES_SHOWN])}). None was deleted. "
+            f"the checkpoints {describe_damage(causes)}. "
             f"Put the files back in {self.root} and run {command}, or start a new job {instead}"
         )
 
@@ -107,7 +108,7 @@ class CheckpointManager:
                 self.own.discard(folder)
 
     def make_room(self, size: float) -> bool:
-        """Deletes the oldest first, and never the newest whole one. Returns if there is room."""
+        """Delete old checkpoints, never the newest valid one. True if `size` bytes are free."""
         if self._has_room(size):
             return True
         folders = checkpoint_folders(self.root)
@@ -120,7 +121,7 @@ class CheckpointManager:
         return self._has_room(size)
 
     def _passes(self, check: Callable[[Path], Checkpoint], folder: Path) -> bool:
-        """Whether the checkpoint passes the check. One that fails is set aside."""
+        """True if the checkpoint passes the check. One that fails is moved to `damaged`."""
         try:
             check(folder)
         except Damaged as cause:
@@ -130,4 +131,4 @@ class CheckpointManager:
 
     def _has_room(self, size: float) -> bool:
         usage = shutil.disk_usage(self.root)
-        return usage.free >= size or not usage.total  # some file systems do not tell
+        return usage.free >= size or not usage.total  # some file systems report no size

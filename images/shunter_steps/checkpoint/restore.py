@@ -22,9 +22,10 @@ from shunter_steps.checkpoint.checkpoints import (
     Checkpoint,
     Damaged,
     checkpoint_folders,
+    describe_damage,
     folder_name,
 )
-from shunter_steps.checkpoint.fingerprint import check_same, differences, identity_of
+from shunter_steps.checkpoint.fingerprint import check_same, differences, fingerprint_of
 from shunter_steps.checkpoint.remote import (
     Remote,
     claim,
@@ -43,8 +44,6 @@ from shunter_steps.data.adjustments import follow_checkpoint
 from shunter_steps.data.sampler import DataOrder
 from shunter_steps.data.store import TokenStore, open_store
 
-_CAUSES_SHOWN = 2
-
 
 def prepare_recovery(workspace: Workspace, workload: Workload | None) -> None:
     """Without a workload, the job runs code of its own, and only the compile cache concerns us."""
@@ -58,10 +57,10 @@ def prepare_recovery(workspace: Workspace, workload: Workload | None) -> None:
             sizes = patiently(remote.sizes)
             _fetch_compile_cache(remote, sizes, root)
             if workload:
-                identity = identity_of(workspace, workload)
-                fetched, damage = _fetch_newest(remote, sizes, identity, root)
+                fingerprint = fingerprint_of(workspace, workload)
+                fetched, damage = _fetch_newest(remote, sizes, fingerprint, root)
                 if fetched:
-                    follow_checkpoint(workspace.prepared, fetched.record["identity"])
+                    follow_checkpoint(workspace.prepared, fetched.fingerprint)
                     _check_steps_left(fetched, workspace, workload)
                 else:
                     _check_may_start_over(source, damage, goes_on_in_place)
@@ -93,8 +92,8 @@ def _check_steps_left(start: Checkpoint, workspace: Workspace, workload: Workloa
 def _check_may_start_over(source: str, damage: Mapping[str, Damaged], in_place: bool) -> None:
     if causes := [f"{_name(folder)}: {cause}" for folder, cause in damage.items()]:
         raise StepError(
-            f"the checkpoints at {source} are damaged ({'; '.join(causes[:_CAUSES_SHOWN])}). None "
-            "was deleted. Put the files back and try again, or name another URI"
+            f"the checkpoints at {source} {describe_damage(causes)}. "
+            "Put the files back and try again, or name another URI"
         )
     if not in_place and not _is_another_jobs_folder(source):
         fix = f"name what an earlier job had as {CHECKPOINTS_TO}"
@@ -114,7 +113,7 @@ def _is_another_jobs_folder(source: str) -> bool:
 
 
 def _fetch_newest(
-    remote: Remote, sizes: Mapping[str, int], identity: Mapping[str, Any], root: Path
+    remote: Remote, sizes: Mapping[str, int], fingerprint: Mapping[str, Any], root: Path
 ) -> tuple[Checkpoint | None, dict[str, Damaged]]:
     """The newest whole one, and what is wrong with each that was passed over."""
     stage = root / "arriving"
@@ -124,7 +123,7 @@ def _fetch_newest(
         try:
             described = patiently(partial(described_at, remote, folder, sizes))
             fix = "Use its model, data and settings, or remove the annotation"
-            check_same(described.record["identity"], identity, "the checkpoint", fix)
+            check_same(described.fingerprint, fingerprint, "the checkpoint", fix)
             _fetch(remote, folder, [RECORD, *described.files], stage)
             return Checkpoint.open(stage), damage
         except Damaged as cause:
@@ -167,7 +166,7 @@ def _leads_to(start: Checkpoint, remote: Remote, sizes: Mapping[str, int]) -> bo
     for folder in held_checkpoints(sizes):
         with suppress(Damaged):
             newest = patiently(partial(described_at, remote, folder, sizes))
-            is_another = differences(newest.record["identity"], start.record["identity"])
+            is_another = differences(newest.fingerprint, start.fingerprint)
             return not is_another and continues(start, newest)
     return False
 

@@ -1,60 +1,106 @@
-"""The loop's files in a checkpoint: blocks of tensors, each named by its place in the whole.
+"""The tensor files of a checkpoint: blocks, each named by its position in the whole parameter.
 
-Any layout can therefore read what any other wrote. The schedule, the dropout and the data are
-functions of the step, so the weights and the optimizer's moments are all the state there is.
+Any topology can therefore read what any other wrote. The learning rate, the dropout and the data
+are functions of the step, so the weights and the optimizer's moments are the only state.
 """
 
-import json
-from collections.abc import Iterator
+import os
+import resource
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from shunter.training.topology import Topology
 from shunter_steps.checkpoint.checkpoints import Checkpoint
+from shunter_steps.checkpoint.manager import Peers
+from shunter_steps.core.checksums import hashing
 from shunter_steps.core.step import StepError
-from shunter_steps.models.parts import Part, is_a_copy, local, placed_like, whole_names
-from shunter_steps.models.world import World
+from shunter_steps.models.parallel import Shard
 from shunter_steps.telemetry.heartbeat import heartbeat
-from shunter_steps.trainer.figures import NOTES
 
 WEIGHT = "weight"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+MOMENTS = ("exp_avg", "exp_avg_sq")
+_BYTES_PER_FILE = 2**29
+Blocks = dict[str, torch.Tensor]
 
 
-def block_key(kind: str, name: str, part: Part) -> str:
-    return f"{kind}:{name}@{','.join(str(span.start) for span in part.spans)}"
+def block_key(kind: str, name: str, shard: Shard) -> str:
+    return f"{kind}:{name}@{','.join(str(span.start) for span in shard.spans)}"
 
 
-def own_blocks(
-    model: Any, optimizer: torch.optim.Optimizer, world: World
-) -> Iterator[tuple[str, torch.Tensor]]:
-    for name, parameter in model.named_parameters():
-        if not parameter.requires_grad or is_a_copy(name, model, world):
-            continue
-        name = whole_names([name], model)[0]
-        part = Part.of(name, parameter, world)
-        moments = {kind: optimizer.state[parameter][kind] for kind in _MOMENTS}
-        for kind, tensor in {WEIGHT: parameter, **moments}.items():
-            if (block := local(tensor.detach())).numel():
-                yield block_key(kind, name, part), block
-
-
-def write_blocks(blocks: dict[str, torch.Tensor], path: Path) -> Path:
-    """The caller flushes the file, so that it can be hashed meanwhile."""
+def write_blocks(blocks: Blocks, path: Path) -> Path:
+    """Write one file. The caller flushes it, so that it can be hashed meanwhile."""
     save_file(blocks, path)
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors creates it with mode 600
     return path
 
 
+@dataclass
+class BlockWriter:
+    """Writes a rank's blocks: from a copy in host memory if that fits, else file by file."""
+
+    peers: Peers
+    _copy_fits: bool | None = None
+
+    def save(self, directory: Path, blocks: Blocks) -> Callable[[], None] | None:
+        """Write the blocks now, or return a function that writes their copy. A collective."""
+        if self._copy_fits is None:  # decided once, as the copy itself raises the peak
+            self._copy_fits = not self.peers.largest(int(not _fits_host_memory(blocks)))
+        files = _copy_by_file(blocks)
+        if self._copy_fits:
+            return partial(self._write, directory, list(files))
+        self._write(directory, files)
+        return None
+
+    def _write(self, directory: Path, files: Iterable[Blocks]) -> None:
+        rank = self.peers.rank
+        with hashing(directory, rank) as flush:
+            for number, blocks in enumerate(files):
+                flush(write_blocks(blocks, directory / f"rank-{rank:05}-{number:03}.safetensors"))
+                blocks.clear()
+                if not self._copy_fits:  # a beat from the background would hide a stalled step
+                    heartbeat.beat()
+
+
+def _copy_by_file(blocks: Blocks) -> Iterator[Blocks]:
+    file: Blocks = {}
+    size = 0
+    for key, block in blocks.items():
+        if size > _BYTES_PER_FILE:
+            yield file
+            file, size = {}, 0
+        file[key] = block.to("cpu", copy=True)
+        size += block.nbytes
+    yield file
+
+
+def peak_host_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def _fits_host_memory(blocks: Blocks) -> bool:
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    free = psutil.virtual_memory().available / processes
+    if limit := Topology.from_environment().memory:
+        # The peak, since on a CPU the next step will need its activations again.
+        free = min(free, limit / processes - peak_host_memory())
+    return 1.25 * sum(block.nbytes for block in blocks.values()) + _BYTES_PER_FILE < free
+
+
 class SavedState:
+    """A reader that assembles any shard of a tensor from a checkpoint's blocks."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._step = checkpoint.step
-        # An older checkpoint has checksums of each file's ends only.
+        # A checkpoint of 0.1.0 has checksums only of each file's ends.
         self._is_unchecked = "samples" in checkpoint.record and "checksums" not in checkpoint.record
-        self.notes: dict[str, Any] = json.loads((checkpoint.folder / NOTES).read_bytes())
         self._blocks: dict[str, list[tuple[Path, str, list[slice]]]] = {}
         for path in checkpoint.folder.glob("*.safetensors"):
             with safe_open(path, "pt") as file:
@@ -64,35 +110,25 @@ class SavedState:
                     spans = [slice(int(start), int(start) + size) for start, size in sizes]
                     self._blocks.setdefault(tensor, []).append((path, key, spans))
 
-    def read(self, kind: str, name: str, part: Part) -> torch.Tensor:
-        values = torch.empty([span.stop - span.start for span in part.spans])
+    def read(self, kind: str, name: str, shard: Shard) -> torch.Tensor:
+        values = torch.empty([span.stop - span.start for span in shard.spans])
         missing = values.numel()
         for path, key, spans in self._blocks.get(f"{kind}:{name}", []):
             shared = [
                 slice(max(theirs.start, own.start), min(theirs.stop, own.stop))
-                for theirs, own in zip(spans, part.spans, strict=True)
+                for theirs, own in zip(spans, shard.spans, strict=True)
             ]
             if all(span.start < span.stop for span in shared):
                 with safe_open(path, "pt") as file:
                     block = file.get_slice(key)[_within(shared, spans)]
-                    values[_within(shared, part.spans)] = block
+                    values[_within(shared, shard.spans)] = block
                 missing -= block.numel()
         if missing:
             raise StepError(f"the checkpoint of step {self._step} lacks a part of {name}")
         if self._is_unchecked and not values.isfinite().all():
             problem = f"the checkpoint of step {self._step} is damaged: {name} is not finite"
-            raise StepError(f"{problem}; move that checkpoint away to go on from the one before")
+            raise StepError(f"{problem}; move that checkpoint away to resume from the one before")
         return values
-
-    def restore(self, optimizer: torch.optim.Optimizer, model: Any, world: World) -> None:
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                name = whole_names([name], model)[0]
-                part, state = Part.of(name, parameter, world), optimizer.state[parameter]
-                state["step"] = torch.tensor(float(self._step), device=world.device)
-                for kind in _MOMENTS:
-                    state[kind] = placed_like(parameter, self.read(kind, name, part), world)
-                heartbeat.beat()
 
 
 def _within(spans: list[slice], frame: Any) -> tuple[slice, ...]:

@@ -1,4 +1,4 @@
-"""Which steps of a run were trained under which settings, over all the jobs that continued it."""
+"""Records which steps were trained under which settings, across the jobs that continued a run."""
 
 import json
 import math
@@ -10,29 +10,30 @@ from shunter.api.annotations import CHECKPOINTS_TO, RESUME_FROM
 from shunter.training.engines.torchtune import TuneSettings
 from shunter.training.memory import Workload
 from shunter_steps.checkpoint.checkpoints import METRICS, Checkpoint
+from shunter_steps.checkpoint.fingerprint import describe_changes
 from shunter_steps.core.step import StepError
-from shunter_steps.trainer.schedule import learning_rate
 
 # Every other key is recorded. These change the weights by rounding at most, or cannot change from
-# one job to the next: `identity` compares them, or the tokens that come of them.
+# one job to the next: the fingerprint covers them, or the tokens that they produce.
 _NOT_RECORDED = (
     *("save_every_n_", "keep_last_n_", "run_val_every_n_", "device_tflops", "loss", "batch_size"),
     *("parallel.", "compile", "enable_activation_", "epochs", "max_steps", "dataset", "tokenizer."),
     *("seed", "shuffle", "global_batch_size", "pretrain", "model.init", "model.lora_rank"),
+    "objective",
     *("model.lora_alpha", "model.lora_attn_", "model.apply_lora_", "model.quantize_", "model.use_"),
 )
 _LENGTH = "steps"
 
 
 def loop_settings(workload: Workload) -> dict[str, Any]:
-    """Those that shape an update, defaults included, for every engine but torchtune."""
+    """The settings that affect an update, with their defaults. Not for torchtune."""
     values = workload.settings.model_dump(by_alias=True, mode="json")
     values |= {"optimizer.lr": workload.settings.learning_rate, "dtype": workload.dtype}
     return {key: value for key, value in values.items() if not key.startswith(_NOT_RECORDED)}
 
 
 class SettingsHistory:
-    """Spans of steps, each with its `settings`. Those are None if the checkpoint has no record."""
+    """A run's spans of steps, each with its `settings`, or None if they were not recorded."""
 
     def __init__(self, start: Checkpoint | None, settings: Mapping[str, Any], steps: int) -> None:
         self._own = {**settings, _LENGTH: steps}
@@ -48,7 +49,7 @@ class SettingsHistory:
         return [*spans, {"first_step": first, "last_step": step, "settings": self._own}]
 
     def for_summary(self) -> dict[str, Any]:
-        """Only the keys that changed, and nothing if all steps ran under this job's settings."""
+        """The spans with only the keys that changed. Empty if all steps had this job's settings."""
         spans = self.until(self._own[_LENGTH])
         if all(span["settings"] == self._own for span in spans):
             return {}
@@ -63,7 +64,7 @@ class SettingsHistory:
 
 
 def continues(later: Checkpoint, earlier: Checkpoint) -> bool:
-    """Whether the steps of `earlier` are the first of `later`, as far as their settings tell."""
+    """True if `later` can be a continuation of `earlier`, judging by their settings."""
     return earlier.step <= later.step and all(
         one["settings"] == other["settings"] or None in (one["settings"], other["settings"])
         for one, other in product(_spans_of(earlier), _spans_of(later))
@@ -74,18 +75,18 @@ def continues(later: Checkpoint, earlier: Checkpoint) -> bool:
 def check_steps_left(
     start: Checkpoint, workload: Workload, steps: int, settings: Mapping[str, Any]
 ) -> None:
-    """Refuses a job that would deliver the checkpoint's weights as the result of other settings.
+    """Refuse a job that would deliver the checkpoint's weights as the result of other settings.
 
     One that differs only in its length may end at the checkpoint: that is stopping early.
     """
     if start.step > steps:
-        problem = f"the checkpoint is of step {start.step}, and the run has {steps}"
+        problem = f"the checkpoint is at step {start.step}, and the run has only {steps}"
         raise StepError(f"{problem}; raise max_steps or epochs")
     if start.step == steps and (differences := _differences(start, workload, steps, settings)):
         raise StepError(
-            f"this job would train no step: the checkpoint is of its last, step {steps}, and was "
-            f"trained otherwise ({'; '.join(differences)}). To train anew, give {RESUME_FROM} and "
-            f"{CHECKPOINTS_TO} a new URI or remove them; to train on, raise max_steps or epochs"
+            f"this job would train no step: the checkpoint is at its last step, {steps}, and had "
+            f"other settings ({'; '.join(differences)}). To start over, give {RESUME_FROM} and "
+            f"{CHECKPOINTS_TO} a new URI or remove them; to continue, raise max_steps or epochs"
         )
 
 
@@ -96,16 +97,15 @@ def _differences(
     if not workload.settings.dtype:  # it follows the device, which the job does not choose
         own.pop("dtype", None)
     if saved := _spans_of(start)[-1]["settings"]:
-        changed = (key for key in own if key in saved and saved[key] != own[key])
-        return [f"{key} is {saved[key]} there and {own[key]} here" for key in changed]
-    if isinstance(workload.settings, TuneSettings):  # whose older checkpoints are never of the end
-        return ["the run was longer there"]
-    # An older checkpoint tells only each step's learning rate.
+        return describe_changes(saved, own, (key for key in own if key in saved))
+    if isinstance(workload.settings, TuneSettings):  # 0.1.0 saved none at the last step
+        return ["the run was longer"]
+    # A checkpoint of 0.1.0 records only each step's learning rate.
     last = json.loads((start.folder / METRICS).read_text().splitlines()[-1])
-    rate = learning_rate(workload.settings, steps, steps)
+    rate = workload.settings.learning_rate_at(steps, steps)
     if math.isclose(last["lr"], rate):
         return []
-    return [f"optimizer.lr and its schedule end at {last['lr']:.3g} there and {rate:.3g} here"]
+    return [f"the last step's optimizer.lr was {last['lr']:.3g} and is now {rate:.3g}"]
 
 
 def _spans_of(start: Checkpoint) -> list[dict[str, Any]]:

@@ -1,10 +1,9 @@
-"""What the trainer hands to the exporter: where its weights are, and a summary of the run."""
+"""The `trained` directory, in which the trainer leaves its weights and summary for the exporter."""
 
 from pathlib import Path
 from typing import Any
 
 from shunter.training.memory import Workload
-from shunter.training.settings import Settings
 from shunter_steps.core.workspace import read_record, write_record
 from shunter_steps.data.store import Store
 
@@ -13,19 +12,8 @@ TORCHTUNES_FOLDER = "epoch_last"
 VENDORS_FOLDER = "model"
 
 
-def adapter_config(settings: Settings) -> dict[str, Any]:
-    """In peft's terms."""
-    return {
-        "task_type": "CAUSAL_LM",
-        "r": settings.lora_rank,
-        "lora_alpha": settings.lora_alpha or 2 * settings.lora_rank,
-        "lora_dropout": settings.lora_dropout,
-        "target_modules": settings.lora_modules,
-        "use_dora": settings.use_dora,
-    }
-
-
 def describe_run(workload: Workload, dtype: str, store: Store) -> dict[str, Any]:
+    """The part of summary.json that is known before training."""
     settings, topology = workload.settings, workload.topology
     return {
         "engine": topology.engine,
@@ -40,7 +28,7 @@ def describe_run(workload: Workload, dtype: str, store: Store) -> dict[str, Any]
         },
         **store.counts,
         "settings": settings.given,
-        **({"adapter": adapter_config(settings)} if settings.uses_lora else {}),
+        **({"adapter": settings.adapter_config} if settings.uses_lora else {}),
     }
 
 

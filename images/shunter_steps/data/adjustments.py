@@ -1,4 +1,4 @@
-"""What a fine-tuning run does beyond its settings, as `prepare` decided it.
+"""The adjustments to the model and the data that `prepare` chose for a fine-tuning run.
 
 Checkpoints record the adjustments, and a run that resumes takes those of its checkpoint. One
 without any record, as in 0.1.0, has none.
@@ -16,21 +16,23 @@ from shunter_steps.core.workspace import read_record, write_record
 from shunter_steps.data.store import Example, TokenStore
 
 _RECORD = "adjustments.json"
-_IDENTITY_KEY = "adjustments"
+_FINGERPRINT_KEY = "adjustments"
 _CLOSING_LENGTH = 3  # of what a template writes after an answer, at most
 
 
 @dataclass(frozen=True)
 class Adjustments:
+    """The contents of prepared/adjustments.json."""
+
     new_tokens: list[int] = field(default_factory=list)
     """Tokens that the data teaches and the base never learnt. Each gets a new output row."""
     new_rows: list[list[float]] = field(default_factory=list)
     tied: bool = False
     """Whether those rows are the embeddings' too."""
     end_token: int | None = None
-    """The base's own end of text, which follows a last answer so that the base's config stops."""
+    """The base model's EOS token. It follows the last answer, so that generation stops there."""
     fills_last_step: bool = False
-    """Whether torchtune fills up an epoch's short last step, where it would leave it out."""
+    """True if torchtune pads an epoch's short last step, instead of dropping it."""
 
     @classmethod
     def read(cls, prepared: Path) -> "Adjustments":
@@ -41,16 +43,16 @@ class Adjustments:
         write_record(prepared / _RECORD, asdict(self))
 
 
-def adjustments_identity(prepared: Path) -> dict[str, Any]:
-    """Their part of a checkpoint's identity. The rows follow from the base's weights."""
+def adjustments_fingerprint(prepared: Path) -> dict[str, Any]:
+    """The adjustments' part of the fingerprint. The rows follow from the base weights."""
     if (adjustments := Adjustments.read(prepared)) == Adjustments():
         return {}
-    return {_IDENTITY_KEY: asdict(replace(adjustments, new_rows=[]))}
+    return {_FINGERPRINT_KEY: asdict(replace(adjustments, new_rows=[]))}
 
 
-def follow_checkpoint(prepared: Path, identity: Mapping[str, Any]) -> None:
-    """A checkpoint that was trained without adjustments goes on without them."""
-    if _IDENTITY_KEY not in identity:
+def follow_checkpoint(prepared: Path, fingerprint: Mapping[str, Any]) -> None:
+    """Drop the adjustments if the checkpoint was trained without them."""
+    if _FINGERPRINT_KEY not in fingerprint:
         (prepared / _RECORD).unlink(missing_ok=True)
 
 

@@ -1,4 +1,4 @@
-"""Which examples a step sees. That depends on the seed and the step, never on the workers."""
+"""Chooses each step's examples from the seed and the step, and splits them among the ranks."""
 
 import functools
 import math
@@ -13,6 +13,8 @@ from shunter.training.settings import Settings
 
 @dataclass(frozen=True)
 class DataOrder:
+    """The order in which a run reads its examples. It does not depend on the topology."""
+
     examples: int
     settings: Settings
 
@@ -38,7 +40,7 @@ class DataOrder:
         return step == self.steps or not step % interval
 
     def batch(self, step: int) -> list[int]:
-        """An epoch's last batch may be short: every example is seen once in each epoch."""
+        """The indexes of a step's examples. An epoch's last batch may be short."""
         size = self.settings.global_batch_size
         start = (step - 1) % self.steps_per_epoch * size
         if not self.settings.shuffle:

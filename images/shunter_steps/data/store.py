@@ -1,9 +1,9 @@
-"""The prepared dataset: every example's tokens end to end, read through a memory map."""
+"""The prepared tokens, as memory-mapped files: a list of examples, or a corpus in shards."""
 
 import math
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,8 @@ _COUNTS = ("rows", "rows_dropped", "rows_truncated", "examples", "tokens", "targ
 
 @dataclass(frozen=True)
 class Example:
+    """One training sequence."""
+
     tokens: NDArray[np.uint32]
     is_target: NDArray[np.bool_]
     """Whether the loss counts the prediction of each token. Never true of the first."""
@@ -34,8 +36,16 @@ class Example:
     """False for the further examples of a row that was split."""
 
 
+def count_tokens(batch: Sequence[Example]) -> int:
+    return sum(len(example.tokens) for example in batch)
+
+
+def count_targets(batch: Sequence[Example]) -> int:
+    return sum(int(example.is_target.sum()) for example in batch)
+
+
 def write_examples(folder: Path, examples: Iterable[Example]) -> dict[str, int]:
-    """Returns the counts. The store is not readable until `finish_store` has run."""
+    """Write the examples and return their counts. `finish_store` makes them readable."""
     counts = {"examples": 0, "tokens": 0, "target_tokens": 0}
     folder.mkdir(parents=True, exist_ok=True)
     with (
@@ -56,7 +66,7 @@ def write_examples(folder: Path, examples: Iterable[Example]) -> dict[str, int]:
 
 
 def clear_store(folder: Path) -> None:
-    """Never overwritten, since its files may be links into the cache."""
+    """Delete the store. Overwriting it could change the cache, to which its files may link."""
     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -69,6 +79,8 @@ def store_record(folder: Path) -> dict[str, Any]:
 
 
 class Store(ABC):
+    """An indexed collection of examples."""
+
     counts: dict[str, Any]
     """For summary.json."""
 
@@ -82,7 +94,7 @@ class Store(ABC):
     def lengths(self) -> NDArray[np.int64]: ...
 
     def split(self, settings: Settings) -> tuple["Examples", "Examples"]:
-        """Those to train on, and those held out."""
+        """The training examples and the held-out ones."""
         wanted, rows = settings.held_out or "0", self._row_of_each(settings)
         total = int(rows[-1]) + 1
         count = self._held_out_count(wanted, total)
@@ -96,7 +108,7 @@ class Store(ABC):
         return Examples(self, trained), Examples(self, held_out)
 
     def _row_of_each(self, settings: Settings) -> NDArray[np.int64]:
-        """The examples of one row are held out together, or their answers would leak."""
+        """Each example's row. A row's examples are held out together, or its answers would leak."""
         return np.arange(len(self))
 
     def _held_out_count(self, wanted: str, total: int) -> int:
@@ -107,6 +119,8 @@ class Store(ABC):
 
 
 class TokenStore(Store):
+    """The tokenized examples of a fine-tuning dataset."""
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.record = folder, store_record(folder)
         self.counts = {key: self.record[key] for key in _COUNTS}
@@ -144,7 +158,7 @@ class TokenStore(Store):
         return super()._held_out_count(wanted, total)
 
     def _held_out_last(self, settings: Settings, total: int) -> NDArray[np.int64]:
-        """Rows are often sorted, so they are drawn. The seed has no say, so that runs compare."""
+        """A shuffle, as rows are often sorted. It ignores the seed, so that runs are comparable."""
         if not settings.held_out or settings.held_out_split:
             return np.arange(total)
         return np.random.RandomState(0).permutation(total)
@@ -152,6 +166,8 @@ class TokenStore(Store):
 
 @dataclass(frozen=True)
 class Examples:
+    """A subset of a store."""
+
     store: Store
     indexes: NDArray[np.int64]
 
@@ -160,6 +176,10 @@ class Examples:
 
     def __getitem__(self, index: int) -> Example:
         return self.store[int(self.indexes[index])]
+
+    def batched(self, size: int) -> Iterator[list[Example]]:
+        for start in range(0, len(self), size):
+            yield [self.store[index] for index in self.indexes[start : start + size].tolist()]
 
 
 TOKENS_PER_SHARD = 2**28
@@ -176,7 +196,7 @@ def open_store(folder: Path, settings: Settings, shape: Shape) -> Store:
 
 
 def windows_needed(settings: Settings) -> int:
-    """For `max_steps` to read each once, beside those held out."""
+    """The number of sequences that lasts for `max_steps`, plus the held-out ones."""
     trained, held_out = (
         (settings.max_steps or 1) * settings.global_batch_size,
         settings.held_out or "0",
@@ -209,7 +229,7 @@ class _Windows(Store):
 
 
 class CorpusStore(_Windows):
-    """The last windows are the ones held out, so that hardly a document is on both sides."""
+    """A corpus, cut into equal sequences. The last are held out, so few documents are split."""
 
     def __init__(self, folder: Path, length: int) -> None:
         require_unchanged(folder)
@@ -224,7 +244,7 @@ class CorpusStore(_Windows):
         return int(self.counts["tokens"]) // self._length
 
     def __getitem__(self, index: int) -> Example:
-        # Each is mapped for the moment only: a corpus can have more shards than a process files.
+        # Shards are mapped one at a time, as a corpus can exceed the limit of open files.
         parts, position, end = [], index * self._length, (index + 1) * self._length
         while position < end:
             shard, start = divmod(position, self._per_shard)
@@ -235,6 +255,8 @@ class CorpusStore(_Windows):
 
 
 class SyntheticStore(_Windows):
+    """Random tokens, for benchmarks."""
+
     def __init__(self, settings: Settings, shape: Shape) -> None:
         self._length, self._vocabulary = max_length(settings, shape), shape.vocabulary
         self._count = windows_needed(settings)

@@ -1,4 +1,4 @@
-"""How torchtune's recipes will cut the prepared examples into steps."""
+"""Predicts how torchtune's recipes divide the prepared examples into steps."""
 
 import math
 
@@ -31,14 +31,14 @@ def steps_per_epoch(store: TokenStore, settings: TuneSettings, processes: int) -
 
 
 def whole_steps_per_epoch(store: TokenStore, settings: TuneSettings, processes: int) -> int:
-    """Without a short last step."""
+    """The steps of an epoch, without a short last one."""
     batches = math.ceil(sequences(store, settings) / processes) // settings.batch_size
     steps = batches // settings.gradient_accumulation_steps
     return min(steps, settings.max_steps_per_epoch or steps)
 
 
 def fill_last_step(sampler: DistributedSampler[int], per_process: int) -> None:
-    """The sampler then repeats the epoch's first examples, as it does to even out its ranks."""
+    """Make the sampler pad the last step with the epoch's first examples."""
     sampler.num_samples += -sampler.num_samples % per_process
     sampler.total_size = sampler.num_samples * sampler.num_replicas
 
@@ -48,7 +48,7 @@ def step_size(settings: TuneSettings, processes: int) -> int:
 
 
 def largest_batch(store: TokenStore, settings: TuneSettings, processes: int) -> Batch:
-    """A batch is padded to its longest example."""
+    """The largest batch, padded to its longest example."""
     longest = store.record["max_length"]
     if not settings.packed:
         order = list(DistributedSampler[int](range(len(store)), 1, 0, settings.shuffle))  # type: ignore[arg-type]

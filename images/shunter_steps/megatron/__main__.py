@@ -1,4 +1,4 @@
-"""torchrun -m shunter_steps.megatron [key=value ...]"""
+"""The Megatron trainer: torchrun -m shunter_steps.megatron [key=value ...]"""
 
 import json
 import os
@@ -18,7 +18,7 @@ from shunter_steps.trainer.process import run_trainer
 def main(workspace: Workspace) -> None:
     settings = parse_settings(sys.argv[1:])
     if not (file := workspace.model / "config.json").exists():
-        raise StepError("the model has no config.json; give the address of the model's folder")
+        raise StepError("the model has no config.json; give the URI of the model's directory")
     MegatronSpec().validate_model(json.loads(file.read_bytes()), settings, Topology())
     if not torch.cuda.is_available():
         settle_on_the_cpu()  # which explains a GPU that is held but cannot be used
@@ -29,7 +29,7 @@ def main(workspace: Workspace) -> None:
         from megatron.bridge.training.config import apply_environment_variables
     except ModuleNotFoundError as error:
         raise StepError(f"{error.name} is not installed; use the megatron image") from None
-    from shunter_steps.megatron.recipes import load_recipe, model_bridge
+    from shunter_steps.megatron.config import load_recipe, model_bridge
     from shunter_steps.megatron.run import train
 
     bridge = model_bridge(workspace.model)

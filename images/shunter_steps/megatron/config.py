@@ -1,20 +1,31 @@
-"""Puts a job's settings into a recipe's ConfigContainer."""
+"""Loads a Megatron-Bridge recipe, and applies the job's model and settings to it."""
 
+import sys
 from dataclasses import fields
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
+from megatron.bridge import AutoBridge
+from megatron.bridge.recipes.llama import llama3
+from megatron.bridge.recipes.qwen import qwen3
 from megatron.bridge.training import mixed_precision
 from megatron.bridge.training.config import TokenizerConfig
+from transformers import AutoConfig
 
+from shunter.api.errors import suggestion
+from shunter.training.engines.megatron import RECIPE_VARIABLE, MegatronSpec
+from shunter.training.families import FAMILIES, is_tied
 from shunter.training.memory import Workload, max_length
 from shunter.training.settings import Settings
 from shunter_steps.core.step import StepError
 from shunter_steps.megatron.data import Samples, TrainingData
+from shunter_steps.models.model_directory import stored_config
 
 
 def override(section: Any, **values: object) -> None:
-    """A dataclass would take a misspelt or renamed field without a word."""
+    """Set fields of a config section, and fail if one is misspelt or was renamed."""
     known = {field.name for field in fields(section)}
     for name, value in values.items():
         if name not in known:
@@ -39,7 +50,7 @@ def configure(config: Any, workload: Workload, samples: Samples, steps: int) -> 
         micro_batch_size=_micro_batch_size(settings, workload.replicas),
     )
     override(config.rng, seed=settings.seed % 2**31 + 1)  # Megatron refuses 0, and adds to it
-    _set_layout(config, settings)
+    _set_parallelism(config, settings)
     _set_update(config, settings, steps)
     _leave_records_to_shunter(config)
 
@@ -49,7 +60,7 @@ def resume_from(config: Any, folder: Path) -> None:
 
 
 def _micro_batch_size(settings: Settings, replicas: int) -> int:
-    """`batch_size` is only a bound, and Megatron's micro-batches are all of one size."""
+    """The largest size up to `batch_size` that divides a replica's share of the batch."""
     share = settings.global_batch_size // replicas
     return next(n for n in range(min(share, settings.batch_size), 0, -1) if not share % n)
 
@@ -62,7 +73,7 @@ def _precision(settings: Settings) -> Any:
     return precision
 
 
-def _set_layout(config: Any, settings: Settings) -> None:
+def _set_parallelism(config: Any, settings: Settings) -> None:
     override(
         config.model,
         tensor_model_parallel_size=settings.tensor,
@@ -92,7 +103,7 @@ def _set_update(config: Any, settings: Settings, steps: int) -> None:
         clip_grad=settings.clip_grad_norm,
         use_precision_aware_optimizer=False,
     )
-    # `Reporter` sets each step's rate. The scheduler's decay is the one that reaches the weights.
+    # The callbacks set the learning rate. The scheduler's weight decay is the one that applies.
     override(
         config.scheduler,
         lr_decay_style="constant",
@@ -105,17 +116,52 @@ def _set_update(config: Any, settings: Settings, steps: int) -> None:
 
 
 def _leave_records_to_shunter(config: Any) -> None:
-    """`Reporter` asks for each checkpoint and evaluation, and stops the run."""
+    """Turn off Megatron's checkpoints, evaluation and signal handler: the callbacks own those."""
     override(
         config.checkpoint,
         save=None,
         load=None,
         save_interval=None,
         async_save=False,
-        dist_ckpt_optim_fully_reshardable=True,  # so that another layout can resume
+        dist_ckpt_optim_fully_reshardable=True,  # so that another topology can resume
     )
     override(config.train, exit_signal_handler=False)
     override(config.validation, eval_interval=None, eval_iters=0)
     override(config.logger, tensorboard_dir=None, skip_train_metrics_log=True)
     override(config.rerun_state_machine, check_for_nan_in_loss=False)
     override(config.ddp, check_for_nan_in_grad=False)
+
+
+RECIPES = {
+    "qwen3_600m_pretrain_config": qwen3,
+    "qwen3_1p7b_pretrain_config": qwen3,
+    "qwen3_4b_pretrain_config": qwen3,
+    "qwen3_8b_pretrain_config": qwen3,
+    "qwen3_14b_pretrain_config": qwen3,
+    "qwen3_32b_pretrain_config": qwen3,
+    "llama31_8b_pretrain_config": llama3,
+}
+
+
+def model_bridge(folder: Path) -> Any:
+    """The converter between the model of this config.json and Megatron's."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config.tie_word_embeddings = is_tied(stored_config(folder))
+    for problem in MegatronSpec().model_problems(config.to_dict()):
+        raise StepError(problem)
+    # The bridge goes by this, which a config.json that came without weights may lack.
+    config.architectures = [FAMILIES[config.model_type].architecture]
+    return AutoBridge.from_hf_config(config)
+
+
+def load_recipe(name: str, bridge: Any) -> Any:
+    """The recipe's ConfigContainer."""
+    if name not in RECIPES:
+        raise StepError(f'{RECIPE_VARIABLE}="{name}" is not a recipe; {suggestion(name, RECIPES)}')
+    recipe = getattr(RECIPES[name], name)
+    # A recipe takes no arguments, and would read its model from the Hub.
+    local = SimpleNamespace(from_hf_pretrained=lambda *_, **__: bridge)
+    with patch.object(sys.modules[recipe.__module__], "AutoBridge", local):
+        config = recipe()
+    override(config.model, init_method_std=bridge.hf_pretrained.initializer_range)
+    return config

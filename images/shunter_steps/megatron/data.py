@@ -1,4 +1,4 @@
-"""Shunter's sequences, in its order, as Megatron's samplers and `forward_step` take them."""
+"""Serves Shunter's sequences, in its order, to Megatron's samplers and `forward_step`."""
 
 import functools
 import math
@@ -16,7 +16,7 @@ from shunter_steps.data.store import Examples
 
 @dataclass(frozen=True)
 class Samples:
-    """Batches of one size, end to end. A short one is filled with samples that have no target."""
+    """A dataset of equal-sized batches. A short one is padded with samples without targets."""
 
     examples: Examples
     batch: Callable[[int], Sequence[int]]
@@ -55,13 +55,13 @@ class Samples:
 
 @dataclass(kw_only=True)
 class TrainingData(DatasetProvider):  # type: ignore[misc]
-    """Takes the place of the recipe's data set, which is mock data."""
+    """The dataset provider that replaces the recipe's mock data."""
 
     seq_length: int
     # The underscore keeps it out of the run_config.yaml of each checkpoint.
     _samples: Samples
     dataloader_type: str = "single"
-    # Workers would die of the SIGTERM on which their rank must go on to save.
+    # Workers would die of the SIGTERM after which their rank must still save.
     num_workers: int = 0
 
     def build_datasets(self, context: Any) -> tuple[Samples, None, None]:

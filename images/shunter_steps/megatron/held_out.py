@@ -1,4 +1,4 @@
-"""The loss on the held-out sequences, from Megatron's own `evaluate`."""
+"""Computes the held-out loss with Megatron's own `evaluate`."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -40,7 +40,7 @@ def held_out_batches(config: Any, examples: Examples, world: World) -> Iterator[
 
 
 def held_out_losses(context: Any, examples: Examples, world: World) -> dict[str, Any]:
-    """Empty but on the last stage."""
+    """Megatron's losses by name. Only the last stage gets any."""
     config = context.state.cfg
     # After an update, each replica holds only its own share of the new weights.
     force_param_sync(context.model, optimizer=context.optimizer)

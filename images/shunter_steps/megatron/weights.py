@@ -1,4 +1,4 @@
-"""Weights between transformers' safetensors and Megatron's sharded model."""
+"""Converts weights between transformers' safetensors and Megatron's sharded model."""
 
 import functools
 import json
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from shunter.training.model_files import EMBEDDINGS, HEAD
 from shunter_steps.core.step import StepError
 from shunter_steps.megatron.config import override
 from shunter_steps.models.base_weights import BaseWeights, weight_files
@@ -15,16 +16,15 @@ from shunter_steps.models.tensor_files import save_tensors
 from shunter_steps.telemetry.heartbeat import heartbeat
 
 SHARD_BYTES = 2**32
-_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def start_from_weights(config: Any, bridge: Any, folder: Path) -> None:
-    """Not through `pretrained_checkpoint`: what that cannot find, it leaves random."""
+    """Load the base weights in a hook, as `pretrained_checkpoint` leaves missing ones random."""
     if weight_files(folder)[0].suffix != ".safetensors" or (
-        _EMBEDDINGS not in BaseWeights(folder).shapes
+        EMBEDDINGS not in BaseWeights(folder).shapes
     ):
         raise StepError(
-            f"model.init=checkpoint needs safetensors that hold {_EMBEDDINGS}; "
+            f"model.init=checkpoint needs safetensors that hold {EMBEDDINGS}; "
             "save the whole model again with transformers"
         )
     override(config.model, perform_initialization=False)
@@ -33,7 +33,7 @@ def start_from_weights(config: Any, bridge: Any, folder: Path) -> None:
 
 
 def save_weights(bridge: Any, model: list[Any], folder: Path, rank: int) -> None:
-    """Every rank takes part. The bridge's own writer would hold the whole model in memory."""
+    """Write safetensors shard by shard, where the bridge's writer would hold the whole model."""
     tensors = bridge.export_hf_weights(model, cpu=rank == 0, show_progress=False)
     if rank:
         for _ in tensors:
@@ -42,11 +42,10 @@ def save_weights(bridge: Any, model: list[Any], folder: Path, rank: int) -> None
     folder.mkdir(parents=True)
     config = bridge.hf_pretrained
     files: dict[str, str] = {}
-    own = ((name, t) for name, t in tensors if name != _HEAD or not config.tie_word_embeddings)
+    own = ((name, t) for name, t in tensors if name != HEAD or not config.tie_word_embeddings)
     for number, shard in enumerate(_shards(own), 1):
         file = f"model-{number:05}.safetensors"
         save_tensors(shard, folder / file)
-        (folder / file).chmod(folder.stat().st_mode & 0o666)  # or only its owner could read it
         files |= dict.fromkeys(shard, file)
         heartbeat.beat()
     index = {"metadata": {}, "weight_map": files}

@@ -1,4 +1,4 @@
-"""A model's structure without its weights, and whether Shunter's loop can train it."""
+"""Builds a model without its weights, and checks that Shunter's loop can train it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,18 +20,18 @@ from shunter_steps.models.model_directory import stored_config
 
 
 def model_config(folder: Path) -> Any:
-    """With its family's defaults, which the file may leave out."""
+    """transformers' config, with the family's defaults filled in."""
     check_family(stored := stored_config(folder))
-    with _blaming_the_config():
+    with _explaining_config_errors():
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.tie_word_embeddings = is_tied(stored)
     return config
 
 
 def empty_model(folder: Path) -> Any:
-    """Parameters are on the meta device. Buffers, which no checkpoint holds, are real."""
+    """The model with its parameters on the meta device, and real buffers."""
     config = model_config(folder)
-    with _blaming_the_config(), init_empty_weights(include_buffers=False), no_init_weights():
+    with _explaining_config_errors(), init_empty_weights(include_buffers=False), no_init_weights():
         model = AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, trust_remote_code=False
         )
@@ -40,7 +40,7 @@ def empty_model(folder: Path) -> Any:
 
 
 @contextmanager
-def _blaming_the_config() -> Iterator[None]:
+def _explaining_config_errors() -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Attention over examples that lie end to end, in which each attends only to itself."""
+"""Attention and RoPE for packed examples, each of which attends only to itself."""
 
 from typing import Any, NamedTuple
 
@@ -11,17 +11,17 @@ ATTENTION = "shunter_packed"
 Tensor = torch.Tensor
 
 
-class SharedOpening(NamedTuple):
-    """Between the packed tokens, which hold it once, and the whole examples end to end."""
+class SharedPrefix(NamedTuple):
+    """Index maps between packed tokens, which hold a common prefix once, and whole examples."""
 
     sources: Tensor
-    """For each token of the whole examples, the packed one that stands for it."""
+    """For each token of the whole examples, its index in the packed tokens."""
     kept: Tensor
-    """For each packed token, its place in the whole examples."""
+    """For each packed token, its index in the whole examples."""
 
 
 def flash_applies(config: Any, dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether FlashAttention's kernel for variable lengths takes this model."""
+    """True if FlashAttention's variable-length kernel supports this model and device."""
     if device.type != "cuda" or dtype == torch.float32 or config.attention_dropout:
         return False
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -39,26 +39,26 @@ def _attention(
     *,
     example_lengths: list[int] | None = None,
     example_bounds: tuple[Tensor, int] | None = None,
-    shared_opening: SharedOpening | None = None,
+    shared_prefix: SharedPrefix | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Takes (1, heads, tokens, size), and gives (1, tokens, heads, size)."""
-    if shared_opening:
-        query, key, value = (_whole(part, shared_opening) for part in (query, key, value))
+    """Map (1, heads, tokens, size) to (1, tokens, heads, size)."""
+    if shared_prefix:
+        query, key, value = (_whole(part, shared_prefix) for part in (query, key, value))
     if example_bounds:
         output = in_one_call(query, key, value, *example_bounds, scaling, sliding_window)
     else:
         assert example_lengths
         output = one_by_one(query, key, value, example_lengths, scaling, sliding_window, dropout)
-    return output[0].index_select(0, shared_opening.kept)[None] if shared_opening else output, None
+    return output[0].index_select(0, shared_prefix.kept)[None] if shared_prefix else output, None
 
 
-def _whole(part: Tensor, opening: SharedOpening) -> Tensor:
-    """In memory the tokens come first, and so each is one run to copy."""
-    return part[0].transpose(0, 1).index_select(0, opening.sources).transpose(0, 1)[None]
+def _whole(part: Tensor, prefix: SharedPrefix) -> Tensor:
+    """Repeat the shared prefix. Tokens are outermost in memory, so each is one contiguous copy."""
+    return part[0].transpose(0, 1).index_select(0, prefix.sources).transpose(0, 1)[None]
 
 
 def in_one_call(
@@ -70,7 +70,7 @@ def in_one_call(
     scale: float | None,
     sliding_window: int | None,
 ) -> Tensor:
-    """`bounds` are where each example starts and where the last ends, in int32."""
+    """Attend with FlashAttention. `bounds` are the cumulative example lengths, in int32."""
     output = varlen_attn(
         query[0].transpose(0, 1),
         key[0].transpose(0, 1),
@@ -96,7 +96,7 @@ def one_by_one(
     sliding_window: int | None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """One call per example costs the sum of their squares; a mask would cost the sum's square."""
+    """Attend with one SDPA call per example, which is cheaper than one call with a mask."""
     if query.is_cuda and (sliding_window or query.dtype == torch.float32):
         # Flash attention takes neither, and the only other kernel for grouped heads is quadratic.
         groups = query.shape[1] // key.shape[1]
@@ -123,3 +123,30 @@ def one_by_one(
 
 
 AttentionInterface.register(ATTENTION, _attention)
+
+
+def short_length(config: Any) -> int | None:
+    """The longest sequence that gets LongRoPE's short factors. None for another RoPE."""
+    rope = config.rope_parameters
+    return rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else None
+
+
+def choose_factors_by_example(model: Any) -> None:
+    """Choose LongRoPE's factors by each example's own length, as serving does.
+
+    transformers chooses once per forward pass, which is wrong for a short example in a long pack.
+    """
+    if not (limit := short_length(model.config)):
+        return
+    for_all = model.model.rotary_emb.forward
+
+    def forward(hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
+        short = for_all(hidden, position_ids.clamp(max=limit - 1))
+        if not (is_beyond := position_ids[0] >= limit).any():
+            return tuple(short)
+        examples = (position_ids[0].diff(prepend=position_ids[0, :1]) != 1).cumsum(0)
+        is_long = torch.isin(examples, examples[is_beyond])[None, :, None]
+        pairs = zip(for_all(hidden, position_ids), short, strict=True)
+        return tuple(torch.where(is_long, *pair) for pair in pairs)
+
+    model.model.rotary_emb.forward = forward

@@ -15,8 +15,9 @@ from shunter_steps.models.model_directory import output_names
 
 
 class BaseWeights:
+    """The base model's weight files, with the new output rows of `adjustments` applied."""
+
     def __init__(self, folder: Path, adjustments: Adjustments | None = None) -> None:
-        """The new output rows of `adjustments` stand in for those of the files."""
         require_unchanged(folder)
         self._adjustments = adjustments or Adjustments()
         self._files: dict[str, Path] = {}
@@ -62,14 +63,14 @@ class BaseWeights:
 
 
 def put_new_rows(part: torch.Tensor, adjustments: Adjustments, first: int = 0) -> None:
-    """`part` holds the output layer's rows from `first` on."""
+    """Write the new rows into `part`, which holds the output layer's rows from `first` on."""
     for token, row in zip(adjustments.new_tokens, adjustments.new_rows, strict=True):
         if 0 <= token - first < len(part):
             part[token - first] = torch.tensor(row)
 
 
 def parameter_names(model: torch.nn.Module) -> dict[torch.nn.Parameter, list[str]]:
-    """A tied parameter has several names."""
+    """Each parameter's names. A tied parameter has several."""
     names: dict[torch.nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)

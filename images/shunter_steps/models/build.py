@@ -1,5 +1,6 @@
-"""Builds the model empty, cuts and shards it, and has each process read only its own part."""
+"""Builds the model on the meta device, shards it, and loads only each rank's own shards."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,27 +9,30 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from shunter.training.memory import dtype_of, has_chunked_loss
 from shunter.training.settings import Settings
-from shunter_steps.checkpoint.saved_state import WEIGHT, SavedState
 from shunter_steps.data.adjustments import Adjustments
 from shunter_steps.models import nf4
 from shunter_steps.models.architecture import check_trainable, empty_model
-from shunter_steps.models.attention import ATTENTION
+from shunter_steps.models.attention import ATTENTION, choose_factors_by_example
 from shunter_steps.models.base_weights import BaseWeights, parameter_names
-from shunter_steps.models.fp8 import use_fp8
-from shunter_steps.models.gating import use_lean_gating
 from shunter_steps.models.initial_weights import InitialWeights
-from shunter_steps.models.long_rope import choose_factors_by_example
+from shunter_steps.models.kernels import fuse_loss, use_fp8, use_lean_gating
 from shunter_steps.models.lora import add_adapters
-from shunter_steps.models.loss import fuse_loss
-from shunter_steps.models.parts import Part, placed_like, whole_names
+from shunter_steps.models.parallel import (
+    Shard,
+    placed_like,
+    shard_layers,
+    tensor_shard_dimension,
+    whole_names,
+)
 from shunter_steps.models.pipeline import keep_own_stage
-from shunter_steps.models.tensor_parallel import cut_layers
 from shunter_steps.models.world import World
 from shunter_steps.telemetry.heartbeat import heartbeat
 
+ShardReader = Callable[[str, Shard], torch.Tensor]
+
 
 def compute_dtype(settings: Settings, world: World) -> torch.dtype:
-    """With fp8, all but the matrix products are in bf16."""
+    """The dtype of activations. With fp8, everything but the matmuls is in bf16."""
     in_fp32 = dtype_of(settings, world.device.type == "cuda") == "fp32"
     return torch.float32 if in_fp32 else torch.bfloat16
 
@@ -37,10 +41,10 @@ def load_model(
     folder: Path,
     settings: Settings,
     world: World,
-    saved: SavedState | None = None,
+    saved: ShardReader | None = None,
     adjustments: Adjustments | None = None,
 ) -> Any:
-    """Trained parameters are kept in fp32."""
+    """Load the model. Trained parameters are fp32, and are read from `saved` if it is given."""
     model = arranged_model(folder, settings, world)
     base = None if settings.from_scratch else BaseWeights(folder, adjustments)
     _fill(model, InitialWeights(model, base, settings, world.device), saved, world)
@@ -48,7 +52,7 @@ def load_model(
 
 
 def arranged_model(folder: Path, settings: Settings, world: World) -> Any:
-    """This process's part, still on the meta device."""
+    """This rank's shards of the model, on the meta device."""
     model, dtype = empty_model(folder), compute_dtype(settings, world)
     check_trainable(model, folder, settings)
     model.config._attn_implementation = ATTENTION
@@ -61,7 +65,7 @@ def arranged_model(folder: Path, settings: Settings, world: World) -> Any:
     if world.pipeline > 1:
         keep_own_stage(model, world)
     if world.tensor > 1:
-        cut_layers(model, world)
+        shard_layers(model, world)
     choose_factors_by_example(model)
     _choose_kernels(model, settings, world)
     layers = [m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]
@@ -83,7 +87,7 @@ def _choose_kernels(model: Any, settings: Settings, world: World) -> None:
     if world.is_last_stage and has_chunked_loss(settings):
         fuse_loss(model)
     if settings.compile:
-        return  # the compiler chooses for the layers
+        return  # the compiler decides what to recompute
     use_lean_gating(model)
 
 
@@ -97,13 +101,13 @@ def _add_adapter(model: Any, settings: Settings, dtype: torch.dtype) -> None:
             model.set_submodule(name, nf4.NF4Linear(layer, dtype))
 
 
-def _fill(model: Any, initial: InitialWeights, saved: SavedState | None, world: World) -> None:
+def _fill(model: Any, initial: InitialWeights, saved: ShardReader | None, world: World) -> None:
     state: dict[str, torch.nn.Parameter] = {}
     for parameter, names in parameter_names(model).items():
         sources = whole_names(names, model)
-        part = Part.of(sources[0], parameter, world)
+        part = Shard.of(parameter, world, tensor_shard_dimension(sources[0], model, world))
         if saved and parameter.requires_grad:
-            values = saved.read(WEIGHT, sources[0], part)
+            values = saved(sources[0], part)
         else:
             values = initial.rows_of(sources, part.whole, part.rows)[(slice(None), *part.columns)]
         filled = torch.nn.Parameter(placed_like(parameter, values, world), parameter.requires_grad)

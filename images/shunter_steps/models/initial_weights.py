@@ -1,4 +1,4 @@
-"""A parameter's first values: read, or drawn from the seed so that any layout starts alike."""
+"""Initial parameter values, read from the base model or drawn from the seed."""
 
 import math
 import zlib
@@ -16,6 +16,8 @@ _ROWS_PER_DRAW = 256
 
 @dataclass(frozen=True)
 class InitialWeights:
+    """A source of initial values that gives the same weights under any topology."""
+
     model: Any
     base: BaseWeights | None
     settings: Settings
@@ -35,7 +37,7 @@ class InitialWeights:
         return self.base.read(self.base.stored_name(plain_names, shape), rows)
 
     def _drawn(self, name: str, shape: tuple[int, ...], rows: slice) -> torch.Tensor:
-        """transformers' distribution, in blocks, so that a process draws little beyond its rows."""
+        """Draw from transformers' distribution, in blocks, so a rank skips most other rows."""
         if len(shape) == 1:
             return torch.full(shape, float(not name.endswith(".bias")))[rows].clone()
         blocks = [torch.empty(0, shape[1], device=self.device)]
@@ -61,7 +63,7 @@ class InitialWeights:
 
 
 def _initial_lora(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
-    """peft's distribution."""
+    """Draw from peft's distribution."""
     weight = torch.zeros(shape)
     if ".lora_A." in name:
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode(), seed))

@@ -1,4 +1,4 @@
-"""Adapters under peft's names, which checkpoints and the exporter read."""
+"""LoRA adapters, under the parameter names that peft uses."""
 
 from typing import Any
 
@@ -6,14 +6,13 @@ import torch
 from torch.nn import functional
 
 from shunter.training.settings import Settings
-from shunter_steps.checkpoint.trained_weights import adapter_config
 
 _ADAPTER = "default"
 
 
 def add_adapters(model: Any, settings: Settings) -> None:
-    """`model` is on the meta device. Only the adapters are left to be trained."""
-    config = adapter_config(settings)
+    """Add adapters to a model on the meta device, and freeze its other parameters."""
+    config = settings.adapter_config
     if settings.use_dora:
         from peft import LoraConfig, inject_adapter_in_model  # takes seconds
 
@@ -27,7 +26,7 @@ def add_adapters(model: Any, settings: Settings) -> None:
 
 
 class LoraLinear(torch.nn.Module):
-    """Adds into the base layer's result, where peft makes three more tensors of that size."""
+    """A linear layer with an adapter. It adds in place, where peft allocates three tensors."""
 
     def __init__(self, base: torch.nn.Linear, rank: int, scale: float, dropout: float) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ _FLOATS = {"F16": "<f2", "F32": "<f4", "F64": "<f8"}
 def stored_config(directory: Path) -> dict[str, Any]:
     """config.json, untied if the weights hold an output layer with values of its own."""
     if not (directory / "config.json").exists():
-        raise StepError("the model has no config.json; give the address of the model's folder")
+        raise StepError("the model has no config.json; give the URI of the model's directory")
     config = read_config(directory / "config.json")
     if is_tied(config) and _is_in_torch_format(directory):
         from shunter_steps.models.base_weights import BaseWeights

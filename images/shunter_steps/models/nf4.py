@@ -1,4 +1,4 @@
-"""QLoRA's 4-bit weights. Each row is packed with its own scales, so FSDP can cut between rows."""
+"""QLoRA's 4-bit weights. Each row is packed with its own scales, so FSDP can shard the rows."""
 
 from typing import Any
 
@@ -39,7 +39,7 @@ def unpack(packed: torch.Tensor, columns: int, dtype: torch.dtype) -> torch.Tens
 
 
 def quantized_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
-    """Every matrix of the decoder's layers. Embeddings, the output layer and adapters stay."""
+    """The decoder's linear layers. Embeddings, the output layer and adapters are not quantized."""
     return {
         name: module
         for name, module in model.named_modules()
@@ -48,6 +48,8 @@ def quantized_layers(model: torch.nn.Module) -> dict[str, torch.nn.Linear]:
 
 
 class NF4Linear(torch.nn.Module):
+    """A frozen linear layer with 4-bit weights."""
+
     def __init__(self, original: torch.nn.Linear, dtype: torch.dtype) -> None:
         super().__init__()
         self.in_features, self.out_features = original.in_features, original.out_features
@@ -56,16 +58,16 @@ class NF4Linear(torch.nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
-        """DoRA reads this."""
+        """The unpacked weight, which DoRA reads."""
         return unpack(self.packed, self.in_features, self._dtype)
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        outputs: torch.Tensor = _Product.apply(inputs, self.packed)  # type: ignore[no-untyped-call]
+        outputs: torch.Tensor = _NF4Matmul.apply(inputs, self.packed)  # type: ignore[no-untyped-call]
         return outputs if self.bias is None else outputs + self.bias
 
 
-class _Product(torch.autograd.Function):
-    """Unpacks again on the way back, or autograd would keep every matrix unpacked."""
+class _NF4Matmul(torch.autograd.Function):
+    """A matmul that unpacks again in the backward pass, so autograd keeps only packed weights."""
 
     @staticmethod
     def forward(context: Any, inputs: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:

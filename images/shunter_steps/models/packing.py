@@ -1,6 +1,6 @@
-"""Batches without padding: examples lie end to end, and each attends only to itself.
+"""Micro-batches without padding, and the model's forward pass over them.
 
-What they all open with, such as a system prompt, gives the same results in each. It is there once.
+A prefix that all examples share, such as a system prompt, is computed once.
 """
 
 from collections.abc import Sequence
@@ -13,30 +13,33 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from shunter_steps.data.store import Example
-from shunter_steps.models.attention import SharedOpening, flash_applies
-from shunter_steps.models.tensor_parallel import cross_entropy_in_parts
+from shunter_steps.models.attention import SharedPrefix, flash_applies
+from shunter_steps.models.parallel import vocab_parallel_cross_entropy
 from shunter_steps.models.world import World
 
 _NO_TARGET = -100
 
 
 @dataclass(frozen=True)
-class Packed:
+class PackedBatch:
+    """The examples of one micro-batch, concatenated into one sequence."""
+
     tokens: torch.Tensor
     positions: torch.Tensor
     predictors: torch.Tensor
-    """The places of the tokens before the targets. Logits are computed for those alone."""
+    """The indexes of the tokens before the targets. Only these get logits."""
     labels: torch.Tensor
     lengths: list[int]
-    """Of the whole examples, as attention sees them. So are the bounds."""
+    """Of the whole examples, with their prefix. So are the bounds."""
+    target_counts: list[int]
     bounds: torch.Tensor
-    opening: SharedOpening | None
+    prefix: SharedPrefix | None
 
     @classmethod
     def of(
         cls, examples: Sequence[Example], device: torch.device, short: int | None = None
-    ) -> "Packed":
-        """An example longer than `short` has another RoPE, and shares nothing with shorter ones."""
+    ) -> "PackedBatch":
+        """Pack examples. Those longer than `short` have another RoPE, so share no prefix."""
 
         def placed(values: NDArray[Any]) -> torch.Tensor:
             return torch.from_numpy(values).to(device)
@@ -57,37 +60,58 @@ class Packed:
             predictors=placed(targets - 1),
             labels=placed(tokens[targets] if examples else np.array([_NO_TARGET])),
             lengths=lengths,
+            target_counts=[int(example.is_target.sum()) for example in packed],
             bounds=placed(np.cumsum([0, *lengths], dtype=np.int32)),
-            opening=None if is_kept.all() else SharedOpening(placed(sources), placed(kept)),
+            prefix=None if is_kept.all() else SharedPrefix(placed(sources), placed(kept)),
         )
 
-    def through(
-        self, model: Any, hidden: torch.Tensor | None, dtype: torch.dtype, world: World
-    ) -> torch.Tensor:
-        """What the next stage takes or, from the last, the summed cross-entropy."""
-        inputs: dict[str, Any] = {"position_ids": self.positions, "use_cache": False}
-        inputs |= {"input_ids": self.tokens} if hidden is None else {"inputs_embeds": hidden}
-        inputs["shared_opening"] = self.opening
-        if flash_applies(model.config, dtype, world.device):
-            inputs["example_bounds"] = (self.bounds, max(self.lengths))
+
+@dataclass(frozen=True)
+class Policy:
+    """The model, bound to one micro-batch. Each method runs one forward pass."""
+
+    model: Any
+    batch: PackedBatch
+    dtype: torch.dtype
+    world: World
+    hidden: torch.Tensor | None = None
+    """The output of the previous pipeline stage."""
+
+    def token_logprobs(self) -> Sequence[torch.Tensor]:
+        """The log-probabilities of each example's target tokens, in fp32."""
+        logits = self._forward(logits_to_keep=self.batch.predictors).logits[0].float()
+        if self.world.tensor > 1:
+            losses = vocab_parallel_cross_entropy(logits, self.batch.labels, self.world)
         else:
-            inputs["example_lengths"] = self.lengths
-        if hasattr(model, "has_fused_loss"):
-            loss: torch.Tensor = model(**inputs, answers=(self.predictors, self.labels))
-            return loss
-        kept = self.predictors if world.is_last_stage else 0
-        output: torch.Tensor = model(**inputs, logits_to_keep=kept).logits
-        if not world.is_last_stage:
-            return output
-        if world.tensor > 1:
-            return cross_entropy_in_parts(output[0].float(), self.labels, world)
-        return functional.cross_entropy(
-            output[0].float(), self.labels, ignore_index=_NO_TARGET, reduction="sum"
+            losses = functional.cross_entropy(logits, self.batch.labels, reduction="none")
+        return torch.split(-losses, self.batch.target_counts)
+
+    def cross_entropy(self) -> torch.Tensor:
+        """The summed loss of all target tokens. Where it can, it never holds all the logits."""
+        if not hasattr(self.model, "has_fused_loss"):
+            return -torch.cat(list(self.token_logprobs())).sum()
+        loss: torch.Tensor = self._forward(answers=(self.batch.predictors, self.batch.labels))
+        return loss
+
+    def hidden_states(self) -> torch.Tensor:
+        """The input of the next pipeline stage."""
+        output: torch.Tensor = self._forward().logits  # this stage's output layer is the identity
+        return output
+
+    def _forward(self, **inputs: Any) -> Any:
+        batch, hidden = self.batch, self.hidden
+        inputs |= {"input_ids": batch.tokens} if hidden is None else {"inputs_embeds": hidden}
+        if flash_applies(self.model.config, self.dtype, self.world.device):
+            inputs["example_bounds"] = (batch.bounds, max(batch.lengths))
+        else:
+            inputs["example_lengths"] = batch.lengths
+        return self.model(
+            **inputs, position_ids=batch.positions, shared_prefix=batch.prefix, use_cache=False
         )
 
 
 def shared_length(examples: Sequence[Example]) -> int:
-    """Of the opening that all have. It ends before any token whose logits are wanted."""
+    """The length of the common prefix. It ends before the first token that needs logits."""
     limit = max(0, min(int(example.is_target.argmax()) for example in examples) - 1)
-    openings = np.stack([example.tokens[:limit] for example in examples])
-    return int((openings == openings[0]).all(axis=0).cumprod().sum())
+    prefixes = np.stack([example.tokens[:limit] for example in examples])
+    return int((prefixes == prefixes[0]).all(axis=0).cumprod().sum())

@@ -1,42 +1,45 @@
-"""Runs micro-batches through a model whose layers may be spread over stages.
+"""Runs the forward and backward passes of a step, over one or more pipeline stages.
 
 PyTorch's own schedules need one shape for all micro-batches, and packed examples have none.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from shunter.training.model_files import EMBEDDINGS, HEAD
 from shunter_steps.data.store import Example
-from shunter_steps.models.long_rope import short_length
-from shunter_steps.models.packing import Packed
+from shunter_steps.models.attention import short_length
+from shunter_steps.models.packing import PackedBatch, Policy
+from shunter_steps.models.parallel import is_replica, local, parallel_style
 from shunter_steps.models.world import World
 
 Tensor = torch.Tensor
+Loss = Callable[[Policy, Sequence[Example]], Tensor]
 
 
 def keep_own_stage(model: Any, world: World) -> None:
-    """The other layers keep their places, so that every parameter keeps its name."""
+    """Replace other stages' layers with identities, so that every parameter keeps its name."""
     layers = model.model.layers
     for index in range(len(layers)):
         if index * world.pipeline // len(layers) != world.stage:
-            layers[index] = _Elsewhere()
+            layers[index] = _Identity()
     if world.stage:
         model.model.embed_tokens = None
     if not world.is_last_stage:
-        model.model.norm, model.lm_head = _Elsewhere(), _Elsewhere()
+        model.model.norm, model.lm_head = _Identity(), _Identity()
 
 
-class _Elsewhere(torch.nn.Module):
+class _Identity(torch.nn.Module):
     def forward(self, hidden: Tensor, **_: Any) -> Tensor:
         return hidden
 
 
 def exchange(world: World, stage: int, sent: Tensor | None, into: Tensor | None) -> Tensor | None:
-    """Both at once, or two stages that each send first would wait for ever."""
+    """Send to and receive from a stage at once, so that two stages cannot deadlock."""
     if not 0 <= stage < world.pipeline:
         return None
     peer = world.peer_in(stage)
@@ -47,15 +50,21 @@ def exchange(world: World, stage: int, sent: Tensor | None, into: Tensor | None)
     return into
 
 
-class Pass:
-    """One stage's part in a batch. Only one process of each replica counts the summed `loss`."""
+class PipelineSchedule:
+    """One stage's passes over a replica's micro-batches. One rank per replica sums the loss."""
 
     def __init__(
-        self, model: Any, batches: Sequence[Sequence[Example]], dtype: torch.dtype, world: World
+        self,
+        model: Any,
+        loss: Loss,
+        batches: Sequence[Sequence[Example]],
+        dtype: torch.dtype,
+        world: World,
     ) -> None:
         self._model, self._dtype, self._world = model, dtype, world
+        self._loss, self._examples = loss, batches
         short = short_length(model.config)
-        self._batches = [Packed.of(examples, world.device, short) for examples in batches]
+        self._batches = [PackedBatch.of(examples, world.device, short) for examples in batches]
         self._in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
         self.loss = torch.zeros((), dtype=torch.float64, device=world.device)
 
@@ -66,7 +75,7 @@ class Pass:
         return self.loss
 
     def train(self, scale: float) -> Tensor:
-        """One forward, then one backward: at most as many are in flight as there are stages."""
+        """Run the 1F1B schedule, with each loss multiplied by `scale`. Returns the summed loss."""
         count = len(self._batches)
         ahead = min(self._world.pipeline - 1 - self._world.stage, count)
         for index in range(ahead):
@@ -81,7 +90,12 @@ class Pass:
 
     def _forward(self, index: int, hidden: Tensor | None) -> Tensor:
         hidden = None if hidden is None else hidden.requires_grad_(torch.is_grad_enabled())
-        output = self._batches[index].through(self._model, hidden, self._dtype, self._world)
+        policy = Policy(self._model, self._batches[index], self._dtype, self._world, hidden)
+        if not self._world.is_last_stage:
+            output = policy.hidden_states()
+        else:  # an empty micro-batch has no targets, but must still join the collectives
+            examples = self._examples[index]
+            output = self._loss(policy, examples) if examples else policy.cross_entropy()
         if self._world.is_last_stage and not self._world.tensor_rank:
             self.loss += output.detach()
         self._in_flight.append((hidden, output))
@@ -99,9 +113,28 @@ class Pass:
         return self._with(self._world.stage + 1, output, index)
 
     def _with(self, stage: int, sent: Tensor | None, index: int | None) -> Tensor | None:
-        """Sends, and receives what belongs to micro-batch `index` if there is one."""
+        """Send a tensor to a stage, and receive that of micro-batch `index` if there is one."""
         into = None
         if index is not None and index < len(self._batches) and 0 <= stage < self._world.pipeline:
             shape = (*self._batches[index].tokens.shape, self._model.config.hidden_size)
             into = torch.empty(shape, dtype=self._dtype, device=self._world.device)
         return exchange(self._world, stage, sent, into)
+
+
+def finish_gradients(model: Any, limit: float, world: World) -> float:
+    """Sum the gradients that FSDP does not, and clip all. Returns their norm before clipping."""
+    gradients = {name: local(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+    if world.tensor > 1:
+        for name, gradient in gradients.items():
+            if parallel_style(model.config.model_type, name) == "per_head":
+                dist.all_reduce(gradient, group=world.mesh.get_group("tensor"))
+    if world.pipeline > 1 and model.config.tie_word_embeddings:
+        for name in gradients.keys() & {EMBEDDINGS, HEAD}:
+            other_end = world.pipeline - 1 - world.stage
+            exchange(world, other_end, gradients[name], theirs := torch.empty_like(gradients[name]))
+            gradients[name] += theirs
+    own = [gradient for name, gradient in gradients.items() if not is_replica(name, model, world)]
+    norm: float = world.total(torch.nn.utils.get_total_norm(own).double().square()) ** 0.5
+    if 0 < limit < norm + 1e-6:
+        torch._foreach_mul_(list(gradients.values()), limit / (norm + 1e-6))
+    return norm

@@ -1,4 +1,4 @@
-"""Tensors on the disk: a whole file, or the shards of the parameters that a run changed."""
+"""Writes and reads safetensors files, and the distributed checkpoint of the trained parameters."""
 
 import os
 import warnings
@@ -13,26 +13,26 @@ _SHARDS = "shards"
 
 
 def part_name(name: str, dimension: int, rank: int) -> str:
-    """Of one process's part of a parameter that tensor parallelism has cut."""
+    """The name of one rank's shard of a tensor-parallel parameter."""
     return f"{name}@{dimension}@{rank:05}"
 
 
 def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
-    """They are on the disk when this returns."""
+    """Write a safetensors file and flush it to disk."""
     save_file(tensors, path, metadata={"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves it to its owner alone
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors creates it with mode 600
     with path.open("rb") as file:
         os.fsync(file.fileno())
 
 
 def save_shards(folder: Path, tensors: dict[str, torch.Tensor]) -> None:
-    """Every rank calls this, and writes only what it holds. The caller flushes them."""
+    """Write this rank's shards. Every rank must call this, and flush its files afterwards."""
     writer = dcp.FileSystemWriter(folder / _SHARDS, sync_files=False)  # type: ignore[attr-defined]
     dcp.save(tensors, storage_writer=writer)  # type: ignore[attr-defined]
 
 
 class Shards:
-    """What Shunter's loop saved."""
+    """A reader of the trained parameters that `save_shards` wrote."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder / _SHARDS

@@ -1,4 +1,4 @@
-"""This process's device, its peers, and its place among them."""
+"""The process group, and this rank's device and position in it."""
 
 import os
 from collections.abc import Iterator
@@ -19,6 +19,8 @@ from shunter_steps.telemetry.heartbeat import heartbeat
 
 @dataclass(frozen=True)
 class World:
+    """This rank's position among the pipeline stages, replicas and tensor-parallel ranks."""
+
     rank: int
     size: int
     device: torch.device
@@ -31,7 +33,7 @@ class World:
 
     @property
     def tensor_rank(self) -> int:
-        """Neighbours share a layer, since they talk the most and so should share a node."""
+        """Consecutive ranks shard a layer, as they communicate most and so should share a node."""
         return self.rank % self.tensor
 
     @property
@@ -55,7 +57,7 @@ class World:
         names = ("pipeline", "data", "tensor")
         mesh = init_device_mesh(self.device.type, sizes, mesh_dim_names=names)
         for group in mesh.get_all_groups() if dist.get_backend() in ("nccl", "gloo") else []:
-            group.set_timeout(patience())
+            group.set_timeout(collective_timeout())
         return mesh
 
     def total(self, value: torch.Tensor) -> float:
@@ -73,8 +75,8 @@ class World:
         return int(tensor.item())
 
 
-def patience() -> timedelta:
-    """Of a collective. It is for the watchdog to say how long a rank may wait for its peers."""
+def collective_timeout() -> timedelta:
+    """Longer than any stall limit, so that the watchdog is the one to report a stall."""
     limits = heartbeat.limits
     return timedelta(seconds=2 * max(limits.start, limits.step or 0, limits.save))
 
@@ -92,29 +94,30 @@ def joined_world() -> Iterator[World]:
             )
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
-        dist.init_process_group("nccl", device_id=device, timeout=patience())
+        dist.init_process_group("nccl", device_id=device, timeout=collective_timeout())
     else:
         settle_on_the_cpu()
         device = torch.device("cpu")
-        dist.init_process_group("gloo", timeout=patience())
+        dist.init_process_group("gloo", timeout=collective_timeout())
     yield World(dist.get_rank(), dist.get_world_size(), device)
     # Not after a failure: that would wait for peers, and the error has yet to be logged.
     dist.destroy_process_group()
 
 
 def settle_on_the_cpu() -> None:
+    """Set up for training on the CPU, unless the pod holds GPUs."""
     if gpus := os.environ.get(GPUS_VARIABLE):
         raise StepError(
             f"this node holds {gpus} GPU(s), but PyTorch {torch.__version__} cannot use them; "
             "check that the image is the CUDA one and that the NVIDIA driver is new enough for it"
         )
-    # Left alone, torch starts a thread for each core of the machine, whatever the pod's share.
+    # By default, torch starts a thread for each core of the machine, whatever the pod's share.
     if "OMP_NUM_THREADS" not in os.environ and (cpus := os.environ.get("SHUNTER_CPUS")):
         torch.set_num_threads(max(1, int(cpus) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
 
 
 def real_topology(engine: str, device: torch.device) -> Topology:
-    """A laptop may give a job fewer processes and devices than it was planned with."""
+    """The topology of this launch. A local run may have fewer processes than were planned."""
     processes, local = (int(os.environ.get(f"{scope}WORLD_SIZE", 1)) for scope in ("", "LOCAL_"))
     return Topology(
         engine=engine,

@@ -1,4 +1,4 @@
-"""python -m shunter_steps.prepare [key=value ...]"""
+"""The prepare step: python -m shunter_steps.prepare [key=value ...]"""
 
 import sys
 from dataclasses import replace
@@ -26,6 +26,7 @@ from shunter_steps.prepare.template_date import date_of_resumed_run
 from shunter_steps.prepare.untrained_tokens import write_adjustments
 from shunter_steps.storage.delivery import check_destination
 from shunter_steps.trainer.fit import check_before_training, workload_of
+from shunter_steps.trainer.objectives import OBJECTIVES
 
 
 def prepare(workspace: Workspace, settings: Settings, topology: Topology | None = None) -> Workload:
@@ -37,7 +38,8 @@ def prepare(workspace: Workspace, settings: Settings, topology: Topology | None 
         return _prepare_pretraining(workspace, settings, shape, topology)
     require_whole(workspace.dataset)
 
-    preparation = Preparation(workspace.dataset, workspace.model, shape, settings)
+    encoder = OBJECTIVES[settings.objective].encode
+    preparation = Preparation(workspace.dataset, workspace.model, shape, settings, encoder=encoder)
     _tokenize(preparation, workspace, cache)
     if day := date_of_resumed_run(workspace):
         log.info("The checkpoint's prompts have the date %s, so this run keeps it", day)

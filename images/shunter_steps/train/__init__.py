@@ -1,1 +1,1 @@
-"""The training loop. `torchrun` starts one process of it per device."""
+"""The entry point of the finetune and pretrain runtimes."""

@@ -1,4 +1,4 @@
-"""How a rank starts and ends: under a watchdog, and with a report of what went wrong."""
+"""A trainer process's start and end: its watchdog, signal handlers and termination message."""
 
 import atexit
 import math
@@ -35,7 +35,7 @@ _TRACKERS_SECONDS = 3
 
 
 class Stopped(Exception):
-    """After SIGTERM. The rank then fails, or Kubernetes would take the run for finished."""
+    """The rank got SIGTERM. It exits with an error, so that Kubernetes does not count a success."""
 
 
 def run_trainer(work: Callable[[], object], workspace: Workspace) -> NoReturn:
@@ -52,7 +52,7 @@ def start_trainer(workspace: Workspace) -> None:
         return
     start_step(log_file := workspace.log_file(f"rank-{os.environ.get('RANK', 0)}"))
     attempt = int(os.environ.get(ATTEMPT_VARIABLE, 0))
-    with suppress(OSError), log_file.open("a") as file:  # a full volume may yet be given room
+    with suppress(OSError), log_file.open("a") as file:  # pruning may yet free a full volume
         print(attempt_mark(attempt), file=file)
     if attempt and is_trained(workspace.trained):
         log.info("An earlier attempt finished the training")
@@ -60,12 +60,12 @@ def start_trainer(workspace: Workspace) -> None:
         exit_now(0)
     heartbeat.start()
     atexit.register(end_senders, Outcome.FINISHED, 0)  # a single-device recipe ends by itself
-    stop_at_once_on_sigterm()
+    signal.signal(signal.SIGTERM, lambda *_: stop_at_once())
     sys.excepthook = lambda _, error, __: _fail(error)
 
 
 def _report_the_finished_run(workspace: Workspace) -> None:
-    """The pod that finished it may have vanished with its report."""
+    """Report the run again, as the pod that finished it may be gone with its message."""
     if os.environ.get("RANK", "0") != "0":
         return
     with suppress(ValueError):  # the exporter names the damage
@@ -78,7 +78,7 @@ def _report_the_finished_run(workspace: Workspace) -> None:
 
 
 def report_held_out_losses(summary: Mapping[str, Any]) -> None:
-    """Logs them, and puts them into the pod's termination message."""
+    """Log the held-out losses, and put them into the pod's termination message."""
     if "held_out_loss_before" not in summary:
         return
     first, last = (
@@ -92,10 +92,6 @@ def report_held_out_losses(summary: Mapping[str, Any]) -> None:
     if math.isfinite(first):
         finite = last if math.isfinite(last) else None
         update_report(first_held_out_loss=first, last_held_out_loss=finite)
-
-
-def stop_at_once_on_sigterm() -> None:
-    signal.signal(signal.SIGTERM, lambda *_: stop_at_once())
 
 
 def stop_at_once() -> NoReturn:
@@ -114,23 +110,23 @@ def _fail(error: BaseException) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     asked = isinstance(error, Stopped | Superseded)
     message = masked(str(error)) if asked else explain(error)
-    trouble = ErrorKind.STOPPED if asked else _trouble(error, message)
+    kind = ErrorKind.STOPPED if asked else _error_kind(error, message)
     rank = int(os.environ.get("RANK", 0))
     log.error("%s%s", "Stopping: " if asked else ERROR_PREFIX, message)
     if not asked and heartbeat.checkpoint and (command := os.environ.get(COMMAND_VARIABLE)):
-        last = f"The last checkpoint is of step {heartbeat.checkpoint}"
-        log.error("%s. Unless the job restarts by itself, go on with: %s", last, command)
-    update_report(trouble=trouble, rank=rank, activity=heartbeat.activity, message=message)
+        last = f"The last checkpoint is at step {heartbeat.checkpoint}"
+        log.error("%s. Unless the job restarts by itself, resume it with: %s", last, command)
+    update_report(trouble=kind, rank=rank, activity=heartbeat.activity, message=message)
     heartbeat.end()
     end_senders(Outcome.STOPPED if asked else Outcome.FAILED, _TRACKERS_SECONDS)
-    if trouble is ErrorKind.PEER_ERROR and os.environ.get("GROUP_WORLD_SIZE", "1") != "1":
+    if kind is ErrorKind.PEER_ERROR and os.environ.get("GROUP_WORLD_SIZE", "1") != "1":
         # Kubernetes deletes the other pods once one has failed, and the cause would go with them.
         signal.signal(signal.SIGTERM, lambda *_: exit_now(1))
         time.sleep(_LINGER_SECONDS)
     exit_now(1)
 
 
-def _trouble(error: BaseException, message: str) -> ErrorKind:
+def _error_kind(error: BaseException, message: str) -> ErrorKind:
     if isinstance(error, StepError | InvalidInput | PermissionError) or is_full_volume(error):
         return ErrorKind.LASTING
     return ErrorKind.PEER_ERROR if PEER_ERROR.search(message) else ErrorKind.ERROR

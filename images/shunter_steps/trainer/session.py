@@ -1,4 +1,4 @@
-"""One try at a training run, as each rank of any engine sees it."""
+"""The training session, which resumes, records, saves and finishes a run for every engine."""
 
 import json
 import math
@@ -6,18 +6,28 @@ import os
 import shutil
 import signal
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from enum import IntEnum
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
 
 from shunter.protocol.termination import ATTEMPT_VARIABLE
 from shunter.training.memory import Workload
-from shunter_steps.checkpoint.checkpoints import EARLIER, METRICS, Checkpoint, folder_name
-from shunter_steps.checkpoint.fingerprint import check_same, identity_of
-from shunter_steps.checkpoint.goodput import Account, Balance
+from shunter_steps.checkpoint.checkpoints import (
+    EARLIER,
+    METADATA,
+    METRICS,
+    Checkpoint,
+    folder_name,
+)
+from shunter_steps.checkpoint.fingerprint import check_same, fingerprint_of
 from shunter_steps.checkpoint.manager import CheckpointManager, Peers
 from shunter_steps.checkpoint.mirror import mirroring
 from shunter_steps.checkpoint.settings_history import (
@@ -28,49 +38,64 @@ from shunter_steps.checkpoint.settings_history import (
 from shunter_steps.checkpoint.trained_weights import finish_trained, is_trained
 from shunter_steps.core.checksums import seal_weights
 from shunter_steps.core.fence import AttemptFolder
-from shunter_steps.core.step import explain, log
+from shunter_steps.core.step import StepError, explain, log
 from shunter_steps.core.workspace import Workspace
+from shunter_steps.models.world import collective_timeout
 from shunter_steps.telemetry.heartbeat import STARTING, heartbeat
-from shunter_steps.telemetry.metrics import MetricsLog, StepMetrics
+from shunter_steps.telemetry.metrics import MetricsLog
 from shunter_steps.telemetry.progress import Reporter
 from shunter_steps.telemetry.speed import speed_figures
 from shunter_steps.telemetry.transport import nccl_transport
+from shunter_steps.trainer.goodput import Costs, GoodputTracker
 from shunter_steps.trainer.process import Stopped, report_held_out_losses, stop_at_once
 
-__all__ = ["Attempt", "Due", "Peers", "StepMetrics", "Stopped"]
+BackgroundWrite = Callable[[], object]
+"""The part of a save that can run beside training."""
+
 _START = "start.json"
 _SHORTEST_STEP_LIMIT = 600
+_WRITE_ERRORS = (OSError, SafetensorError)
 
 
-class Due(IntEnum):
-    """What every rank does after a step."""
-
-    NOTHING = 0
+class _SaveAction(IntEnum):
+    NONE = 0
     SAVE = 1
-    STOP = 2
-    """Save, then raise Stopped."""
+    SAVE_AND_STOP = 2
 
 
-class Course(Protocol):
-    @property
-    def steps(self) -> int: ...
+class TrainingSession:
+    """One attempt at a run, on one rank. Every rank makes these calls:
 
+    with TrainingSession.begin(...) as session:
+        load(session.resume_from)
+        session.start_training(evaluate, held_out_examples)
+        for step in range(session.first_step, steps + 1):
+            if directory := session.end_step(train_step(step)):
+                session.save(lambda: write_checkpoint(directory))
+        session.export(write_weights)
+        session.finish(summary)
+    """
 
-class Attempt:
-    """Every rank makes every call. Only `publish` and `abandon` may come from another thread."""
-
-    start: Checkpoint | None
+    resume_from: Checkpoint | None
 
     def __init__(self, workspace: Workspace, workload: Workload, steps: int, peers: Peers) -> None:
+        self.metadata: dict[str, Any] = {}
+        """JSON values that are saved with each checkpoint, and restored from it."""
         self._workspace, self._workload, self._steps = workspace, workload, steps
-        self._settings, self._is_first = workload.settings, peers.rank == 0
+        self._settings, self._peers, self._is_first = workload.settings, peers, peers.rank == 0
         self._own = AttemptFolder(workspace.checkpoints, int(os.environ.get(ATTEMPT_VARIABLE, 0)))
-        self._peers, self._shelf = peers, CheckpointManager(workspace.checkpoints, self._own)
-        self._staged: dict[int, Balance] = {}
-        self._asked_to_stop, self._slowest = False, 0.0
-        self._saving_since: float | None = None
-        self._transport: dict[str, str] | None = None
+        self._manager = CheckpointManager(workspace.checkpoints, self._own)
         self._reporter = Reporter(steps, self._is_first, workload.topology.on_gpus)
+        self._transport: dict[str, str] | None = None
+        self._got_sigterm, self._slowest, self._unlogged_seconds = False, 0.0, 0.0
+        self._action = _SaveAction.NONE
+        self._staged: Costs | None = None
+        self._saving_since: float | None = None
+        self._thread, self._pending = ThreadPoolExecutor(1), Future[None]()
+        self._pending.set_result(None)
+        # The thread has its own group, so that its collectives cannot interleave with a step's.
+        timeout = collective_timeout()
+        self._group = dist.new_group(backend="gloo", timeout=timeout) if peers.size > 1 else None
 
     @classmethod
     @contextmanager
@@ -78,80 +103,195 @@ class Attempt:
         cls,
         workspace: Workspace,
         workload: Workload,
-        order: Course,
+        steps: int,
         peers: Peers,
         settings: Mapping[str, Any] | None = None,
-    ) -> Iterator["Attempt"]:
-        """`settings` shape an update, for an engine that has other keys than the loop."""
-        attempt = cls(workspace, workload, order.steps, peers)
+    ) -> Iterator["TrainingSession"]:
+        """Fence off earlier attempts, and select the checkpoint to resume from.
+
+        An engine with other keys than the loop's passes the `settings` that affect an update.
+        """
+        session = cls(workspace, workload, steps, peers)
         with ExitStack() as stack:
-            ledger = attempt._own.take_over() if peers.rank == 0 else {}
-            attempt.start = attempt._shelf.newest_whole(peers, ledger.get("checkpoint"))
+            ledger = session._own.take_over() if peers.rank == 0 else {}
+            session.resume_from = session._manager.newest_whole(peers, ledger.get("checkpoint"))
             if peers.rank == 0:
-                attempt._open(ledger, settings or loop_settings(workload))
+                session._open(ledger, settings or loop_settings(workload))
                 mirror = stack.enter_context(mirroring(workspace, finishing=False))
             peers.barrier()
-            attempt._join()
-            stack.enter_context(attempt._reporter.running())
+            session._join()
+            stack.enter_context(session._reporter.running())
             if workload.settings.saves_checkpoints:
-                before = signal.signal(signal.SIGTERM, attempt._ask_to_stop)
+                before = signal.signal(signal.SIGTERM, session._on_sigterm)
                 stack.callback(signal.signal, signal.SIGTERM, before)
             try:
-                yield attempt
+                yield session
             except Stopped:
                 if peers.rank == 0:
                     mirror.finish()
-                peers.barrier()  # torchrun would end the first rank along with any other
-                raise Stopped(f"it got SIGTERM, and {attempt._last_words()}") from None
+                peers.barrier()  # or torchrun would kill rank 0 when another rank exits
+                step = session._now.step
+                outcome = "saved" if session._goodput.saved.step == step else "could not save"
+                raise Stopped(f"it got SIGTERM, and {outcome} step {step}") from None
             except OSError:
-                attempt._own.check()
+                session._own.check()
                 raise
 
     @property
     def first_step(self) -> int:
-        return self.start.step + 1 if self.start else 1
+        return self.resume_from.step + 1 if self.resume_from else 1
 
-    def record(self, figures: StepMetrics | Mapping[str, Any]) -> None:
-        line = asdict(figures) if isinstance(figures, StepMetrics) else figures
-        self.add_metrics(line)
-        self.count_step(line["step"], line["seconds"])
+    def start_training(
+        self, evaluate: Callable[[], float] | None = None, examples: int = 0
+    ) -> None:
+        """Call once the model is loaded. `evaluate` gives the loss on the held-out `examples`."""
+        if evaluate and examples and not self.resume_from:
+            loss = evaluate()
+            log.info("Before training, the loss on %d held-out examples is %.4f", examples, loss)
+            self.metadata |= {"held_out_examples": examples, "held_out_loss_before": loss}
+        elif evaluate and examples and self.first_step > self._steps:
+            self.metadata["held_out_loss"] = evaluate()  # the last step may have had no evaluation
+        self._expect_step()
 
-    def add_metrics(self, line: Mapping[str, Any]) -> None:
-        if self._is_first:
+    def end_step(self, metrics: Mapping[str, Any], *, logged: bool = True) -> Path | None:
+        """Record a step. If a checkpoint is due, return its directory: then call `save`.
+
+        `metrics` has at least `step` and `seconds`, and on rank 0 a line of metrics.jsonl.
+        """
+        step = metrics["step"]
+        self._check_finite(metrics)
+        self._record(metrics, logged)
+        if self._pending.done():
+            self._pending.result()  # raises what the last save raised
+        self._action = self._agree_on_action()
+        if self._action or step == self._steps:
+            self._wait()
+        if not self._action:
+            return None
+        self._staged = self._goodput.costs()
+        (directory := self._own.path / folder_name(step)).mkdir(exist_ok=True)
+        return directory
+
+    def save(self, write: Callable[[], BackgroundWrite | None]) -> None:
+        """Complete the checkpoint that `end_step` asked for. Raises Stopped after SIGTERM.
+
+        `write` writes this rank's files and hashes them, or returns a function that does so in
+        the background. If it fails on any rank, training continues without this checkpoint.
+        """
+        rest, error = None, None
+        try:
+            rest = write()
+        except _WRITE_ERRORS as failure:
+            error = failure
+        self._pending = self._thread.submit(self._complete, self._now.step, rest, error)
+        if self._action is _SaveAction.SAVE_AND_STOP or self._now.step == self._steps or not rest:
+            self._wait()
+        if self._action is _SaveAction.SAVE_AND_STOP:
+            raise Stopped
+        self._expect_step()
+
+    def export(self, write: Callable[[Path], object]) -> None:
+        """Have `write` put the final weights into a directory, unless the data was synthetic."""
+        if not self._settings.synthetic:
+            self._wait()
+            if self._is_first:
+                self._manager.make_room(self._workload.results)
+            write(self._trained_directory())
+
+    def finish(self, summary: Mapping[str, Any], peak_tflops: float | None = None) -> None:
+        """Hand the weights and the summary to the exporter. `peak_tflops` is for one process."""
+        costs = self._goodput.close()
+        if not self._is_first:
+            return
+        lines = self._metrics.lines()
+        own = [line for line in lines if line["step"] >= self.first_step] or lines
+        summary = {
+            **self._metrics.totals,
+            **summary,
+            **{key: value for key, value in self.metadata.items() if key.startswith("held_out_")},
+            **self._history.for_summary(),
+            **speed_figures(own, self._workload, peak_tflops),
+            **costs,
+            **(self._transport or {}),
+        }
+        directory = self._trained_directory()
+        finish_trained(directory, {key: _if_finite(value) for key, value in summary.items()})
+        seal_weights(directory)
+        self._own.publish(directory, self._workspace.trained)
+        report_held_out_losses(summary)
+        self._manager.make_room(self._workload.exported)
+        self._reporter.finish()
+
+    def _open(self, ledger: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+        workspace, start = self._workspace, self.resume_from
+        self._fingerprint = fingerprint_of(workspace, self._workload)
+        if start:
+            fix = f"Restore its settings, or remove {workspace.checkpoints}"
+            check_same(start.fingerprint, self._fingerprint, start.folder.name, fix)
+            check_steps_left(start, self._workload, self._steps, settings)
+        self._history = SettingsHistory(start, settings, self._steps)
+        if changes := self._history.for_summary():
+            log.info("Not all steps have this job's settings: %s", json.dumps(changes))
+        if workspace.trained.exists() and not is_trained(workspace.trained):
+            self._manager.set_aside(workspace.trained, "its record is missing")
+        self._own.discard(workspace.trained)
+        (self._own.path / _START).write_text(json.dumps(asdict(Costs.carried_over(start, ledger))))
+        history = start.folder / METRICS if start else None
+        self._metrics = MetricsLog(
+            workspace, self._own.path, self._steps, history, self._settings.synthetic
+        )
+        if start:
+            self._reporter.recall(start.folder / METRICS)
+            log.info("Resuming from the checkpoint of step %d", start.step)
+
+    def _join(self) -> None:
+        initial = Costs(**json.loads((self._own.path / _START).read_bytes()))
+        ledger = self._own.ledger if self._is_first else None
+        holds_earlier = any(self._workspace.root.glob(f"{EARLIER}*"))
+        self._goodput = GoodputTracker(initial, ledger, self._reporter, holds_earlier)
+        self._now, self._last_save = self._goodput.now, time.monotonic()
+        if (start := self.resume_from) and METADATA in start.files:
+            self.metadata = json.loads((start.folder / METADATA).read_bytes())
+
+    def _on_sigterm(self, *_: object) -> None:
+        if heartbeat.activity == STARTING:  # there is nothing new to save
+            stop_at_once()
+        self._got_sigterm = True
+
+    def _check_finite(self, metrics: Mapping[str, Any]) -> None:
+        values = {key: metrics[key] for key in ("loss", "grad_norm") if key in metrics}
+        if not all(map(math.isfinite, values.values())):
+            self._wait()  # the job ends here, and the save under way may be its only one
+            found = " and ".join(f"{key} is {value}" for key, value in values.items())
+            raise StepError(f"at step {metrics['step']} {found}; lower optimizer.lr")
+
+    def _record(self, metrics: Mapping[str, Any], logged: bool) -> None:
+        seconds = metrics["seconds"]
+        self._unlogged_seconds += seconds
+        if logged and self._is_first:
+            line = {**metrics, "seconds": round(self._unlogged_seconds, 4)}
+            self._unlogged_seconds = 0.0
             self._metrics.add(line)
             self._reporter.record(line)
-
-    def count_step(self, step: int, seconds: float) -> None:
-        """With `add_metrics`, in place of `record` where not every step has metrics."""
         if self._transport is None:
             self._transport = nccl_transport()
-        self._now.step = step
+        self._now.step = metrics["step"]
         self._now.kept_seconds += seconds
         self._slowest = max(self._slowest, seconds)
-        self._account.announce()
-        self.carry_on()
+        self._goodput.announce()
+        self._expect_step()
 
-    def due(self) -> Due:
-        """A collective, since the ranks may differ in what they see."""
-        wanted = Due.SAVE if self._is_first and self._is_time_to_save() else Due.NOTHING
-        due = Due(self._peers.largest(Due.STOP if self._asked_to_stop else wanted))
-        if due is not Due.SAVE:
-            return due
-        self.expect_a_save()  # making room reads the newest checkpoint
-        if not self._peers.largest(int(self._is_first and not self.has_room())):
-            return due
+    def _agree_on_action(self) -> _SaveAction:
+        wanted = _SaveAction(self._is_first and self._is_time_to_save())
+        wanted = _SaveAction.SAVE_AND_STOP if self._got_sigterm else wanted
+        if (action := _SaveAction(self._peers.largest(wanted))) is not _SaveAction.SAVE:
+            return action
+        self._expect_save()  # making room reads the newest checkpoint
+        if not self._peers.largest(int(self._is_first and not self._has_room())):
+            return action
         self._last_save = time.monotonic()
-        self.carry_on()
-        return Due.NOTHING
-
-    def has_room(self) -> bool:
-        """For a checkpoint beside the results. While one is being written, nobody can tell."""
-        room = self._workload.checkpoint + self._workload.results
-        if self._staged or self._shelf.make_room(room):
-            return True
-        fix = "free some space or raise shunter/storage-size"
-        log.warning("Warning: could not save step %d: the volume is full; %s", self._now.step, fix)
-        return False
+        self._expect_step()
+        return _SaveAction.NONE
 
     def _is_time_to_save(self) -> bool:
         step, settings = self._now.step, self._settings
@@ -162,122 +302,79 @@ class Attempt:
         is_time = time.monotonic() - self._last_save >= settings.save_every_n_seconds
         return is_time and step < self._steps and settings.saves_checkpoints
 
-    def expect_a_save(self) -> None:
-        """From here to `carry_on` or `record`, the limit for a stall is that of a save."""
-        self._saving_since = self._saving_since or time.monotonic()
-        limit = heartbeat.limits.save
-        heartbeat.expect(f"while saving step {self._now.step}", limit, patience=limit)
+    def _has_room(self) -> bool:
+        """True if a checkpoint fits beside the results. During a save, that is assumed."""
+        room = self._workload.checkpoint + self._workload.results
+        if self._staged or self._manager.make_room(room):
+            return True
+        fix = "free some space or raise shunter/storage-size"
+        log.warning("Warning: could not save step %d: the volume is full; %s", self._now.step, fix)
+        return False
 
-    def stage(self, step: int) -> Path:
-        """The folder for a checkpoint of the step just recorded. Nobody sees it yet."""
-        self._now.step = step  # an engine may record only every so many
-        self.expect_a_save()
-        self._staged[step] = self._account.balance()
-        (folder := self._own.path / folder_name(step)).mkdir(exist_ok=True)
-        return folder
+    def _complete(self, step: int, write: BackgroundWrite | None, error: Exception | None) -> None:
+        """Finish this rank's files, and publish the checkpoint if every rank succeeded."""
+        try:
+            if write:
+                write()
+        except _WRITE_ERRORS as failure:
+            error = failure
+        failures = torch.tensor(int(bool(error)))
+        if self._group:
+            dist.all_reduce(failures, group=self._group)
+        try:
+            self._abandon(step, error) if failures else self._publish(step)
+        except OSError as failure:
+            self._abandon(step, failure)
+        self._last_save, self._staged = time.monotonic(), None
 
-    def carry_on(self) -> None:
-        """Training goes on, perhaps while the checkpoint is written."""
-        if self._saving_since:
-            self._now.saving_seconds += time.monotonic() - self._saving_since
-            self._saving_since = None
-        limit = heartbeat.limits.step or max(_SHORTEST_STEP_LIMIT, 10 * self._slowest)
-        limit = limit if self._account.has_stepped else heartbeat.limits.start
-        heartbeat.expect(f"in step {self._now.step + 1}", limit, patience=10 + 3 * self._slowest)
-
-    def publish(self, step: int) -> None:
-        """Once every rank's files are in the staged folder."""
+    def _publish(self, step: int) -> None:
+        assert self._staged
         if self._is_first:
-            folder, fields = self._own.path / folder_name(step), asdict(self._staged[step])
-            fields |= {"identity": self._identity, "settings_history": self._history.until(step)}
-            try:
-                self._metrics.copy_until(step, folder / METRICS)
-                self._shelf.add(folder, fields, self._settings.keep_last_n_checkpoints)
-            except OSError as error:
-                return self.abandon(step, error)
+            directory = self._own.path / folder_name(step)
+            (directory / METADATA).write_text(json.dumps(self.metadata))
+            self._metrics.copy_until(step, directory / METRICS)
+            record = asdict(self._staged) | {
+                "fingerprint": self._fingerprint,
+                "settings_history": self._history.until(step),
+            }
+            self._manager.add(directory, record, self._settings.keep_last_n_checkpoints)
             log.info("Saved the checkpoint of step %d", step)
-        self._last_save = time.monotonic()
-        self._account.saved = self._staged.pop(step)
-        return self._account.announce(urgent=True)
+        self._goodput.saved = self._staged
+        self._goodput.announce(urgent=True)
 
-    def abandon(self, step: int, error: Exception | None) -> None:
-        """A rank could not write its files. Training goes on, on the last good checkpoint."""
+    def _abandon(self, step: int, error: Exception | None) -> None:
         self._own.check()
         if error:
             log.warning("Warning: could not save step %d: %s", step, explain(error))
         if self._is_first:
             shutil.rmtree(self._own.path / folder_name(step), ignore_errors=True)
-        self._last_save = time.monotonic()
-        del self._staged[step]
 
-    @property
-    def trained(self) -> Path:
-        """The folder for the final weights."""
-        self.expect_a_save()
-        if self._is_first:
-            self._shelf.make_room(self._workload.results)
-        (folder := self._own.path / "trained").mkdir(exist_ok=True)
-        return folder
+    def _wait(self) -> None:
+        self._expect_save()
+        self._pending.result()
 
-    def finish(self, summary: Mapping[str, Any], peak_tflops: float | None = None) -> None:
-        """Once every rank's weights are in `trained`. `peak_tflops` is for one process."""
-        costs = self._account.close()
-        if not self._is_first:
-            return
-        lines = self._metrics.lines()
-        own = [line for line in lines if line["step"] >= self.first_step] or lines
-        figures = costs | (self._transport or {})
-        speed = speed_figures(own, self._workload, peak_tflops)
-        (folder := self._own.path / "trained").mkdir(exist_ok=True)
-        history = self._history.for_summary()
-        summary = {**self._metrics.totals, **summary, **history, **speed, **figures}
-        finish_trained(folder, {key: _if_finite(value) for key, value in summary.items()})
-        seal_weights(folder)
-        self._own.publish(folder, self._workspace.trained)
-        report_held_out_losses(summary)
-        self._shelf.make_room(self._workload.exported)
-        self._reporter.finish()
+    def _expect_save(self) -> None:
+        """Give the watchdog the stall limit of a save."""
+        self._saving_since = self._saving_since or time.monotonic()
+        limit = heartbeat.limits.save
+        heartbeat.expect(f"while saving step {self._now.step}", limit, patience=limit)
 
-    def _open(self, ledger: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-        workspace, start = self._workspace, self.start
-        self._identity = identity_of(workspace, self._workload)
-        if start:
-            fix = f"Go back to its settings, or remove {workspace.checkpoints}"
-            check_same(start.record["identity"], self._identity, start.folder.name, fix)
-            check_steps_left(start, self._workload, self._steps, settings)
-        self._history = SettingsHistory(start, settings, self._steps)
-        if changes := self._history.for_summary():
-            log.info("Not all steps have this job's settings: %s", json.dumps(changes))
-        if workspace.trained.exists() and not is_trained(workspace.trained):
-            self._shelf.set_aside(workspace.trained, "its record is missing")
-        self._own.discard(workspace.trained)
-        opening = asdict(Balance.carried_over(start, ledger))
-        (self._own.path / _START).write_text(json.dumps(opening))
-        history = start.folder / METRICS if start else None
-        self._metrics = MetricsLog(
-            workspace, self._own.path, self._steps, history, self._settings.synthetic
-        )
-        if start:
-            self._reporter.recall(start.folder / METRICS)
-            log.info("Going on from the checkpoint of step %d", start.step)
+    def _expect_step(self) -> None:
+        """Give the watchdog the stall limit of the next step, or of the export after the last."""
+        if self._saving_since:
+            self._now.saving_seconds += time.monotonic() - self._saving_since
+            self._saving_since = None
+        if self._now.step == self._steps:
+            return self._expect_save()
+        limit = heartbeat.limits.step or max(_SHORTEST_STEP_LIMIT, 10 * self._slowest)
+        limit = limit if self._goodput.has_stepped else heartbeat.limits.start
+        return heartbeat.expect(f"in step {self._now.step + 1}", limit, 10 + 3 * self._slowest)
 
-    def _join(self) -> None:
-        opening = Balance(**json.loads((self._own.path / _START).read_bytes()))
-        ledger = self._own.ledger if self._is_first else None
-        holds_earlier = any(self._workspace.root.glob(f"{EARLIER}*"))
-        self._account = Account(opening, ledger, self._reporter, holds_earlier)
-        self._now, self._last_save = self._account.now, time.monotonic()
-
-    def _ask_to_stop(self, *_: object) -> None:
-        if heartbeat.activity == STARTING:  # there is nothing new to save
-            stop_at_once()
-        self._asked_to_stop = True
-
-    def _last_words(self) -> str:
-        whole = self._account.saved.step == self._now.step
-        return f"{'saved' if whole else 'could not save'} step {self._now.step}"
+    def _trained_directory(self) -> Path:
+        (directory := self._own.path / "trained").mkdir(exist_ok=True)
+        return directory
 
 
 def _if_finite(value: object) -> object:
-    """JSON has no NaN and no infinity."""
+    """None for NaN and infinity, which JSON lacks."""
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,4 +1,4 @@
-"""This process's NeuronCore, and its place among the others."""
+"""The Neuron process group, and this rank's position in it."""
 
 import os
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from shunter_steps.core.step import StepError
 
 @dataclass(frozen=True)
 class Cores:
+    """This rank's NeuronCore, and its position among the replicas and tensor-parallel ranks."""
+
     rank: int
     size: int
     tensor: int
@@ -24,14 +26,14 @@ class Cores:
     replica: int
     device: torch.device
     hosts: Any
-    """A gloo group. What the hosts tell each other then needs no graph, and no compiling."""
+    """A gloo group, so that collectives between hosts need no compiled graph."""
 
     @property
     def replicas(self) -> int:
         return self.size // self.tensor
 
     def number(self, value: float) -> torch.Tensor:
-        """Of one element. torch_xla merges equal scalars, so their values would shape the graph."""
+        """A one-element tensor. torch_xla merges equal scalars, which would change the graph."""
         return torch.tensor([value], dtype=torch.float32).to(self.device)
 
     def barrier(self) -> None:
@@ -48,14 +50,14 @@ class Cores:
 
 
 def on_neuron() -> bool:
-    """As against torch_xla's CPU device."""
+    """True on a Neuron device, and False on torch_xla's CPU device."""
     return bool(runtime.device_type() == "NEURON")
 
 
 def join_cores(tensor: int) -> Cores:
     if "RANK" not in os.environ:
         raise StepError("the Trainium loop must be started by torchrun")
-    # Left alone, the compiler multiplies fp32 matrices in bf16, the rotary angles among them.
+    # By default, the compiler multiplies fp32 matrices in bf16, the rotary angles among them.
     if "--auto-cast" not in (flags := os.environ.get("NEURON_CC_FLAGS", "")):
         os.environ["NEURON_CC_FLAGS"] = f"{flags} --auto-cast=none".strip()
     dist.init_process_group("xla")

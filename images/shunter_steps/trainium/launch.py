@@ -1,6 +1,6 @@
-"""python -m shunter_steps.trainium.launch COMMAND...
+"""The Trainium launcher: python -m shunter_steps.trainium.launch COMMAND...
 
-Has neuron_parallel_compile fill the cache from a trial of the command, and then runs it.
+It fills the compile cache by running the command under neuron_parallel_compile, and then runs it.
 """
 
 import hashlib
@@ -21,15 +21,15 @@ from shunter.training.engines.trainium import TrainiumSpec
 from shunter_steps.checkpoint.mirror import mirroring
 from shunter_steps.core.step import StepError, exit_now, failing_clearly, log, start_step
 from shunter_steps.core.workspace import Workspace
-from shunter_steps.trainium.command import STOPPED, run_command
-from shunter_steps.trainium.nodes import Nodes
-from shunter_steps.trainium.set_aside import ASIDE, put_back, set_aside
+from shunter_steps.trainium.processes import STOPPED, Nodes, run_command
 
 SWITCH_VARIABLE = "SHUNTER_PRECOMPILE"
 _COMPILER = "neuron_parallel_compile"
 _PACKAGES = ("neuronx-cc", "torch-neuronx", "neuronx-distributed", "optimum-neuron", "transformers")
 _SHAPES_GRAPHS = re.compile(r"PET_NNODES|PET_NPROC_PER_NODE|XLA_.*|NEURON_(?!RT_|PJRT_).*")
 _LARGEST_SCRIPT = 2**20
+ASIDE = ".before-compiling"
+_ALL_MOVED = ".all-moved"
 _REPORTING_OFF = {"WANDB_MODE": "disabled"}
 
 
@@ -45,8 +45,8 @@ def launch(command: list[str], workspace: Workspace) -> int:
     nodes.wait_for_all()
 
     mark = workspace.compile_cache / "precompiled" / _fingerprint(command, workspace)
-    if nodes.all_say(wanted):
-        if nodes.all_say(mark.exists()):
+    if nodes.all_agree(wanted):
+        if nodes.all_agree(mark.exists()):
             log.info("The compile cache is warm")
         elif code := _precompile(command, workspace, nodes, guarded=not is_own_loop):
             log.warning("The compile run ended with exit code %d", code)
@@ -69,7 +69,7 @@ def _precompiling_is_wanted() -> bool:
 
 
 def _precompile(command: list[str], workspace: Workspace, nodes: Nodes, *, guarded: bool) -> int:
-    """Our loop writes nothing in such a run. Anyone else's script is `guarded`."""
+    """Run the compile trial. If `guarded`, keep the user's script from overwriting results."""
     log.info("Compiling the graphs ahead. This run computes nothing: ignore any loss in its log")
     if keeper := guarded and nodes.rank == 0:
         set_aside(workspace)
@@ -89,7 +89,7 @@ def _precompile(command: list[str], workspace: Workspace, nodes: Nodes, *, guard
 
 
 def _clear_locks(workspace: Workspace) -> None:
-    """A pod that died while compiling left them. Only the job's own cache is sure to be idle."""
+    """Clear the locks of a pod that died while compiling, if the cache is the job's own."""
     cache, flags = workspace.compile_cache, os.environ.get("NEURON_CC_FLAGS", "")
     is_own = os.environ.get("NEURON_COMPILE_CACHE_URL") == str(cache) and "cache_dir" not in flags
     is_used = is_own and cache.exists() and shutil.which(_COMPILER)
@@ -98,7 +98,7 @@ def _clear_locks(workspace: Workspace) -> None:
 
 
 def _fingerprint(command: list[str], workspace: Workspace) -> str:
-    """Of what decides the graphs. One that this misses is compiled when training meets it."""
+    """A digest of what determines the graphs. Any that it misses is compiled during training."""
     variables = {k: v for k, v in os.environ.items() if _SHAPES_GRAPHS.fullmatch(k)}
     versions = {"shunter": VERSION}
     for name in _PACKAGES:
@@ -111,6 +111,34 @@ def _fingerprint(command: list[str], workspace: Workspace) -> str:
             if path.is_file() and path.stat().st_size <= _LARGEST_SCRIPT:
                 digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def set_aside(workspace: Workspace) -> None:
+    """Move the results and checkpoints out of the way of a script's compile run."""
+    for folder in (workspace.output, workspace.checkpoints):
+        (folder / ASIDE).mkdir(parents=True)
+        for entry in _entries(folder, workspace):
+            entry.rename(folder / ASIDE / entry.name)
+        (folder / ASIDE / _ALL_MOVED).touch()
+
+
+def put_back(workspace: Workspace) -> None:
+    """Undo `set_aside`, even a half-done one, and delete what the compile run wrote."""
+    for folder in (workspace.output, workspace.checkpoints):
+        if (mark := folder / ASIDE / _ALL_MOVED).exists():
+            for entry in _entries(folder, workspace):
+                is_folder = entry.is_dir() and not entry.is_symlink()
+                shutil.rmtree(entry) if is_folder else entry.unlink()
+            mark.unlink()
+        if (folder / ASIDE).exists():
+            for entry in list((folder / ASIDE).iterdir()):
+                entry.rename(folder / entry.name)
+            (folder / ASIDE).rmdir()
+
+
+def _entries(folder: Path, workspace: Workspace) -> list[Path]:
+    kept = (folder / ASIDE, folder / "lost+found", workspace.compile_cache)
+    return [entry for entry in folder.iterdir() if entry not in kept and not entry.is_mount()]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""optimum-neuron's tensor-parallel Llama, and which parts of transformers' each rank holds."""
+"""optimum-neuron's tensor-parallel Llama, and how its shards map to transformers' tensors."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,20 +10,16 @@ from optimum.neuron.models.training import LlamaForCausalLM, TrainingNeuronConfi
 from transformers import LlamaConfig
 from transformers.modeling_utils import no_init_weights
 
-from shunter.training.engines.trainium import TrainiumSpec
-from shunter.training.families import check_family
 from shunter.training.memory import dtype_of
 from shunter.training.settings import Settings
-from shunter_steps.core.step import StepError
 from shunter_steps.models.base_weights import BaseWeights, parameter_names
 from shunter_steps.models.initial_weights import InitialWeights
 from shunter_steps.models.model_directory import stored_config
-from shunter_steps.models.parts import Part, whole_names
-from shunter_steps.models.tensor_parallel import cut_dimension
+from shunter_steps.models.parallel import Shard, shard_dimension, whole_names
 from shunter_steps.telemetry.heartbeat import heartbeat
 from shunter_steps.trainium.cores import Cores, on_neuron
 
-Source = Callable[[str, Part], torch.Tensor]
+Source = Callable[[str, Shard], torch.Tensor]
 
 _FLASH_BLOCK = 2048
 _FUSED, _UNFUSED = "gate_up_proj", ("gate_proj", "up_proj")
@@ -31,10 +27,7 @@ _FUSED, _UNFUSED = "gate_up_proj", ("gate_proj", "up_proj")
 
 def read_config(folder: Path) -> Any:
     values = stored_config(folder)
-    check_family(values)
-    for problem in TrainiumSpec().model_problems(values):
-        raise StepError(problem)
-    # transformers 5 writes these under one name, which version 4 would pass over in silence.
+    # transformers 5 writes these under one name, which version 4 would silently ignore.
     if rope := values.pop("rope_parameters", None):
         if "rope_theta" in rope:
             values["rope_theta"] = rope.pop("rope_theta")
@@ -47,28 +40,28 @@ def dtype_name(settings: Settings) -> str:
 
 
 def empty_model(folder: Path, settings: Settings, length: int) -> Any:
-    """This rank's part, on the meta device: the vendor would have every rank draw the whole."""
+    """This rank's shards on the meta device. The vendor would initialize all on every rank."""
     config, in_bf16 = read_config(folder), dtype_name(settings) == "bf16"
     config.dtype = torch.bfloat16 if in_bf16 else torch.float32
     has_kernel = on_neuron() and in_bf16 and not length % _FLASH_BLOCK
     config._attn_implementation = "flash_attention_2" if has_kernel else "eager"
-    topology = TrainingNeuronConfig(
+    neuron_config = TrainingNeuronConfig(
         tensor_parallel_size=settings.tensor,
         sequence_parallel_enabled=settings.tensor > 1,
         gradient_checkpointing=settings.enable_activation_checkpointing,
     )
     with init_empty_weights(include_buffers=False), no_init_weights():
-        model = LlamaForCausalLM(config, topology)
+        model = LlamaForCausalLM(config, neuron_config)
     model.tie_weights()
     return model
 
 
 def first_weights(model: Any, folder: Path, settings: Settings) -> Source:
-    """Those that Shunter's own loop starts from on a CPU."""
+    """The initial weights, equal to those of Shunter's own loop on a CPU."""
     base = None if settings.from_scratch else BaseWeights(folder)
     initial = InitialWeights(model, base, settings, torch.device("cpu"))
 
-    def read(name: str, part: Part) -> torch.Tensor:
+    def read(name: str, part: Shard) -> torch.Tensor:
         rows = initial.rows_of(whole_names([name], model), part.whole, part.rows)
         return rows[:, *part.columns].float()
 
@@ -77,34 +70,36 @@ def first_weights(model: Any, folder: Path, settings: Settings) -> Source:
 
 def fill_model(model: Any, source: Source, cores: Cores) -> None:
     for empty, names in parameter_names(model).items():
-        parts = parts_of(names[0], empty.shape, range(len(empty)), cores)
-        values = read_parts(source, parts).to(model.config.dtype)
+        parts = shards_of(names[0], empty.shape, range(len(empty)), cores)
+        values = read_shards(source, parts).to(model.config.dtype)
         parameter = torch.nn.Parameter(values.to(cores.device))
-        vars(parameter).update(vars(empty))  # the vendor's marks of how it is cut
+        vars(parameter).update(vars(empty))  # the vendor's sharding attributes
         for name in names:
             module, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(module), attribute, parameter)
     model.model.rotary_emb.to(cores.device)
 
 
-def parts_of(name: str, shape: torch.Size, rows: range, cores: Cores) -> dict[str, Part]:
-    """What `rows` of this rank's parameter consist of, from the top, by transformers' names."""
+def shards_of(name: str, shape: torch.Size, rows: range, cores: Cores) -> dict[str, Shard]:
+    """The shards of transformers' tensors that make up `rows` of this rank's parameter."""
     names = [name.replace(_FUSED, part) for part in _UNFUSED] if _FUSED in name else [name]
     height, parts = shape[0] // len(names), {}
     for index, own_name in enumerate(names):
         whole = [height, *shape[1:]]
         spans = [range(size) for size in whole]
-        if (cut := cut_dimension(own_name)) is not None:
-            spans[cut] = range(cores.tensor_rank * whole[cut], (cores.tensor_rank + 1) * whole[cut])
-            whole[cut] *= cores.tensor
+        if (dimension := shard_dimension("llama", own_name)) is not None:
+            spans[dimension] = range(
+                cores.tensor_rank * whole[dimension], (cores.tensor_rank + 1) * whole[dimension]
+            )
+            whole[dimension] *= cores.tensor
         top = index * height
         spans[0] = spans[0][max(0, rows.start - top) : max(0, rows.stop - top)]
         if spans[0]:
             own_rows, *columns = (slice(span.start, span.stop) for span in spans)
-            parts[own_name] = Part(tuple(whole), own_rows, tuple(columns))
+            parts[own_name] = Shard(tuple(whole), own_rows, tuple(columns))
     return parts
 
 
-def read_parts(source: Source, parts: dict[str, Part]) -> torch.Tensor:
+def read_shards(source: Source, parts: dict[str, Shard]) -> torch.Tensor:
     heartbeat.beat()
     return torch.cat([source(name, part) for name, part in parts.items()])

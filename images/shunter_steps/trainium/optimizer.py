@@ -15,13 +15,11 @@ from neuronx_distributed.parallel_layers import parallel_state
 from neuronx_distributed.parallel_layers.grads import allreduce_sequence_parallel_gradients
 
 from shunter.training.settings import Settings
-from shunter_steps.checkpoint.saved_state import WEIGHT
-from shunter_steps.models.parts import Part
-from shunter_steps.models.tensor_parallel import cut_dimension
+from shunter_steps.checkpoint.saved_state import MOMENTS, WEIGHT
+from shunter_steps.models.parallel import Shard, shard_dimension
 from shunter_steps.trainium.cores import Cores
-from shunter_steps.trainium.model import Source, parts_of, read_parts
+from shunter_steps.trainium.model import Source, read_shards, shards_of
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
 # optimum-neuron's choice, as buckets of over 140 MB are known to give NaN.
 _BUCKET_MB = 130
 # The vendor measures the norm only when it clips.
@@ -29,14 +27,16 @@ _NO_LIMIT = 1e30
 
 
 @dataclass(frozen=True)
-class _Share:
+class _OptimizerShard:
     parameter: Any
     master: Any
-    parts: dict[str, Part]
+    parts: dict[str, Shard]
     """Of `master`. Any rows below them are padding."""
 
 
 class ShardedAdamW:
+    """AdamW over this rank's rows of the fp32 master weights."""
+
     def __init__(self, model: Any, settings: Settings, cores: Cores) -> None:
         self._cores = cores
         names = {parameter: name for name, parameter in model.named_parameters()}
@@ -58,15 +58,15 @@ class ShardedAdamW:
             use_grad_acc_hook=True,
             higher_cc_precision=True,
             save_master_weights=True,
-            betas=(0.9, 0.95),
+            betas=(0.9, settings.adam_beta2),
             capturable=True,
         )
         self._shares = []
         for whole, own in zip(groups, self._zero.base_optimizer.param_groups, strict=True):
             for parameter, master in zip(whole["params"], own["params"], strict=True):
                 rows = range(cores.replica * len(master), (cores.replica + 1) * len(master))
-                parts = parts_of(names[parameter], parameter.shape, rows, cores)
-                self._shares.append(_Share(parameter, master, parts))
+                parts = shards_of(names[parameter], parameter.shape, rows, cores)
+                self._shares.append(_OptimizerShard(parameter, master, parts))
                 parameter.main_grad = torch.zeros(parameter.shape).to(cores.device)
                 master.main_grad = parameter.main_grad
 
@@ -81,20 +81,20 @@ class ShardedAdamW:
             self._zero.base_optimizer.state[share.master] = state
         torch_xla.sync()  # or the loading would be a part of whichever graph came next
 
-    def own_blocks(self, kind: str) -> Iterator[tuple[str, Part, torch.Tensor]]:
-        """Between them, the ranks yield each value once."""
+    def own_blocks(self, kind: str) -> Iterator[tuple[str, Shard, torch.Tensor]]:
+        """Yield this rank's blocks of one kind. Over all ranks, each value appears once."""
         for share in self._shares:
             state = self._zero.base_optimizer.state[share.master]
             values = (share.master if kind == WEIGHT else state[kind]).detach().cpu()
             for name, part in share.parts.items():
                 height = part.rows.stop - part.rows.start
-                if not self._cores.tensor_rank or cut_dimension(name) is not None:
+                if not self._cores.tensor_rank or shard_dimension("llama", name) is not None:
                     yield name, part, values[:height].clone()
                 values = values[height:]
 
-    def step(self, rate: float) -> torch.Tensor:
+    def step(self, lr: float) -> torch.Tensor:
         """Averages the replicas' gradients, clips and applies them. Returns their norm before."""
-        on_device = self._cores.number(rate)
+        on_device = self._cores.number(lr)
         for group in self._zero.param_groups:
             group["lr"] = on_device
         # Each tensor rank has run the norms on its own part of the sequence.
@@ -105,9 +105,9 @@ class ShardedAdamW:
         return norm
 
 
-def _padded(share: _Share, source: Source | None) -> torch.Tensor:
+def _padded(share: _OptimizerShard, source: Source | None) -> torch.Tensor:
     values = torch.zeros(share.master.shape)
     if source and share.parts:
-        rows = read_parts(source, share.parts)
+        rows = read_shards(source, share.parts)
         values[: len(rows)] = rows
     return values

@@ -1,6 +1,7 @@
 """torchtune's checkpointer, for whichever files were downloaded."""
 
 import inspect
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ from shunter_steps.tune.steps import StepLoader
 
 
 class Checkpointer(training.FullModelHFCheckpointer):  # type: ignore[misc]
+    """Loads the base model and exports the trained one. It also installs the `StepLoader`."""
+
     def __init__(self, checkpoint_dir: str, output_dir: str, **_: Any) -> None:
         recipe, config = _running_recipe()
-        # First, or the attempt would take the empty `output_dir` that torchtune makes for damaged.
+        # First, or the session would mistake torchtune's empty `output_dir` for damaged weights.
         self._recorder = getattr(recipe, "_metric_logger", None) or Recorder.beside(recipe, config)
         folder = Path(checkpoint_dir)
         self._shape = Shape.of(stored_config(folder))
@@ -48,14 +51,19 @@ class Checkpointer(training.FullModelHFCheckpointer):  # type: ignore[misc]
     def save_checkpoint(
         self, state: Any, epoch: int, intermediate_checkpoint: bool, adapter_only: bool = False
     ) -> None:
-        """Of the trained weights only, since the recipe sees a single epoch."""
-        self._output_dir = self._recorder.attempt.trained
-        super().save_checkpoint(state, epoch, adapter_only=adapter_only)
-        (self._output_dir / f"epoch_{epoch}").rename(self._output_dir / TORCHTUNES_FOLDER)
+        """Export the final weights. The recipe calls this once, as it sees a single epoch."""
+        save = partial(super().save_checkpoint, state, epoch, adapter_only=adapter_only)
+
+        def write(directory: Path) -> None:
+            self._output_dir = directory
+            save()
+            (directory / f"epoch_{epoch}").rename(directory / TORCHTUNES_FOLDER)
+
+        self._recorder.session.export(write)
 
 
 def _running_recipe() -> tuple[Any, Any]:
-    """With its config. A recipe tells its components nothing of itself, or of each other."""
+    """Find the recipe and its config on the stack, as a recipe does not pass them on."""
     callers = (frame.frame.f_locals for frame in inspect.stack(context=0))
     setup = next(c for c in callers if hasattr(c.get("self"), "epochs_run") and "cfg" in c)
     return setup["self"], setup["cfg"]

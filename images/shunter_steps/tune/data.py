@@ -13,7 +13,7 @@ from shunter_steps.data.store import TokenStore
 
 
 class Padding:
-    """All that a recipe asks of its tokenizer. Padding follows the text, so any token will do."""
+    """A stand-in tokenizer. A recipe needs only `pad_id`, and any token can pad the end."""
 
     pad_id = 0
 

@@ -1,11 +1,10 @@
-"""A recipe's data loader, which also acts between its steps.
+"""The data loader through which Shunter records, saves and resumes a recipe's steps.
 
 The recipes have no hook at a step's end, and can begin only with an epoch. So they are told that
 the run has one epoch, and this loader gives them the batches of all the steps that are left. When
 one asks for a step's first batch, it has finished the step before.
 """
 
-import json
 import zlib
 from collections.abc import Iterator
 from copy import deepcopy
@@ -15,20 +14,18 @@ from typing import Any
 import torch
 
 from shunter_steps.checkpoint.checkpoints import Checkpoint
-from shunter_steps.core.step import StepError, log
+from shunter_steps.core.step import StepError
 from shunter_steps.data.tune_batches import fill_last_step
-from shunter_steps.trainer.figures import NOTES
-from shunter_steps.trainer.process import stop_at_once_on_sigterm
-from shunter_steps.trainer.saving import Saver
 from shunter_steps.tune.recorder import Recorder
 from shunter_steps.tune.saved_state import RecipeState
 
 
 class StepLoader:
+    """The recipe's data loader. It must be made before the recipe sets up its data."""
+
     def __init__(self, recipe: Any, recorder: Recorder, fills_last_step: bool) -> None:
-        """Made before the recipe sets up its data and its schedule."""
         self._recipe, self._recorder, self._fills_last_step = recipe, recorder, fills_last_step
-        self._attempt, self._world = recorder.attempt, recorder.world
+        self._session, self._world = recorder.session, recorder.world
         self._accumulation: int = recipe._gradient_accumulation_steps
         self._epochs, recipe.total_epochs = recipe.total_epochs, 1
         self._limit, recipe.max_steps_per_epoch = recipe.max_steps_per_epoch, None
@@ -46,13 +43,13 @@ class StepLoader:
         return self
 
     def _resume(self, **options: Any) -> Any:
-        """Loads the checkpoint, if there is one. Returns the schedule, at that step."""
+        """Load the checkpoint, if there is one, and return the scheduler at its step."""
         self._state = RecipeState(self._recipe, self._world)
-        self._recipe.global_step = done = self._attempt.first_step - 1
+        self._recipe.global_step = done = self._session.first_step - 1
         groups = [group for each in self._state.optimizers for group in each.param_groups]
-        if self._attempt.start:
-            self._check_order(self._attempt.start)
-            self._state.restore(self._attempt.start)
+        if self._session.resume_from:
+            self._check_order(self._session.resume_from)
+            self._state.restore(self._session.resume_from)
             for group in groups:
                 group.setdefault("initial_lr", deepcopy(group["lr"]))
         schedule = self._plain_schedule(**options | {"last_epoch": done - 1})
@@ -63,13 +60,12 @@ class StepLoader:
 
     def _check_order(self, start: Checkpoint) -> None:
         """An epoch's length may change only while the run is still in its first."""
-        if NOTES not in start.files:  # release 0.1.0's have it in their identity
-            return
-        saved = json.loads((start.folder / NOTES).read_bytes())["steps_per_epoch"]
+        # A checkpoint of 0.1.0 has it in its fingerprint instead.
+        saved = self._session.metadata.get("steps_per_epoch", self._per_epoch)
         if saved != self._per_epoch and start.step > min(saved, self._per_epoch):
             raise StepError(
                 f"an epoch has {saved} steps in the checkpoint of step {start.step}, and "
-                f"{self._per_epoch} here; go back to its max_steps_per_epoch, and raise epochs"
+                f"{self._per_epoch} now; restore its max_steps_per_epoch, and raise epochs"
             )
 
     def __len__(self) -> int:
@@ -80,25 +76,19 @@ class StepLoader:
         return {}
 
     def __iter__(self) -> Iterator[Any]:
-        saver = self._recorder.saver = self._saver()
-        self._attempt.carry_on()
+        self._session.metadata["steps_per_epoch"] = self._per_epoch
+        self._session.start_training()
         for step, batches in self._steps_left():
             self._recorder.begin_step()
-            # Dropout then repeats on the same layout, with no random state to save.
+            # Dropout then repeats on the same topology, with no random state to save.
             torch.manual_seed(
                 zlib.crc32(f"{step} {self._world.rank}".encode(), self._recorder.seed)
             )
             yield from batches
-            self._recorder.end_step(step)
-            if saver:
-                with self._recorder.ending_on_error():
-                    saver.after(step)
-        if saver:
-            saver.wait()
-        self._attempt.expect_a_save()  # the recipe now saves the trained weights
+            self._recorder.end_step(step, self._state.save)
 
     def _steps_left(self) -> Iterator[tuple[int, Iterator[Any]]]:
-        first_epoch, done = divmod(self._attempt.first_step - 1, self._per_epoch)
+        first_epoch, done = divmod(self._session.first_step - 1, self._per_epoch)
         for epoch in range(first_epoch, self._epochs):
             self.sampler.set_epoch(epoch)
             seen = done * self._accumulation * self._loader.batch_size
@@ -107,12 +97,3 @@ class StepLoader:
             for within in range(done, self._per_epoch):
                 yield epoch * self._per_epoch + within + 1, islice(batches, self._accumulation)
             done = 0
-
-    def _saver(self) -> Saver | None:
-        if self._state.can_be_saved:
-            notes = {"steps_per_epoch": self._per_epoch}
-            return Saver(self._attempt, self._state.own_blocks, notes, self._world)
-        name = type(self._state.optimizers[0]).__name__
-        log.warning("Warning: %s hides its state, so this run saves no checkpoint", name)
-        stop_at_once_on_sigterm()
-        return None

@@ -1,4 +1,4 @@
-"""torchrun starts this in place of Python, for each process of a distributed recipe."""
+"""shunter-tune-worker, which torchrun starts in place of Python for a distributed recipe."""
 
 import runpy
 import sys
@@ -7,7 +7,7 @@ import torch.distributed
 from torchtune import training
 
 from shunter_steps.core.workspace import Workspace
-from shunter_steps.models.world import patience, settle_on_the_cpu
+from shunter_steps.models.world import collective_timeout, settle_on_the_cpu
 from shunter_steps.trainer.process import run_trainer
 
 
@@ -18,7 +18,7 @@ def _run_recipe() -> None:
         _do_without_cuda()
     join = torch.distributed.init_process_group
     vars(torch.distributed)["init_process_group"] = lambda backend: join(
-        "gloo" if on_a_cpu else backend, timeout=patience()
+        "gloo" if on_a_cpu else backend, timeout=collective_timeout()
     )
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
@@ -28,7 +28,7 @@ def _run_recipe() -> None:
 
 
 def _do_without_cuda() -> None:
-    """The recipes ask for CUDA's memory, whatever their device."""
+    """Disable the recipes' CUDA memory statistics, which they collect on any device."""
     settle_on_the_cpu()
     for name in ("get_memory_stats", "log_memory_stats", "cleanup_before_training"):
         setattr(training, name, lambda *_, **__: None)

@@ -1,8 +1,9 @@
 """The `key=value` settings of a training run, in torchtune's spelling."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Annotated, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
@@ -16,6 +17,7 @@ ARGS_FIELD = "spec.trainer.args"
 MAX_SETTING_LENGTH = 20_000
 SPLIT = re.compile(r"(?P<name>\w+)(?:\[(?P<start>-?\d{1,15}%?)?:(?P<stop>-?\d{1,15}%?)?\])?")
 _LORA_PREFIXES = ("model.lora_", "model.apply_lora_")
+_DEFAULT_WARMUP_SHARE = 0.03
 
 
 def _items(text: str) -> list[str]:
@@ -83,6 +85,10 @@ class Settings(BaseModel):
     reads_corpus: ClassVar[bool] = False
     """True if the data is one token stream cut into equal sequences, and not a list of examples."""
     adam_beta2: ClassVar[float] = 0.999
+    fingerprint_keys: ClassVar[tuple[str, ...]] = (
+        *("seed", "shuffle", "global_batch_size", "dataset.held_out"),
+    )
+    """The keys that a job must share with a checkpoint to resume from it."""
 
     epochs: Positive | None = None
     max_steps: Positive | None = None
@@ -206,6 +212,33 @@ class Settings(BaseModel):
     @property
     def learning_rate(self) -> float:
         return self.lr or (3e-4 if self.uses_lora or self.from_scratch else 2e-5)
+
+    def learning_rate_at(self, step: int, steps: int) -> float:
+        """The scheduled learning rate. Steps count from 1, and none gets a rate of zero."""
+        warmup = self.warmup_steps
+        if warmup is None:
+            warmup = int(steps * _DEFAULT_WARMUP_SHARE)
+        if step <= warmup:
+            return self.learning_rate * step / warmup
+        elapsed = (step - 1 - warmup) / (steps - warmup)
+        shares = {
+            "cosine": (1 + math.cos(math.pi * elapsed)) / 2,
+            "linear": 1 - elapsed,
+            "constant": 1.0,
+        }
+        return self.learning_rate * shares[self.schedule]
+
+    @property
+    def adapter_config(self) -> dict[str, Any]:
+        """The LoRA settings as arguments for peft's LoraConfig."""
+        return {
+            "task_type": "CAUSAL_LM",
+            "r": self.lora_rank,
+            "lora_alpha": self.lora_alpha or 2 * self.lora_rank,
+            "lora_dropout": self.lora_dropout,
+            "target_modules": self.lora_modules,
+            "use_dora": self.use_dora,
+        }
 
     @property
     def lora_modules(self) -> list[str]:

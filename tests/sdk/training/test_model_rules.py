@@ -7,8 +7,6 @@ import pytest
 from shunter.api.errors import InvalidInput
 from shunter.cli.estimate import estimate
 from shunter.training.catalogue import known_config
-from shunter.training.families import FAMILIES
-from shunter.training.shape import Shape
 from tests.support.builders import planned, train_job
 from tests.support.commands import shunter, write_yaml
 from tests.support.tiny import save_model, with_own_head
@@ -36,6 +34,8 @@ def estimated(path, runtime="finetune", args=()):
         ({"model_type": "qwen3"}, "torchtune-llama3.2-1b", [], MODEL, "qwen3"),
         ({"rope_scaling": {"type": "yarn"}}, "megatron-qwen3-0.6b", [], MODEL, "RoPE"),
         ({"rope_scaling": "yarn"}, "torchtune-llama3.2-1b", [], MODEL, "RoPE"),
+        ({"model_type": "qwen2"}, "megatron-qwen3-0.6b", [], MODEL, "qwen2"),
+        ({"model_type": "qwen3"}, "trainium-llama3.1-8b", [], MODEL, "qwen3"),
         ({"attention_dropout": 0.1}, "trainium-llama3.1-8b", [], MODEL, "attention_dropout"),
     ],
 )
@@ -52,20 +52,6 @@ def test_the_command_counts_no_mixture_of_experts_even_for_a_manifest(tmp_path):
     done = shunter("plan", write_yaml(tmp_path, job), "-o", "yaml")
     assert (done.returncode, done.stdout) == (2, "")
     assert "qwen3_moe" in done.stderr
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_keys_that_a_config_leaves_out_count_as_in_transformers(family):
-    from transformers import AutoConfig
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    optional = ("num_key_value_heads", "head_dim", "tie_word_embeddings", "model_type")
-    sizes = {key: value for key, value in LLAMA.items() if key not in optional}
-    sizes["num_attention_heads"] = 64
-    ours = Shape.of(sizes | {"model_type": family})
-    theirs = Shape.of(AutoConfig.for_model(family, **sizes).to_dict())
-    assert ours.parameters == theirs.parameters
-    assert FAMILIES[family].architecture == MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family]
 
 
 def test_an_output_layer_that_the_config_calls_tied_is_counted(tmp_path):

@@ -20,9 +20,8 @@ from shunter.training.topology import Topology
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.sampler import DataOrder
 from shunter_steps.data.store import finish_store, open_store, write_shards
-from shunter_steps.megatron.config import configure
+from shunter_steps.megatron.config import configure, load_recipe, model_bridge
 from shunter_steps.megatron.data import Samples
-from shunter_steps.megatron.recipes import load_recipe, model_bridge
 from shunter_steps.models.world import World
 from shunter_steps.train.__main__ import train
 from tests.support.tiny import save_model

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from shunter.protocol.termination import ATTEMPT_VARIABLE
 from shunter.training.engines.megatron import RECIPE_VARIABLE
-from shunter_steps.megatron.recipes import load_recipe, model_bridge
+from shunter_steps.megatron.config import load_recipe, model_bridge
 from tests.vendors.megatron.jobs import (
     ARGS,
     RECIPE_OF,
@@ -103,7 +103,7 @@ def test_on_a_gpu_it_resumes_after_sigterm(tmp_path):
     assert first.wait() != 0
     assert launch(workspace, "max_steps=500", attempt=1).wait() == 0
 
-    assert "Going on from the checkpoint" in workspace.log_file("rank-0").read_text()
+    assert "Resuming from the checkpoint" in workspace.log_file("rank-0").read_text()
     own, wanted = ([line["loss"] for line in read_metrics(w)] for w in (workspace, whole))
     assert own[:50] == pytest.approx(wanted[:50], rel=0.02)
     assert len(own) == 500

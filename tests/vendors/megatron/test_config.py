@@ -15,9 +15,8 @@ from megatron.bridge.training.utils.checkpoint_utils import read_run_config
 from shunter.training.catalogue import known_config
 from shunter_steps.core.step import StepError
 from shunter_steps.core.workspace import Workspace
-from shunter_steps.megatron.config import override
+from shunter_steps.megatron.config import RECIPES, load_recipe, model_bridge, override
 from shunter_steps.megatron.data import Samples
-from shunter_steps.megatron.recipes import RECIPES, load_recipe, model_bridge
 from tests.vendors.megatron.jobs import small_workspace, validated_config
 
 pytestmark = pytest.mark.vendors

@@ -15,16 +15,16 @@ from transformers import AutoModelForCausalLM
 from shunter.protocol.termination import ATTEMPT_VARIABLE
 from shunter_steps.checkpoint.trained_weights import training_summary
 from shunter_steps.core.step import StepError
-from shunter_steps.megatron.recipes import model_bridge
-from shunter_steps.megatron.reporter import Reporter
-from shunter_steps.megatron.run import train
+from shunter_steps.megatron.config import model_bridge
+from shunter_steps.megatron.run import Callbacks, train
 from shunter_steps.models.world import World
-from shunter_steps.trainer.session import Due, Stopped
+from shunter_steps.trainer.objectives.next_token import Pretraining
+from shunter_steps.trainer.process import Stopped
+from tests.support.engine_contract import check_engine_contract
 from tests.vendors.megatron import cpu_loop
 from tests.vendors.megatron.jobs import (
     RECIPE_OF,
     by_shunters_loop,
-    data_of,
     on_ranks,
     plain_recipe,
     read_metrics,
@@ -166,16 +166,16 @@ def test_the_first_stage_learns_the_last_ones_loss(workspace):
     def work(rank):
         state, recorded = GlobalState(), []
         state.cfg = validated_config(workspace, "parallel.pipeline=2", processes=2)
-        attempt = SimpleNamespace(first_step=1, record=recorded.append, due=lambda: Due.NOTHING)
-        _, held_out, order = data_of(workspace, settings_of())
+        session = SimpleNamespace(first_step=1, end_step=recorded.append)
+        objective = Pretraining(workspace, settings_of(), shape_of(workspace))
         world = World(rank, 2, torch.device("cpu"), pipeline=2)
-        callbacks = Reporter(attempt, order, held_out, world, print).callbacks()
+        callbacks = Callbacks(session, objective, world, None).manager()
         losses = {"lm loss": torch.tensor(2.5)} if rank else {}
         optimizer = SimpleNamespace(param_groups=[])
         context = CallbackContext(state, [], optimizer=optimizer, loss_dict=losses, grad_norm=1.0)
         callbacks.fire("on_train_step_start", context)
         callbacks.fire("on_train_step_end", context)
-        return recorded[0].loss
+        return recorded[0]["loss"]
 
     assert on_ranks(2, work) == [2.5, 2.5]
 
@@ -187,3 +187,10 @@ def test_megatron_places_the_ranks_as_shunter_does():
 
     worlds = [World(rank, 8, torch.device("cpu"), tensor=2, pipeline=2) for rank in range(8)]
     assert on_ranks(8, work) == [(world.replica, world.is_last_stage) for world in worlds]
+
+
+def test_the_engine_contract(workspace):
+    def train_without_error(*settings):
+        assert not any(run(workspace, *ARGS, *settings))
+
+    check_engine_contract("megatron", workspace, train_without_error)

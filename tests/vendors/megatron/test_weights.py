@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from shunter_steps.core.step import StepError
 from shunter_steps.megatron import weights
-from shunter_steps.megatron.recipes import model_bridge
+from shunter_steps.megatron.config import model_bridge
 from shunter_steps.models.base_weights import BaseWeights
 from tests.vendors.megatron.cpu_model import cpu_model
 from tests.vendors.megatron.jobs import on_ranks, small_workspace, validated_config

@@ -12,7 +12,6 @@ from shunter.training.objectives import parse_settings
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.sampler import DataOrder
 from shunter_steps.data.store import finish_store, write_shards
-from shunter_steps.trainer.schedule import learning_rate
 from tests.support.commands import BIN, free_ports, run
 from tests.support.tiny import save_model
 
@@ -89,7 +88,7 @@ def plain_run(workspace, *entries):
         limit = settings.clip_grad_norm or torch.inf
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), limit)
         for group in optimizer.param_groups:
-            group["lr"] = learning_rate(settings, step, order.steps)
+            group["lr"] = settings.learning_rate_at(step, order.steps)
         optimizer.step()
         optimizer.zero_grad()
         figures = {"loss": loss, "grad_norm": norm, "held_out_loss": loss_of(tokens[TRAINED:])}

@@ -65,19 +65,19 @@ def test_the_names_that_we_take_from_nxd_are_those_that_the_pinned_wheel_takes()
 
 
 def test_the_ranks_of_a_trn1_hold_llama_8b_once_between_them(engine, tmp_path):
-    from shunter_steps.models.tensor_parallel import cut_dimension
+    from shunter_steps.models.parallel import shard_dimension
     from shunter_steps.trainium.cores import Cores
 
     model = engine.empty_model(folder_with(tmp_path, LLAMA), parse_settings([]), 4096)
     assert sum(parameter.numel() for parameter in model.parameters()) == 8_030_261_248
     blocks = set()
     for name, parameter in model.named_parameters():
-        cut = cut_dimension(name.replace("gate_up", "gate"))
+        cut = shard_dimension("llama", name.replace("gate_up", "gate"))
         shape = [size // 8 if n == cut else size for n, size in enumerate(parameter.shape)]
         for rank in range(32):
             cores, share = Cores(rank, 32, 8, rank % 8, rank // 8, None, None), shape[0] // 4
             rows = range(cores.replica * share, (cores.replica + 1) * share)
-            for own, part in engine.parts_of(name, shape, rows, cores).items():
+            for own, part in engine.shards_of(name, shape, rows, cores).items():
                 blocks.add((own, *(range(span.start, span.stop) for span in part.spans)))
     assert sum(math.prod(map(len, spans)) for _, *spans in blocks) == 8_030_261_248
 

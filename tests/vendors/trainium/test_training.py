@@ -15,6 +15,7 @@ from transformers import LlamaForCausalLM
 from shunter_steps.checkpoint.trained_weights import VENDORS_FOLDER, training_summary
 from shunter_steps.models.base_weights import BaseWeights
 from tests.support.commands import BIN, free_ports, read_metrics
+from tests.support.engine_contract import check_engine_contract
 from tests.vendors.trainium.absent import NXD_FOLDER
 from tests.vendors.trainium.compiler import with_a_compiler
 from tests.vendors.trainium.runs import (
@@ -132,7 +133,7 @@ def test_a_stopped_run_resumes_bit_for_bit_on_the_graphs_compiled_ahead(tmp_path
 
     second = subprocess.run(launch, env=variables, capture_output=True, text=True, check=True)
     assert "The compile cache is warm" in second.stdout
-    assert f"Going on from the checkpoint of step {stopped_at}" in second.stdout
+    assert f"Resuming from the checkpoint of step {stopped_at}" in second.stdout
     for key in ("step", "loss", "grad_norm", "lr"):
         assert read_metrics(broken.output, key) == read_metrics(unbroken.output, key)
     torch.testing.assert_close(weights_of(broken), weights_of(unbroken), atol=0, rtol=0)
@@ -182,3 +183,8 @@ def test_a_loss_that_is_not_finite_ends_the_run(tmp_path):
     assert done.returncode
     assert "lower optimizer.lr" in done.output
     assert not workspace.trained.exists()
+
+
+def test_the_engine_contract(tmp_path):
+    workspace = prepared(tmp_path)
+    check_engine_contract("trainium", workspace, lambda *more: train(workspace, *TEN_STEPS, *more))

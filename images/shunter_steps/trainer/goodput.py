@@ -1,4 +1,4 @@
-"""What a run has kept, lost and cost, over all of its attempts."""
+"""Tracks a run's goodput and lost steps over all of its attempts."""
 
 import os
 import time
@@ -14,7 +14,9 @@ from shunter_steps.telemetry.progress import Reporter, launcher
 
 
 @dataclass
-class Balance:
+class Costs:
+    """A run's totals up to a step. The fields are stored in each checkpoint's record."""
+
     step: int = 0
     kept_seconds: float = 0.0
     lost_steps: int = 0
@@ -22,54 +24,56 @@ class Balance:
     saving_seconds: float = 0.0
 
     @classmethod
-    def carried_over(cls, start: Checkpoint | None, ledger: Mapping[str, Any]) -> "Balance":
-        """`ledger` is the last attempt's, which went on beyond the checkpoint."""
-        balance = cls(**{f.name: start.record[f.name] for f in fields(cls)} if start else {})
+    def carried_over(cls, start: Checkpoint | None, ledger: Mapping[str, Any]) -> "Costs":
+        """The checkpoint's totals, plus what the last attempt's `ledger` says was lost since."""
+        costs = cls(**{f.name: start.record[f.name] for f in fields(cls)} if start else {})
         if ledger:
-            # The ledger counts on its last checkpoint, which may since have been damaged.
-            passed_over = (ledger["checkpoint"] or 0) - balance.step
-            balance.lost_steps = max(0, ledger["lost_steps"] + passed_over)
-            balance.held_seconds = ledger["held_seconds"]
-        return balance
+            # The ledger assumes its last checkpoint, which may since have been damaged.
+            passed_over = (ledger["checkpoint"] or 0) - costs.step
+            costs.lost_steps = max(0, ledger["lost_steps"] + passed_over)
+            costs.held_seconds = ledger["held_seconds"]
+        return costs
 
     @property
     def goodput(self) -> float:
         return round(min(1.0, self.kept_seconds / self.held_seconds), 4)
 
 
-class Account:
+class GoodputTracker:
+    """Keeps the totals of this attempt, and reports them to the watchdog and the operator."""
+
     def __init__(
-        self, opening: Balance, ledger: Path | None, reporter: Reporter, holds_earlier: bool
+        self, initial: Costs, ledger: Path | None, reporter: Reporter, holds_earlier: bool
     ) -> None:
         """Only the first rank has a `ledger`.
 
         `holds_earlier` is true if the volume holds another job's checkpoints.
         """
         self._holds_earlier = holds_earlier
-        self.now, self._opening_step, self._reporter = opening, opening.step, reporter
+        self.now, self._first_step, self._reporter = initial, initial.step, reporter
         # The accelerators have been held since torchrun started.
         launched = min(time.time() - 1e-3, launcher().create_time())
-        self._held_since = launched - opening.held_seconds
-        self.saved = self.balance()
+        self._held_since = launched - initial.held_seconds
+        self.saved = self.costs()
         heartbeat.tell(held_since=self._held_since, ledger=ledger and str(ledger))
         self.announce(urgent=True)
 
     @property
     def has_stepped(self) -> bool:
-        return self.now.step > self._opening_step
+        return self.now.step > self._first_step
 
-    def balance(self) -> Balance:
+    def costs(self) -> Costs:
         return replace(self.now, held_seconds=time.time() - self._held_since)
 
     def announce(self, urgent: bool = False) -> None:
-        """The watchdog gets the figures that hold if the attempt ends now."""
-        now, saved = self.balance(), self.saved
+        """Send the watchdog the totals that hold if the attempt ends now."""
+        now, saved = self.costs(), self.saved
         self._tell_watchdog(now.lost_steps + now.step - saved.step, saved.kept_seconds, urgent)
         self._reporter.account(saved.step, now.lost_steps, now.goodput)
 
     def close(self) -> dict[str, Any]:
-        """For summary.json, once no step can be lost any more."""
-        now = self.balance()
+        """The final totals, for summary.json."""
+        now = self.costs()
         self._tell_watchdog(now.lost_steps, now.kept_seconds, urgent=True)
         return {
             "restarts": int(os.environ.get(RESTARTS_VARIABLE, 0)),

@@ -1,0 +1,150 @@
+"""Memory-saving and fp8 replacements for parts of a transformers model."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from shunter.training.memory import rows_per_loss_chunk
+
+Tensor = torch.Tensor
+
+
+def fuse_loss(model: Any) -> None:
+    """Make the model return the summed loss when it is called with `answers`.
+
+    The loss is computed inside `forward`, since only there has FSDP gathered the output layer.
+    """
+    with_logits = model.forward
+    scale = 1 / getattr(model.config, "logits_scaling", 1)  # Granite's
+
+    def forward(*args: Any, answers: tuple[Tensor, Tensor] | None = None, **kwargs: Any) -> Any:
+        if answers is None:
+            return with_logits(*args, **kwargs)
+        predictors, labels = answers
+        hidden = model.model(*args, **kwargs).last_hidden_state[0, predictors] * scale
+        rows = rows_per_loss_chunk(model.config.vocab_size, hidden.is_cuda)
+        return chunked_cross_entropy(hidden, model.lm_head.weight, labels, rows)
+
+    model.forward, model.has_fused_loss = forward, True
+
+
+def chunked_cross_entropy(hidden: Tensor, weight: Tensor, labels: Tensor, rows: int) -> Tensor:
+    """The summed cross-entropy over non-negative labels, computed for `rows` tokens at a time.
+
+    Each chunk's gradient is taken at once, so its logits are neither kept nor recomputed.
+    """
+    if not torch.is_grad_enabled():  # `needs_input_grad` ignores no_grad
+        hidden, weight = hidden.detach(), weight.detach()
+    loss: Tensor = _Loss.apply(hidden, weight, labels, rows)  # type: ignore[no-untyped-call]
+    return loss
+
+
+class _Loss(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, labels: Tensor, rows: int) -> Tensor:
+        wants_hidden, wants_weight = context.needs_input_grad[:2]
+        losses, of_hidden = [], []
+        of_weight: Tensor | None = None  # in fp32, or bf16 would round once for each chunk
+        chunks = -(-len(labels) // rows)
+        for part, own in zip(hidden.chunk(chunks), labels[:, None].chunk(chunks), strict=True):
+            counts, own = own >= 0, own.clamp(min=0)
+            logs = (part @ weight.T).log_softmax(1, dtype=torch.float32)
+            losses.append(-logs.gather(1, own) * counts)
+            if wants_hidden or wants_weight:
+                of_logits = logs.exp_().scatter_add_(1, own, -counts.float()).to(part.dtype)
+                if wants_hidden:
+                    of_hidden.append((of_logits @ weight).float() * counts)
+                if wants_weight:
+                    term = of_logits.T @ (part * counts)
+                    of_weight = term.float() if of_weight is None else of_weight.add_(term)
+                    del term
+                del of_logits
+            del logs  # before the next chunk's are made
+        context.save_for_backward(torch.cat(of_hidden) if wants_hidden else None, of_weight)
+        return torch.cat(losses).sum()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        scaled = (None if each is None else each.mul_(gradient) for each in context.saved_tensors)
+        return *scaled, None, None
+
+
+def use_lean_gating(model: Any) -> None:
+    """Recompute SwiGLU's activation in the backward pass, which saves a quarter of its memory."""
+    if getattr(model.config, "hidden_act", None) != "silu":
+        return
+    for module in model.modules():
+        if hasattr(module, "gate_proj"):
+            module.forward = partial(_feed_forward, module)
+
+
+def _feed_forward(layers: Any, inputs: Tensor) -> Any:
+    gated = _Gated.apply(layers.gate_proj(inputs), layers.up_proj(inputs))  # type: ignore[no-untyped-call]
+    return layers.down_proj(gated)
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, gate: Tensor, up: Tensor) -> Tensor:
+        context.save_for_backward(gate, up)
+        return functional.silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = context.saved_tensors
+        of_gate = torch.ops.aten.silu_backward(gradient * up, gate)
+        return of_gate, functional.silu(gate).mul_(gradient)
+
+
+_VALUES, _GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
+_MULTIPLE = 16
+
+
+def use_fp8(model: Any) -> None:
+    """Run the decoder layers' matmuls in fp8, with one scale per operand. Weights are unchanged."""
+    for module in model.model.layers.modules():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = _Fp8Linear
+
+
+class _Fp8Linear(torch.nn.Linear):
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        rows = inputs.flatten(0, -2)
+        padded = functional.pad(rows, (0, 0, 0, -len(rows) % _MULTIPLE))
+        output = _Fp8Matmul.apply(padded, self.weight)  # type: ignore[no-untyped-call]
+        outputs: torch.Tensor = output[: len(rows)].unflatten(0, inputs.shape[:-1])
+        return outputs if self.bias is None else outputs + self.bias
+
+
+class _Fp8Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(inputs, weight)
+        return _times_transposed(inputs, _VALUES, weight)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs, weight = context.saved_tensors
+        return (
+            _times_transposed(gradient, _GRADIENTS, weight.T),
+            _times_transposed(gradient.T, _GRADIENTS, inputs.T),
+        )
+
+
+def _times_transposed(left: torch.Tensor, kind: torch.dtype, right: torch.Tensor) -> torch.Tensor:
+    """Compute `left @ right.T`. The kernel needs a row-major and a column-major operand."""
+    (small_left, left_scale), (small_right, right_scale) = (
+        _scaled(left, kind),
+        _scaled(right, _VALUES),
+    )
+    return torch._scaled_mm(
+        small_left, small_right.T, left_scale, right_scale, out_dtype=left.dtype
+    )
+
+
+def _scaled(tensor: torch.Tensor, kind: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    largest = torch.finfo(kind).max
+    scale = tensor.abs().amax().float().clamp(min=1e-12) / largest
+    return (tensor.float() / scale).clamp(-largest, largest).to(kind).contiguous(), scale

@@ -1,0 +1,172 @@
+"""Tensor parallelism, and which shard of a parameter each rank holds.
+
+Ranks hold plain tensors, so FSDP, fp8 and the compiler see an ordinary, narrower model.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.nn import functional
+
+from shunter.training.families import FAMILIES, ParallelStyle
+from shunter.training.model_files import EMBEDDINGS, HEAD
+from shunter_steps.models.world import World
+
+
+def parallel_style(model_type: str, parameter: str) -> ParallelStyle | None:
+    """The entry of the family's `parallel_plan` for the module that holds this parameter."""
+    plan = FAMILIES[model_type].parallel_plan or {}
+    return next((plan[word] for word in parameter.split(".") if word in plan), None)
+
+
+def shard_dimension(model_type: str, parameter: str) -> int | None:
+    """The dimension along which tensor parallelism shards a parameter. None if it does not."""
+    style = parallel_style(model_type, parameter)
+    return 0 if style == "colwise" else 1 if style == "rowwise" else None
+
+
+def tensor_shard_dimension(name: str, model: Any, world: World) -> int | None:
+    return shard_dimension(model.config.model_type, name) if world.tensor > 1 else None
+
+
+def shard_layers(model: Any, world: World) -> None:
+    """Apply tensor parallelism to a model on the meta device."""
+    group = world.mesh.get_group("tensor")
+    for name, parameter in model.named_parameters():
+        if (dimension := tensor_shard_dimension(name, model, world)) is not None:
+            parameter.data = parameter.data.chunk(world.tensor, dimension)[0].clone()
+
+    def share_input(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if args:
+            return (_SumGradient.apply(args[0], group), *args[1:]), kwargs
+        return args, kwargs | {"hidden_states": _SumGradient.apply(kwargs["hidden_states"], group)}
+
+    for name, module in model.named_modules():
+        ending = name.rpartition(".")[2]
+        if ending in ("self_attn", "mlp") or (ending == "lm_head" and world.is_last_stage):
+            module.register_forward_pre_hook(share_input, with_kwargs=True)
+        elif parallel_style(model.config.model_type, ending) == "rowwise":
+            module.register_forward_hook(lambda _, __, output: _Sum.apply(output, group))
+    if whole := model.model.embed_tokens:
+        model.model.embed_tokens = _VocabParallelEmbedding(whole, world)
+
+
+def vocab_parallel_cross_entropy(
+    logits: torch.Tensor, labels: torch.Tensor, world: World
+) -> torch.Tensor:
+    """Each token's cross-entropy, given this rank's shard of the logits. 0 for negative labels."""
+    group, own = world.mesh.get_group("tensor"), labels - world.tensor_rank * logits.shape[1]
+    inside = (own >= 0) & (own < logits.shape[1])
+    chosen = logits.gather(1, (own * inside)[:, None])[:, 0] * inside
+    part = logits.logsumexp(dim=1)
+    dist.all_reduce(largest := part.detach().clone(), dist.ReduceOp.MAX, group)
+    mass, chosen = _Sum.apply(torch.stack([(part - largest).exp(), chosen]), group)
+    losses: torch.Tensor = mass.log() + largest - chosen
+    return losses * (labels >= 0)
+
+
+class _VocabParallelEmbedding(torch.nn.Module):
+    def __init__(self, whole: torch.nn.Embedding, world: World) -> None:
+        super().__init__()
+        self.weight, self._group = whole.weight, world.mesh.get_group("tensor")
+        self._rows, self._first = len(whole.weight), world.tensor_rank * len(whole.weight)
+        padding = -1 if whole.padding_idx is None else whole.padding_idx - self._first
+        self._padding = padding if 0 <= padding < self._rows else None
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        inside = (tokens >= self._first) & (tokens < self._first + self._rows)
+        found = functional.embedding((tokens - self._first) * inside, self.weight, self._padding)
+        return _Sum.apply(found * inside[..., None], self._group)
+
+
+def _summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=group)
+    return total
+
+
+class _SumFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, part: torch.Tensor, group: Any) -> torch.Tensor:
+        return _summed(part, group)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
+
+
+class _SumGradientFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, shared: torch.Tensor, group: Any) -> torch.Tensor:
+        context.group = group
+        return shared.view_as(shared)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _summed(gradient, context.group), None
+
+
+_Sum: Any = _SumFunction
+_SumGradient: Any = _SumGradientFunction
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A rectangular block of a parameter whose full shape is `whole`."""
+
+    whole: tuple[int, ...]
+    rows: slice
+    columns: tuple[slice, ...]
+    """Empty for a vector."""
+
+    @classmethod
+    def of(cls, parameter: torch.Tensor, world: World, dimension: int | None = None) -> "Shard":
+        """This rank's block: tensor parallelism shards `dimension`, and then FSDP the rows."""
+        shape = parameter.shape
+        whole = tuple(
+            size * (world.tensor if n == dimension else 1) for n, size in enumerate(shape)
+        )
+        first = [
+            size * (world.tensor_rank if n == dimension else 0) for n, size in enumerate(shape)
+        ]
+        share = math.ceil(shape[0] / world.replicas)  # as in torch.chunk
+        start, stop = (first[0] + min(share * (world.replica + n), shape[0]) for n in (0, 1))
+        columns = (slice(at, at + size) for at, size in zip(first[1:], shape[1:], strict=True))
+        return cls(whole, slice(start, stop), tuple(columns))
+
+    @property
+    def spans(self) -> tuple[slice, ...]:
+        return (self.rows, *self.columns)
+
+
+def whole_names(names: list[str], model: Any) -> list[str]:
+    """A parameter's names in the whole model. A stage may hold only one of a tied pair."""
+    is_tied = model.config.tie_word_embeddings and {EMBEDDINGS, HEAD} & set(names)
+    return [EMBEDDINGS, HEAD] if is_tied else names
+
+
+def is_replica(name: str, model: Any, world: World) -> bool:
+    """True if another rank holds the same values, and is the one to count and save them."""
+    tied_head = name == HEAD and world.pipeline > 1 and model.config.tie_word_embeddings
+    return tied_head or (
+        world.tensor_rank > 0 and tensor_shard_dimension(name, model, world) is None
+    )
+
+
+def placed_like(parameter: torch.Tensor, own: torch.Tensor, world: World) -> torch.Tensor:
+    """Give this rank's values the device, dtype and placements of `parameter`."""
+    own = own.to(world.device, parameter.dtype).contiguous()
+    if not isinstance(parameter, DTensor):
+        return own
+    mesh, placements = parameter.device_mesh, parameter.placements
+    return DTensor.from_local(
+        own, mesh, placements, shape=parameter.shape, stride=parameter.stride()
+    )
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
