@@ -1,4 +1,4 @@
-# Measures one node of 8 H100 on synthetic data. It needs no download and no token.
+# Measures one node with 8 H100s on synthetic data. It needs no download or Hub token.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob
 metadata:

@@ -1,5 +1,5 @@
-# Goes on pre-training Qwen3 8B on two nodes, from weights and token shards that are on FSx for
-# Lustre already. Neither is copied. docs/administration/eks.md describes the two claims.
+# Continues pre-training Qwen3 8B on two nodes, from weights and token shards that are already on
+# FSx for Lustre. Neither is copied. docs/administration/eks.md describes the two PVCs.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob
 metadata:
@@ -13,7 +13,7 @@ spec:
     model:
       storageUri: file:///fsx/models/qwen3-8b
     dataset:
-      storageUri: file:///fsx/tokens/fineweb   # the `prepared` folder of an earlier job
+      storageUri: file:///fsx/tokens/fineweb   # the `prepared` directory of an earlier job
   trainer:
     numNodes: 2
     resourcesPerNode:

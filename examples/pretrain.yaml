@@ -1,4 +1,4 @@
-# Pre-trains from random weights, as a pipeline of two stages on two nodes.
+# Pre-trains from random weights, with two pipeline-parallel stages on two nodes.
 # The Secret `s3` holds ACCESS_KEY_ID and SECRET_ACCESS_KEY.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob

@@ -1,5 +1,5 @@
 # Runs a script of your own on the 32 cores of a trn1.32xlarge, after compiling its graphs.
-# A longer one would be in an image built on Shunter's: `command: [torchrun, /app/train.py]`.
+# Put longer scripts in an image based on Shunter's: `command: [torchrun, /app/train.py]`.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob
 metadata:
