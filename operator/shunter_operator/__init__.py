@@ -1,1 +1,1 @@
-"""Shunter on Kubernetes: watches, caches, and carries out what `shunter.lifecycle` decides."""
+"""The Kubernetes operator: a kopf controller that carries out what `shunter.lifecycle` decides."""

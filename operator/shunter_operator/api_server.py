@@ -1,4 +1,4 @@
-"""The operator's own requests. They take and give dictionaries, which are cheaper than models."""
+"""The operator's API server client. It uses dictionaries, which are cheaper than typed models."""
 
 import contextlib
 import json
@@ -13,9 +13,12 @@ from shunter.api.errors import BackendError
 from shunter.kubeconfig import ClusterAccess
 
 PAGE_SIZE = 500
+Query = Mapping[str, str | int] | None
 
 
 class ApiError(Exception):
+    """An error response from the API server."""
+
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
@@ -28,10 +31,12 @@ class ApiError(Exception):
         return cls(response.status, message)
 
 
-TROUBLE = (ApiError, aiohttp.ClientError, TimeoutError)
+API_FAILURES = (ApiError, aiohttp.ClientError, TimeoutError)
 
 
 class ApiServer:
+    """An asyncio client for the Kubernetes API server."""
+
     def __init__(self, access: ClusterAccess) -> None:
         self._access, self.url = access, access.url
         self._failures: tuple[type[Exception], ...] = (aiohttp.ClientResponseError, BackendError)
@@ -40,7 +45,7 @@ class ApiServer:
     def session(
         self, *middlewares: aiohttp.ClientMiddlewareType, **options: Any
     ) -> aiohttp.ClientSession:
-        """A new one, with the kubeconfig's proxy, TLS settings and current credentials."""
+        """Returns a new session with the kubeconfig's proxy, TLS settings and credentials."""
         proxy = self._access.proxy
         if proxy and proxy.scheme == "socks5":
             import aiohttp_socks as socks
@@ -77,7 +82,7 @@ class ApiServer:
                     response.release()
                     response = await send()
         except self._failures as error:
-            # Only its text, since a ClientResponseError's repr shows the request's credentials.
+            # Keep only the text: a ClientResponseError's repr shows the request's credentials.
             raise aiohttp.ClientConnectionError(str(error)) from None
         return response
 
@@ -85,16 +90,12 @@ class ApiServer:
         await self._session.close()
 
     async def send(
-        self,
-        method: str,
-        path: str,
-        body: Manifest | None = None,
-        query: Mapping[str, str | int] | None = None,
-        content_type: str = "application/json",
+        self, method: str, path: str, body: Manifest | None = None, query: Query = None
     ) -> bytes:
         data = None if body is None else json.dumps(body)
         url = URL(self.url + path, encoded=True).with_query(query)
-        headers = {"Content-Type": content_type}
+        form = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = {"Content-Type": form}
         async with self._session.request(method, url, headers=headers, data=data) as response:
             if not response.ok:
                 raise await ApiError.of(response)
@@ -106,10 +107,10 @@ class ApiServer:
         return read_answer(await self.send(method, path, body, query))
 
     async def patch(self, path: str, changes: Manifest) -> Manifest:
-        kind = "application/merge-patch+json"
-        return read_answer(await self.send("PATCH", path, changes, content_type=kind))
+        return await self.request("PATCH", path, changes)
 
     async def find(self, path: str) -> Manifest | None:
+        """Returns the object, or None if it does not exist."""
         try:
             return await self.request("GET", path)
         except ApiError as error:

@@ -1,4 +1,4 @@
-"""The last known state of each watched object, and which TrainJobs care about it."""
+"""The cache of watched objects, and of which TrainJobs each one wakes."""
 
 import json
 from collections import OrderedDict
@@ -6,21 +6,25 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from shunter.api.base import Manifest
+from shunter.api.base import Manifest, read_answer
 from shunter.api.names import TRAINJOB_LABEL
 from shunter_operator.kinds import TRAINJOB, Kind
 
-_REMEMBERED_DELETIONS = 10_000
+_REMEMBERED_DELETIONS, _REMEMBERED_WRITES = 10_000, 1000
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V", bound=Hashable)
 
 
 class JobKey(NamedTuple):
+    """A TrainJob's namespace and name."""
+
     namespace: str
     name: str
 
 
-class Uri(NamedTuple):
+class ObjectKey(NamedTuple):
+    """An object's kind, namespace and name."""
+
     kind: Kind
     namespace: str
     name: str
@@ -28,6 +32,8 @@ class Uri(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Entry:
+    """A cached object."""
+
     uid: str
     version: int
     group: str
@@ -36,7 +42,7 @@ class Entry:
 
 
 class Index(Generic[K, V]):
-    """Sets by key, which hold on to no key whose set is empty."""
+    """A mapping of keys to sets, which drops empty sets."""
 
     def __init__(self) -> None:
         self._sets: dict[K, set[V]] = {}
@@ -54,102 +60,120 @@ class Index(Generic[K, V]):
 
 
 class Cache:
-    """Watches, lists and the answers to writes all feed it, in any order. The newest wins."""
+    """Holds the newest known version of each object, from watches, lists and write responses."""
 
     def __init__(self, wake: Callable[[JobKey], None]) -> None:
         self._wake = wake
-        self._entries: dict[Uri, Entry] = {}
-        self._groups: Index[tuple[Kind, str, str], Uri] = Index()
-        self._readers: Index[Uri, JobKey] = Index()
-        self._read_by: Index[JobKey, Uri] = Index()
+        self._entries: dict[ObjectKey, Entry] = {}
+        self._groups: Index[tuple[Kind, str, str], ObjectKey] = Index()
+        self._readers: Index[ObjectKey, JobKey] = Index()
+        self._read_by: Index[JobKey, ObjectKey] = Index()
         self._deleted: OrderedDict[str, int] = OrderedDict()
+        self._writes: OrderedDict[int, tuple[ObjectKey, int]] = OrderedDict()
 
     def put(self, kind: Kind, body: Manifest) -> None:
-        address, metadata = _address(kind, body), body["metadata"]
-        version, old = int(metadata["resourceVersion"]), self._entries.get(address)
-        # By version, since an object that only lost our label also leaves the watch as deleted.
+        key, metadata = _key_of(kind, body), body["metadata"]
+        version, old = int(metadata["resourceVersion"]), self._entries.get(key)
+        # Compare versions, since a watch also reports an object that lost our label as deleted.
         if version < self._deleted.get(metadata["uid"], 0) or (old and old.version >= version):
             return
         if (state := kind.project(body)) is None:
             return
         group = metadata.get("labels", {}).get(TRAINJOB_LABEL, "")
         if old:
-            self._groups.discard((kind, address.namespace, old.group), address)
-        self._entries[address] = entry = Entry(metadata["uid"], version, group, state)
-        self._groups.add((kind, address.namespace, group), address)
+            self._groups.discard((kind, key.namespace, old.group), key)
+        self._entries[key] = entry = Entry(metadata["uid"], version, group, state)
+        self._groups.add((kind, key.namespace, group), key)
         if not old or old.state != state:
-            self._notify(address, entry)
+            self._notify(key, entry)
+
+    def put_response(self, kind: Kind, response: bytes) -> None:
+        """Stores the response to one of the operator's writes, and remembers it for `has`."""
+        self.put(kind, body := read_answer(response))
+        version = int(body["metadata"]["resourceVersion"])
+        self._writes[hash(response.rstrip())] = _key_of(kind, body), version
+        if len(self._writes) > _REMEMBERED_WRITES:
+            self._writes.popitem(last=False)
+
+    def has(self, content: bytes) -> bool:
+        """Whether this JSON is known to be in the cache, as the response to a recent write."""
+        if not (write := self._writes.get(hash(content))):
+            return False
+        key, version = write
+        return key in self._entries and self._entries[key].version >= version
 
     def remove(self, kind: Kind, body: Manifest) -> None:
-        address, uid = _address(kind, body), body["metadata"]["uid"]
-        if (entry := self._entries.get(address)) and entry.uid == uid:
-            self.evict(address)
+        key, uid = _key_of(kind, body), body["metadata"]["uid"]
+        if (entry := self._entries.get(key)) and entry.uid == uid:
+            self.evict(key)
         self._deleted[uid] = int(body["metadata"]["resourceVersion"])
         if len(self._deleted) > _REMEMBERED_DELETIONS:
             self._deleted.popitem(last=False)
 
-    def evict(self, address: Uri) -> None:
-        if entry := self._entries.pop(address, None):
-            self._groups.discard((address.kind, address.namespace, entry.group), address)
-            self._notify(address, entry)
+    def evict(self, key: ObjectKey) -> None:
+        if entry := self._entries.pop(key, None):
+            self._groups.discard((key.kind, key.namespace, entry.group), key)
+            self._notify(key, entry)
 
-    def evict_unlisted(self, candidates: Iterable[Uri], listed: set[str], version: int) -> None:
-        """What a list at `version` lacks has been deleted, unless it is newer than the list."""
-        for address in candidates:
-            entry = self._entries.get(address)
+    def evict_unlisted(
+        self, candidates: Iterable[ObjectKey], listed: set[str], version: int
+    ) -> None:
+        """Evicts the candidates that a list at `version` lacks, unless they are newer than it."""
+        for key in candidates:
+            entry = self._entries.get(key)
             if entry and entry.uid not in listed and entry.version <= version:
-                self.evict(address)
+                self.evict(key)
 
-    def entry(self, address: Uri) -> Entry | None:
-        return self._entries.get(address)
+    def entry(self, key: ObjectKey) -> Entry | None:
+        return self._entries.get(key)
 
     def train_job(self, job: JobKey) -> Manifest | None:
-        entry = self._entries.get(Uri(TRAINJOB, *job))
+        entry = self._entries.get(ObjectKey(TRAINJOB, *job))
         return json.loads(entry.state) if entry else None
 
-    def addresses(self, kind: Kind) -> list[Uri]:
-        return [address for address in self._entries if address.kind is kind]
+    def keys(self, kind: Kind) -> list[ObjectKey]:
+        return [key for key in self._entries if key.kind is kind]
 
-    def listable(self, kind: Kind) -> list[Uri]:
-        """All but those that lack the kind's label, and that a job has read by name."""
+    def listable(self, kind: Kind) -> list[ObjectKey]:
+        """Returns the keys that a list covers: not those of unlabelled objects read by name."""
         return [
-            address
-            for address in self.addresses(kind)
-            if not kind.labels or self._entries[address].group or not self._readers[address]
+            key
+            for key in self.keys(kind)
+            if not kind.labels or self._entries[key].group or not self._readers[key]
         ]
 
-    def group(self, kind: Kind, namespace: str, group: str) -> list[Uri]:
+    def group(self, kind: Kind, namespace: str, group: str) -> list[ObjectKey]:
         return self._groups[kind, namespace, group]
 
     def children(self, kind: Kind, job: JobKey) -> list[Any]:
-        addresses = sorted(self.group(kind, *job), key=lambda address: address.name)
-        return [self._entries[address].state for address in addresses]
+        keys = sorted(self.group(kind, *job), key=lambda each: each.name)
+        return [self._entries[key].state for key in keys]
 
-    def read(self, address: Uri, reader: JobKey) -> Any:
-        """Also wakes `reader` when that object appears, changes or goes."""
-        self._readers.add(address, reader)
-        self._read_by.add(reader, address)
-        entry = self._entries.get(address)
+    def read(self, key: ObjectKey, reader: JobKey) -> Any:
+        """Returns an object's state, and wakes `reader` when it appears, changes or is deleted."""
+        self._readers.add(key, reader)
+        self._read_by.add(reader, key)
+        entry = self._entries.get(key)
         return entry and entry.state
 
-    def reads(self, reader: JobKey) -> list[Uri]:
+    def reads(self, reader: JobKey) -> list[ObjectKey]:
         return self._read_by[reader]
 
     def forget_reads(self, reader: JobKey) -> None:
-        for address in self._read_by[reader]:
-            self._readers.discard(address, reader)
-            self._read_by.discard(reader, address)
+        for key in self._read_by[reader]:
+            self._readers.discard(key, reader)
+            self._read_by.discard(reader, key)
 
-    def _notify(self, address: Uri, entry: Entry) -> None:
-        if owner := address.name if address.kind is TRAINJOB else entry.group:
-            self._wake(JobKey(address.namespace, owner))
-        for reader in self._readers[address]:
+    def _notify(self, key: ObjectKey, entry: Entry) -> None:
+        if owner := key.name if key.kind is TRAINJOB else entry.group:
+            self._wake(JobKey(key.namespace, owner))
+        for reader in self._readers[key]:
             self._wake(reader)
 
 
 @dataclass(frozen=True)
 class Lookup:
-    """A function as the `ByName` that `Observed` takes."""
+    """Adapts a function to the `ByName` protocol."""
 
     find: Callable[[str], Any]
 
@@ -157,5 +181,5 @@ class Lookup:
         return self.find(key)
 
 
-def _address(kind: Kind, body: Manifest) -> Uri:
-    return Uri(kind, body["metadata"].get("namespace", ""), body["metadata"]["name"])
+def _key_of(kind: Kind, body: Manifest) -> ObjectKey:
+    return ObjectKey(kind, body["metadata"].get("namespace", ""), body["metadata"]["name"])

@@ -1,4 +1,4 @@
-"""The controller: what runs beside kopf from its start-up to its clean-up."""
+"""The controller: the Lease, the servers and the workers, which run alongside kopf's watches."""
 
 import argparse
 import asyncio
@@ -15,20 +15,21 @@ from shunter_operator import metrics
 from shunter_operator.api_server import ApiServer
 from shunter_operator.cache import Cache
 from shunter_operator.health import serving_health
-from shunter_operator.leadership import Leadership
-from shunter_operator.progress.endpoint import Endpoint
-from shunter_operator.progress.options import serving_progress
+from shunter_operator.leader import LeaderElection
+from shunter_operator.observer import WarningEvents
+from shunter_operator.progress.endpoint import Endpoint, serving_progress
 from shunter_operator.reconciler import Reconciler
-from shunter_operator.warning_events import WarningEvents
 from shunter_operator.watches import Watches
 from shunter_operator.work_queue import WorkQueue
 
 log = logging.getLogger(__name__)
-_DISCOVERY_SECONDS = 60
+_DISCOVERY_SECONDS, _GC_THRESHOLD = 60, 20_000
 _INSTALL = "kubectl apply --server-side -k manifests/crds"
 
 
 class Controller:
+    """Runs the operator's own tasks, from kopf's startup handler to its cleanup handler."""
+
     def __init__(self, api: ApiServer, options: argparse.Namespace) -> None:
         self.api, self._options, self._queue = api, options, WorkQueue()
         self.cache = Cache(self._queue.add)
@@ -53,7 +54,7 @@ class Controller:
     async def _run(self) -> None:
         options, identity = self._options, f"{socket.gethostname()}-{token_hex(3)}"
         namespace = options.lease_namespace
-        leadership = Leadership(self.api, namespace, identity) if namespace else None
+        leadership = LeaderElection(self.api, namespace, identity) if namespace else None
         try:
             async with (
                 serving_health(self.api, options.health_port),
@@ -76,12 +77,14 @@ class Controller:
             await asyncio.wait_for(self.watches.discovered(), _DISCOVERY_SECONDS)
         except TimeoutError:
             raise BackendError(f"a CRD is missing; {_INSTALL}") from None
-        # Lists make millions of objects and no cycles. Searching them takes a third of the time.
+        # Lists make millions of objects and no cycles, and collecting took a third of their time.
         gc.disable()
         try:
             await self.watches.fill_cache()
         finally:
             gc.enable()
+        # Likewise afterwards: most garbage is parsed JSON, which reference counts free.
+        gc.set_threshold(_GC_THRESHOLD)
         self.is_leader = True
         log.info("ready")
         events = WarningEvents(self.api, self._queue.add)
@@ -91,7 +94,7 @@ class Controller:
 
 
 async def _until_first(*coroutines: Coroutine[Any, Any, object]) -> None:
-    """Runs them all until one ends, and passes on its error."""
+    """Runs the coroutines until one of them ends, and raises its error, if any."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

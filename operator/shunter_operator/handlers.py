@@ -11,14 +11,14 @@ import kopf
 from shunter_operator.api_server import PAGE_SIZE
 from shunter_operator.controller import Controller
 from shunter_operator.kinds import WATCHED, Kind
-from shunter_operator.kopf_session import kopf_session
+from shunter_operator.watches import kopf_session
 
 # The server ends each watch itself, so one that is silent for longer is dead.
 _WATCH_SECONDS = 60
 
 
 class _NoDiffBase(kopf.DiffBaseStorage):
-    """Only change handlers need one, and building it would take most of an event's time."""
+    """A diff base storage that does nothing. Only change handlers need one, and it is slow."""
 
     def build(self, **_: Any) -> kopf.BodyEssence:
         return {}
@@ -44,7 +44,7 @@ async def start(settings: kopf.OperatorSettings, memo: Any, **_: Any) -> None:
     settings.watching.connect_timeout = 5
     settings.watching.server_timeout = _WATCH_SECONDS
     settings.watching.inactivity_timeout = _WATCH_SECONDS + 10
-    # On the server: a decorator's own filter would still download every pod of the cluster.
+    # Filter on the server: a decorator's own filter would still download every pod of the cluster.
     for kind in (kind for kind in WATCHED if kind.labels):
         settings.watching.label_selectors[kind.resource] = kind.labels
     _controller(memo).start()
@@ -53,7 +53,7 @@ async def start(settings: kopf.OperatorSettings, memo: Any, **_: Any) -> None:
 @kopf.on.login()
 async def log_in(memo: Any, **_: Any) -> kopf.AiohttpSession:
     controller = _controller(memo)
-    session = kopf_session(controller.api, controller.watches)
+    session = kopf_session(controller.api, controller.watches, controller.cache)
     return kopf.AiohttpSession(server=controller.api.url, aiohttp_session=session)
 
 

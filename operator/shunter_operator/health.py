@@ -1,4 +1,4 @@
-"""The health port: /healthz and /metrics. A standby answers too."""
+"""Serves /healthz and /metrics, on the leader and on standby replicas."""
 
 import asyncio
 import contextlib
@@ -8,14 +8,14 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from shunter_operator import metrics
-from shunter_operator.api_server import TROUBLE, ApiError, ApiServer
+from shunter_operator.api_server import API_FAILURES, ApiError, ApiServer
 
 _PERIOD_SECONDS, _TIMEOUT_SECONDS = 2, 10
-_FORBIDDEN_OR_BUSY = (403, 429)  # either way the server is there, and knows us
+_FORBIDDEN_OR_BUSY = (403, 429)  # either way it is up and has authenticated us
 
 
 class _ApiCheck:
-    """Asks the API server on a timer, so that probes cause no requests and never wait."""
+    """Polls the API server, so that a probe causes no request and never waits."""
 
     def __init__(self, api: ApiServer) -> None:
         self._api = api
@@ -32,7 +32,7 @@ class _ApiCheck:
                 await self._api.send("GET", "/readyz")
         except ApiError as error:
             return None if error.code in _FORBIDDEN_OR_BUSY else f"answers {error.code}"
-        except (*TROUBLE, OSError):
+        except (*API_FAILURES, OSError):
             return "cannot be reached"
         return None
 

@@ -1,4 +1,4 @@
-"""The kinds of object that the operator watches, and what it keeps of each."""
+"""The kinds of object that the operator watches, and what it caches of each."""
 
 import json
 import re
@@ -13,6 +13,8 @@ from shunter.lifecycle import observed
 
 @dataclass(frozen=True, eq=False)
 class Kind:
+    """A Kubernetes kind, with the projection that is cached and the label selector to watch."""
+
     api_version: str
     name: str
     project: Callable[[Manifest], Any] = lambda body: None
@@ -41,14 +43,14 @@ class Kind:
 
 
 def is_object_name(name: str) -> bool:
-    """Escaping is not enough: the API server resolves a %2F and a .. in a path."""
+    """Whether a name is safe in a path. Escaping fails, as the server resolves %2F and `..`."""
     return bool(re.fullmatch(OBJECT_NAME, name))
 
 
 def _train_job(body: Manifest) -> str:
-    """As JSON, which takes a sixth of the room. Finished jobs may pile up for years."""
+    """Returns the TrainJob as JSON, which takes a sixth of the memory of a dictionary."""
     metadata = {key: value for key, value in body["metadata"].items() if key != "managedFields"}
-    # The rest can be large, and is not ours.
+    # Other annotations can be large, and no rule reads them.
     metadata["annotations"] = {
         key: value
         for key, value in metadata.get("annotations", {}).items()
@@ -58,7 +60,7 @@ def _train_job(body: Manifest) -> str:
 
 
 def _generation(body: Manifest) -> int:
-    """A runtime is read afresh when a job needs it. Its watch only wakes the jobs that wait."""
+    """Returns a runtime's generation. The watch only wakes waiting jobs, which then read it."""
     return int(body["metadata"]["generation"])
 
 
@@ -67,12 +69,12 @@ JOB = Kind("batch/v1", "Job", observed.job_state, labels=TRAINJOB_LABEL)
 POD = Kind("v1", "Pod", observed.pod_state, labels=TRAINJOB_LABEL)
 SERVICE = Kind("v1", "Service", observed.child_state, labels=TRAINJOB_LABEL)
 SNAPSHOT = Kind("v1", "ConfigMap", observed.snapshot_state, labels=TRAINJOB_LABEL)
-CLAIM = Kind("v1", "PersistentVolumeClaim", observed.claim_state, labels=TRAINJOB_LABEL)
+PVC = Kind("v1", "PersistentVolumeClaim", observed.claim_state, labels=TRAINJOB_LABEL)
 EVENT = Kind("v1", "Event")
 RUNTIMES = [
     Kind(API_VERSION, n, _generation) for n in ("TrainingRuntime", "ClusterTrainingRuntime")
 ]
 
-CHILDREN = [JOB, POD, SERVICE, SNAPSHOT, CLAIM]
+CHILDREN = [JOB, POD, SERVICE, SNAPSHOT, PVC]
 WATCHED = [*RUNTIMES, *CHILDREN, TRAINJOB]
 BY_NAME = {kind.name: kind for kind in [*WATCHED, EVENT]}

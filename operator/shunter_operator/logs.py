@@ -1,4 +1,4 @@
-"""The operator's log, as text for people or as one JSON object a line for collectors."""
+"""The operator's log, as text or as one JSON object per line."""
 
 import json
 import logging
@@ -21,11 +21,13 @@ def configure_logging(form: str) -> None:
 
 
 def about(job: JobKey, **fields: str | None) -> dict[str, str | None]:
-    """For `extra`, so that a collector can pick out one job's lines."""
+    """Returns a log call's `extra` fields, by which a collector can select one job's lines."""
     return {"namespace": job.namespace, "trainjob": job.name, **fields}
 
 
 class JsonFormatter(logging.Formatter):
+    """Formats a log record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),

@@ -5,17 +5,18 @@ import asyncio
 import logging
 import socket
 import sys
+from asyncio import sslproto
 
 import kopf
 
 from shunter.api.errors import BackendError
 from shunter.kubeconfig import ClusterAccess
 from shunter_operator import handlers  # noqa: F401 (importing it registers them)
-from shunter_operator.api_server import TROUBLE, ApiServer
+from shunter_operator.api_server import API_FAILURES, ApiServer
 from shunter_operator.controller import Controller
-from shunter_operator.leadership import LostLeadership
+from shunter_operator.leader import LostLeadership
 from shunter_operator.logs import FORMATS, configure_logging
-from shunter_operator.progress.options import add_progress_options
+from shunter_operator.progress.endpoint import add_progress_options
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +31,12 @@ def main() -> None:
     parser.add_argument("--log-format", choices=FORMATS, default="text", help="(text)")
     add_progress_options(parser)
     options = parser.parse_args()
+    # asyncio gives each TLS connection a 256 KiB buffer, though a TLS record is at most 16 KiB.
+    sslproto.SSLProtocol.max_size = 32 * 1024
     configure_logging(options.log_format)
     try:
         asyncio.run(_run(options))
-    except (*TROUBLE, LostLeadership, BackendError) as error:
+    except (*API_FAILURES, LostLeadership, BackendError) as error:
         problem = str(error) or repr(error)
         if options.log_format == "text":
             sys.exit(f"error: {problem}")
@@ -43,11 +46,11 @@ def main() -> None:
 
 async def _run(options: argparse.Namespace) -> None:
     controller = Controller(ApiServer(ClusterAccess.load()), options)
-    # In a pod, the host's name is its address in either IP family.
+    # In a pod, the hostname resolves to the pod's IP, whether IPv4 or IPv6.
     liveness = f"http://{socket.gethostname()}:{options.liveness_port}/livez"
     await kopf.operator(
         memo=kopf.Memo(controller=controller),
-        standalone=True,  # peering is no lock, so the controller holds a Lease instead
+        standalone=True,  # kopf's peering is not a lock, so the controller holds a Lease instead
         identity="shunter-operator",  # type: ignore[arg-type]
         clusterwide=not options.namespace,
         namespaces=[options.namespace] if options.namespace else [],

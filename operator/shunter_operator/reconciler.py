@@ -8,38 +8,38 @@ from datetime import UTC, datetime
 from functools import partial
 
 from shunter.api.base import Manifest
-from shunter.api.status import Phase, Reason, TrainJobStatus
-from shunter.lifecycle.actions import Action, Apply, Create, Decision, Delete, PatchClaim, changed
-from shunter.lifecycle.events import announcements, public_message
+from shunter.api.status import Reason, TrainJobStatus
+from shunter.lifecycle.actions import Action, Create, Decision, PatchPvc, refusal_of
 from shunter.lifecycle.observed import Observed, Refusal
 from shunter.lifecycle.reconcile import is_ours, reconcile
+from shunter.lifecycle.status import public_message, status_events, with_operator_error
 from shunter.planning.snapshot import snapshot_name
 from shunter_operator.api_server import ApiError, ApiServer
-from shunter_operator.cache import Cache, JobKey, Uri
-from shunter_operator.kinds import BY_NAME, CLAIM, SNAPSHOT, TRAINJOB
+from shunter_operator.cache import Cache, JobKey, ObjectKey
+from shunter_operator.kinds import BY_NAME, PVC, SNAPSHOT, TRAINJOB
 from shunter_operator.logs import about
-from shunter_operator.observer import Observer
+from shunter_operator.observer import Observer, WarningEvents
 from shunter_operator.progress.endpoint import Endpoint
-from shunter_operator.warning_events import WarningEvents
 from shunter_operator.watches import Watches
 from shunter_operator.writer import NameTaken, Writer
 
 log = logging.getLogger(__name__)
-_POLL_SECONDS, _CLAIM_POLL_SECONDS = 5.0, 2.0
-_AWAITING_DELETION = (Reason.WAITING_FOR_NAME, Reason.WAITING_FOR_POD, Reason.RESTARTING)
+_POLL_SECONDS, _PVC_POLL_SECONDS = 5.0, 2.0
 
 
 @dataclass
-class Setbacks:
-    """What the API server said to earlier passes. After a restart it simply says so again."""
+class RetryState:
+    """What a job's earlier passes learned from API errors. A restart rebuilds it by retrying."""
 
     uid: str
     refusal: Refusal | None = None
-    strangers: set[Uri] = field(default_factory=set)
+    conflicts: set[ObjectKey] = field(default_factory=set)
     next_poll: float | None = None
 
 
 class Reconciler:
+    """Reconciles one TrainJob per call, and returns the seconds until the next call is due."""
+
     def __init__(
         self,
         api: ApiServer,
@@ -51,55 +51,57 @@ class Reconciler:
         self._cache, self._watches = cache, watches
         self._observer = Observer(api, cache, events)
         self._writer = Writer(api, cache, endpoint)
-        self._setbacks: dict[JobKey, Setbacks] = {}
+        self._retries: dict[JobKey, RetryState] = {}
 
     async def __call__(self, key: JobKey) -> float | None:
         self._observer.forget_reads(key)
         body = self._cache.train_job(key)
         if not body or not is_ours(body):
-            self._setbacks.pop(key, None)
+            self._retries.pop(key, None)
             return None
-        uid, setbacks = body["metadata"]["uid"], self._setbacks.get(key)
-        if not setbacks or setbacks.uid != uid:
-            setbacks = self._setbacks[key] = Setbacks(uid)
+        uid, retry = body["metadata"]["uid"], self._retries.get(key)
+        if not retry or retry.uid != uid:
+            retry = self._retries[key] = RetryState(uid)
 
-        before, decision = await self._decide(key, body, setbacks)
+        before, decision = await self._decide(key, body, retry)
         if decision.status != before and not await self._record(key, body, before, decision.status):
             return _POLL_SECONDS
-        delays = [await self._act(key, body, decision.actions, setbacks)]
+        delays = [await self._act(key, body, decision.actions, retry)]
         if decision.wake_at:
             delays.append((decision.wake_at - datetime.now(UTC)).total_seconds())
-        if _awaits_deletion(decision):
-            setbacks.next_poll = setbacks.next_poll or time.monotonic() + _POLL_SECONDS
-            delays.append(setbacks.next_poll - time.monotonic())
-        elif decision.status.reason == Reason.WAITING_FOR_CLAIM:  # it may not be ours to watch
-            delays.append(_CLAIM_POLL_SECONDS)
+        if decision.awaits_deletion:
+            retry.next_poll = retry.next_poll or time.monotonic() + _POLL_SECONDS
+            delays.append(retry.next_poll - time.monotonic())
+        elif decision.awaits_pvc:
+            delays.append(_PVC_POLL_SECONDS)
         if decision.status.ending:
             self._observer.forget_reads(key)
-            if not setbacks.refusal:
-                del self._setbacks[key]
+            if not retry.refusal:
+                del self._retries[key]
         return min((delay for delay in delays if delay is not None), default=None)
 
     async def _decide(
-        self, key: JobKey, body: Manifest, setbacks: Setbacks
+        self, key: JobKey, body: Manifest, retry: RetryState
     ) -> tuple[TrainJobStatus, Decision]:
-        if setbacks.next_poll and setbacks.next_poll <= time.monotonic():
+        if retry.next_poll and retry.next_poll <= time.monotonic():
             await self._watches.list_children(key)
-            for address in setbacks.strangers:
-                await self._observer.refresh(address)
-            setbacks.next_poll = None
-        observe = partial(self._observer.observe, key, body, setbacks.strangers, setbacks.refusal)
+            for target in retry.conflicts:
+                await self._observer.refresh(target)
+            retry.next_poll = None
+        observe = partial(self._observer.observe, key, body, retry.conflicts, retry.refusal)
         observed, runtime = await observe(), None
         status = observed.status
-        if not status.ending and any(job.failure for job in observed.jobs.values()):
-            await self._watches.list_children(key)  # the failed pod's own event may be yet to come
+        if observed.needs_fresh_pods:
+            await self._watches.list_children(key)
             observed = await observe()
-        if not status.ending and not observed.snapshot and status.jobs_status:
-            # One that Kubeflow made lacks the label that we watch.
-            await self._observer.refresh(Uri(SNAPSHOT, key.namespace, snapshot_name(key.name)))
+        if observed.needs_runtime and status.jobs_status:
+            # A snapshot that Kubeflow Trainer made lacks the label that we watch.
+            await self._observer.refresh(
+                ObjectKey(SNAPSHOT, key.namespace, snapshot_name(key.name))
+            )
             observed = await observe()
         fresh: set[str] = set()
-        if not status.ending and not observed.snapshot:
+        if observed.needs_runtime:
             runtime = await self._observer.live_runtime(key, body, fresh)
         while True:
             decision = await self._reconcile(key, body, runtime, observed)
@@ -113,80 +115,61 @@ class Reconciler:
         try:
             return reconcile(body, runtime, observed, datetime.now(UTC))
         except Exception as error:
-            message = f"the operator failed on this job ({type(error).__name__}); see its log"
-            stuck = changed(status, reason=Reason.OPERATOR_ERROR.value, message=message)
-            if stuck != status and not status.ending:
+            if (stuck := with_operator_error(status, error)) != status:
                 await self._record(key, body, status, stuck)
             raise
 
     async def _record(
         self, key: JobKey, body: Manifest, before: TrainJobStatus, status: TrainJobStatus
     ) -> bool:
+        """Writes the status and posts its events. Returns False if the cached job was stale."""
         try:
-            await self._writer.write_status(body, status)
+            await self._writer.write_status(body, before, status)
         except ApiError as error:
             if error.code not in (404, 409):
                 raise
-            await self._observer.refresh(Uri(TRAINJOB, *key))  # which wakes the job again
+            await self._observer.refresh(ObjectKey(TRAINJOB, *key))  # which wakes the job again
             return False
         if (status.phase, status.reason) != (before.phase, before.reason):
             fields = about(key, phase=status.phase, reason=status.reason)
             message = public_message(status.reason, status.message)
             log.info("%s/%s: %s: %s", *key, status.phase, message, extra=fields)
-        for news in announcements(before, status):
-            await self._writer.announce(body, news)
+        for event in status_events(before, status):
+            await self._writer.post_event(body, event)
         return True
 
     async def _act(
-        self, key: JobKey, body: Manifest, actions: Sequence[Action], setbacks: Setbacks
+        self, key: JobKey, body: Manifest, actions: Sequence[Action], retry: RetryState
     ) -> float | None:
-        """Returns in how many seconds to decide again, if need be."""
+        """Carries out the actions, and returns the seconds until the next pass, if one is needed."""
         refusal, delay = None, None
-        if setback := await self._writer.carry_out(body, actions):
-            action, error = setback
-            if isinstance(action, Create | Apply) and error.code not in (409, 429):
-                refusal, delay = _refusal(action.manifest, error), _POLL_SECONDS
-            elif isinstance(action, PatchClaim) and error.code not in (404, 409, 429):
-                message = f'cannot make PVC "{action.name}" outlive the job: {error}'
-                refusal = Refusal(message=message, permanent=False, leaves_claim_owned=True)
+        if failed := await self._writer.carry_out(body, actions):
+            action, error = failed
+            if isinstance(error, NameTaken):
+                refusal = Refusal(
+                    message=str(error), permanent=False, reason=Reason.WAITING_FOR_NAME
+                )
+            if refusal := refusal or refusal_of(action, error.code, str(error)):
                 delay = _POLL_SECONDS
-                if not setbacks.refusal:  # an ended job's status no longer changes
-                    log.warning("%s/%s: %s", *key, message, extra=about(key))
+                # An ended job's status no longer changes, so only the log can say this.
+                if refusal.leaves_pvc_owned and not retry.refusal:
+                    log.warning("%s/%s: %s", *key, refusal.message, extra=about(key))
             elif error.code in (404, 409):
-                await self._catch_up(key, action, setbacks)
+                await self._catch_up(key, action, retry)
                 delay = 1.0
             else:
                 raise error
-        is_news = (refusal is None) != (setbacks.refusal is None)
-        setbacks.refusal = refusal
-        return 0.0 if is_news else delay
+        has_changed = (refusal is None) != (retry.refusal is None)
+        retry.refusal = refusal
+        return 0.0 if has_changed else delay
 
-    async def _catch_up(self, key: JobKey, action: Action, setbacks: Setbacks) -> None:
-        """The object is not as the cache had it."""
+    async def _catch_up(self, key: JobKey, action: Action, retry: RetryState) -> None:
+        """Refreshes the cache after an action found an object missing or changed."""
         if isinstance(action, Create):
             kind, name = action.manifest["kind"], action.manifest["metadata"]["name"]
-            setbacks.strangers.add(address := Uri(BY_NAME[kind], key.namespace, name))
-            await self._observer.refresh(address)
-        elif isinstance(action, PatchClaim):  # it may have another job's label
-            await self._observer.refresh(Uri(CLAIM, key.namespace, action.name))
+            retry.conflicts.add(target := ObjectKey(BY_NAME[kind], key.namespace, name))
+            await self._observer.refresh(target)
+        elif isinstance(action, PatchPvc):  # it may have another job's label
+            await self._observer.refresh(ObjectKey(PVC, key.namespace, action.name))
         else:
             await self._watches.list_children(key)
-
-
-def _awaits_deletion(decision: Decision) -> bool:
-    """A watch can lose a deletion, so a job that waits for one also asks."""
-    status = decision.status
-    is_stopping = status.phase == Phase.SUSPENDED and any(
-        s.active for s in status.jobs_status or []
-    )
-    is_deleting = any(isinstance(action, Delete) for action in decision.actions)
-    return status.reason in _AWAITING_DELETION or is_stopping or is_deleting
-
-
-def _refusal(manifest: Manifest, error: ApiError) -> Refusal:
-    if isinstance(error, NameTaken):
-        return Refusal(message=str(error), permanent=False, reason=Reason.WAITING_FOR_NAME)
-    message = f'cannot create {manifest["kind"]} "{manifest["metadata"]["name"]}": {error}'
-    # A quota, a policy or a webhook's outage may pass. A manifest that is not valid stays so.
-    invalid = error.code in (400, 413, 422) and "denied" not in str(error)
-    return Refusal(message=message, permanent=invalid)

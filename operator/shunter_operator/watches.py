@@ -1,14 +1,24 @@
-"""Keeps the cache true across kopf's lists, so that no deletion is lost when a watch expires."""
+"""Feeds kopf's lists and watches into the cache, through an HTTP session that fills kopf's gaps.
+
+kopf does not say when a list is complete, or what was deleted since the last one. It supports
+neither a kubeconfig's TLS server name nor a renewed token. It stops at a 5xx or a 404 from a
+restarting API server, and one deeply nested object stops it with a RecursionError.
+"""
 
 import asyncio
+import json
 import logging
+from collections import Counter
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from shunter.api.base import Manifest
+import aiohttp
+
+from shunter.api.base import Manifest, read_answer, shallow
 from shunter.api.names import TRAINJOB_LABEL
-from shunter_operator.api_server import TROUBLE, ApiServer
-from shunter_operator.cache import Cache, JobKey, Uri
+from shunter_operator.api_server import API_FAILURES, ApiError, ApiServer
+from shunter_operator.cache import Cache, JobKey, ObjectKey
 from shunter_operator.kinds import CHILDREN, RUNTIMES, TRAINJOB, WATCHED, Kind
 
 log = logging.getLogger(__name__)
@@ -17,9 +27,9 @@ _KUBEFLOW_FINALIZER = "trainer.kubeflow.org/resource-in-use"
 
 @dataclass
 class _List:
-    """A list of one kind, which is under way or done."""
+    """The progress of the latest list of one kind."""
 
-    known: list[Uri] = field(default_factory=list)
+    known: list[ObjectKey] = field(default_factory=list)
     uids: set[str] = field(default_factory=set)
     asked: asyncio.Event = field(default_factory=asyncio.Event)
     begun: asyncio.Event = field(default_factory=asyncio.Event)
@@ -27,6 +37,8 @@ class _List:
 
 
 class Watches:
+    """Keeps the cache correct across lists, so that no deletion is lost when a watch expires."""
+
     def __init__(self, api: ApiServer, cache: Cache, namespace: str | None) -> None:
         self._api, self._cache = api, cache
         self._kinds = {kind.path(namespace): kind for kind in WATCHED}
@@ -35,7 +47,7 @@ class Watches:
         self._refusals: asyncio.Queue[Exception] = asyncio.Queue()
 
     def kind_at(self, path: str) -> Kind | None:
-        """The server's own URL may have a path, as behind Rancher."""
+        """Returns the kind listed at a path, which may have a prefix, as behind Rancher."""
         return next((kind for own, kind in self._kinds.items() if path.endswith(own)), None)
 
     def give_up(self, error: Exception) -> None:
@@ -51,13 +63,13 @@ class Watches:
             await each.asked.wait()
 
     async def fill_cache(self) -> None:
-        """Lets kopf list, which a standby does not, and waits until it has."""
+        """Allows kopf to list, which it may not on a standby, and waits until it has."""
         self._may_list.set()
         for each in self._lists.values():
             await each.done.wait()
 
     async def begin_list(self, kind: Kind) -> None:
-        """TrainJobs begin last, so that no status is older than what it speaks of."""
+        """Waits for the turn to list. TrainJobs go last, so no child is newer than its status."""
         (own := self._lists[kind]).asked.set()
         await self._may_list.wait()
         for other in self._lists.values() if kind is TRAINJOB else ():
@@ -74,6 +86,7 @@ class Watches:
             own.done.set()
 
     async def list_children(self, job: JobKey) -> None:
+        """Lists one job's children into the cache, and evicts those that are gone."""
         for kind in CHILDREN:
             known, uids, version = self._cache.group(kind, *job), set[str](), 0
             labels = f"{TRAINJOB_LABEL}={job.name}"
@@ -96,14 +109,14 @@ class Watches:
         return {body["metadata"]["uid"] for body in page["items"]}
 
     async def _release(self, kind: Kind, metadata: Manifest) -> None:
-        """Nothing else is left to remove Kubeflow's finalizer, and jobs have their snapshots."""
+        """Removes Kubeflow Trainer's finalizer from a runtime, since nothing else will."""
         if _KUBEFLOW_FINALIZER in metadata.get("finalizers", []):
             rest = [name for name in metadata["finalizers"] if name != _KUBEFLOW_FINALIZER]
             changes = {"finalizers": rest, "resourceVersion": metadata["resourceVersion"]}
             try:
                 path = kind.path(metadata.get("namespace"), metadata["name"])
                 await self._api.patch(path, {"metadata": changes})
-            except TROUBLE as error:
+            except API_FAILURES as error:
                 log.warning(
                     "cannot remove Kubeflow's finalizer from %s: %r", metadata["name"], error
                 )
@@ -111,3 +124,78 @@ class Watches:
 
 def _version(page: Manifest) -> int:
     return int(page["metadata"]["resourceVersion"])
+
+
+# A server that is starting returns these too, so they are fatal only after about a minute.
+_REFUSALS, _MAX_REFUSALS = (401, 403, 404), 24
+_UPDATES = (b'{"type":"ADDED"', b'{"type":"MODIFIED"')
+_EXPIRED, _PAGE_SECONDS, _MAX_LINE = 410, 30, 16 * 2**20
+
+
+class _Response(aiohttp.ClientResponse):
+    page: Manifest | None = None
+
+    async def json(self, **options: Any) -> Any:
+        return self.page or await super().json(**options)
+
+
+class _WatchStream:
+    """A watch's lines, without those that would stop kopf or that the cache has already."""
+
+    def __init__(self, content: aiohttp.StreamReader, cache: Cache) -> None:
+        self._content, self._cache = content, cache
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._content, name)
+
+    async def iter_chunked(self, size: int) -> AsyncIterator[bytes]:
+        while (line := await self._content.readline(max_line_length=_MAX_LINE))[-1:] == b"\n":
+            if line.startswith(b'{"type":"ERROR"'):
+                status = json.loads(line)["object"]
+                if status["code"] != _EXPIRED:
+                    log.warning("a watch has failed: %s", status.get("message"))
+                    await asyncio.sleep(1)
+                    return
+            # Most events repeat the response to one of our writes, and kopf takes 1 ms for each.
+            head, _, rest = line.partition(b',"object":')
+            if head not in _UPDATES or not self._cache.has(rest.removesuffix(b"}\n")):
+                yield shallow(line)
+
+
+def kopf_session(api: ApiServer, watches: Watches, cache: Cache) -> aiohttp.ClientSession:
+    refusals: Counter[Kind] = Counter()
+
+    async def checked(
+        kind: Kind, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        response = await send(request)
+        refusals[kind] = refusals[kind] + 1 if response.status in _REFUSALS else 0
+        if response.ok:
+            return response
+        error = await ApiError.of(response)
+        if refusals[kind] >= _MAX_REFUSALS:
+            watches.give_up(error)  # kopf hangs on its way out if one of its watchers raises
+        raise aiohttp.ClientConnectionError(str(error))  # which kopf retries for ever
+
+    async def follow(
+        request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        query = request.url.query
+        if not (kind := watches.kind_at(request.url.path)):
+            async with asyncio.timeout(_PAGE_SECONDS):
+                return await send(request)
+        if "watch" in query:
+            response = await checked(kind, request, send)
+            response.content = _WatchStream(response.content, cache)  # type: ignore[assignment]
+            return response
+        if "continue" not in query:
+            await watches.begin_list(kind)
+        async with asyncio.timeout(_PAGE_SECONDS):
+            response = await checked(kind, request, send)
+            page = read_answer(await response.read())
+        await watches.take_page(kind, page)
+        assert isinstance(response, _Response)
+        response.page = page | {"items": []}  # or kopf would start a task for each item
+        return response
+
+    return api.session(follow, response_class=_Response)

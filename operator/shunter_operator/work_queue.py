@@ -1,4 +1,4 @@
-"""Runs one reconcile per TrainJob at a time, and merges the requests that pile up meanwhile."""
+"""The work queue of TrainJobs to reconcile."""
 
 import asyncio
 import logging
@@ -6,18 +6,20 @@ import time
 from collections.abc import Awaitable, Callable
 
 from shunter_operator import metrics
-from shunter_operator.api_server import TROUBLE
+from shunter_operator.api_server import API_FAILURES
 from shunter_operator.cache import JobKey
 from shunter_operator.logs import about
 
 log = logging.getLogger(__name__)
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.25, 30.0
+_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.25, 30.0
 
 Work = Callable[[JobKey], Awaitable[float | None]]
 """Returns in how many seconds to run again even if nothing changes."""
 
 
 class WorkQueue:
+    """Runs one reconcile per TrainJob at a time, merges repeated requests and retries errors."""
+
     def __init__(self) -> None:
         self._ready: asyncio.Queue[JobKey] = asyncio.Queue()
         self._wanted_since: dict[JobKey, float] = {}
@@ -57,8 +59,8 @@ class WorkQueue:
                 delay = await work(key)
         except Exception as error:
             delay = self._backoff.get(key, _FIRST_RETRY_SECONDS)
-            self._backoff[key] = min(2 * delay, _LONGEST_RETRY_SECONDS)
-            expected = isinstance(error, TROUBLE)
+            self._backoff[key] = min(2 * delay, _MAX_RETRY_SECONDS)
+            expected = isinstance(error, API_FAILURES)
             (metrics.API_ERRORS if expected else metrics.INTERNAL_ERRORS).inc()
             line = "%s/%s: %r; trying again in %g s"
             log.warning(line, *key, error, delay, exc_info=not expected, extra=about(key))

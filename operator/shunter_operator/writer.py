@@ -1,11 +1,11 @@
-"""The operator's writes. Each is guarded, because caches lag and names are reused."""
+"""The operator's writes. Each has a precondition, because caches lag and names are reused."""
 
 import asyncio
 import contextlib
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from shunter.api.base import Manifest, parse
+from shunter.api.base import Manifest
 from shunter.api.names import API_VERSION
 from shunter.api.status import TrainJobStatus, timestamp
 from shunter.lifecycle.actions import (
@@ -13,23 +13,24 @@ from shunter.lifecycle.actions import (
     Apply,
     Create,
     Delete,
-    PatchClaim,
+    PatchPvc,
     SetProcessCount,
     StopPod,
     SuspendJob,
-    waves,
+    batches,
 )
-from shunter.lifecycle.events import Announcement, public_message
 from shunter.lifecycle.observed import STOPPED_ANNOTATION, child_state
+from shunter.lifecycle.status import Event, public_message
+from shunter.planning.pod_user import wants_default_user, with_default_user
 from shunter.planning.progress import is_trainer, with_reporting
 from shunter.protocol.history import stamped
-from shunter_operator.api_server import TROUBLE, ApiError, ApiServer
+from shunter_operator.api_server import API_FAILURES, ApiError, ApiServer, Query
 from shunter_operator.cache import Cache, JobKey
-from shunter_operator.cluster_settings import with_namespace_user
-from shunter_operator.kinds import BY_NAME, CLAIM, EVENT, JOB, POD, TRAINJOB, Kind
+from shunter_operator.kinds import BY_NAME, EVENT, JOB, POD, PVC, TRAINJOB, Kind
 from shunter_operator.progress.endpoint import Endpoint
 
 _MANAGER = "shunter"
+_STRICT = {"fieldValidation": "Strict"}
 
 
 class NameTaken(ApiError):
@@ -37,12 +38,14 @@ class NameTaken(ApiError):
 
 
 class Writer:
-    """Answers go into the cache at once, so that no decision is made without them."""
+    """Writes statuses and carries out actions. It caches each response for the next decision."""
 
     def __init__(self, api: ApiServer, cache: Cache, endpoint: Endpoint | None) -> None:
         self._api, self._cache, self._endpoint = api, cache, endpoint
 
-    async def write_status(self, job: Manifest, status: TrainJobStatus) -> None:
+    async def write_status(
+        self, job: Manifest, before: TrainJobStatus, status: TrainJobStatus
+    ) -> None:
         metadata = {key: job["metadata"][key] for key in ("name", "uid", "resourceVersion")}
         pods = self._cache.children(POD, JobKey(job["metadata"]["namespace"], metadata["name"]))
         activities = {
@@ -50,27 +53,25 @@ class Writer:
             for pod in pods
             if pod.report and pod.trainjob_uid == metadata["uid"]
         }
-        before = parse(TrainJobStatus, job.get("status", {}))
         status = stamped(before, status, activities, datetime.now(UTC))
         body = {"apiVersion": API_VERSION, "kind": "TrainJob", "metadata": metadata}
         path = f"{TRAINJOB.path(job['metadata']['namespace'], metadata['name'])}/status"
-        written = await self._api.request("PUT", path, body | {"status": status.manifest()})
-        self._cache.put(TRAINJOB, written)
+        await self._write(TRAINJOB, "PUT", path, body | {"status": status.manifest()})
 
-    async def announce(self, job: Manifest, news: Announcement) -> None:
+    async def post_event(self, job: Manifest, event: Event) -> None:
         path = EVENT.path(job["metadata"]["namespace"])
-        with contextlib.suppress(*TROUBLE):  # the status has it already
-            await self._api.send("POST", path, event_about(job, news))
+        with contextlib.suppress(*API_FAILURES):  # the status says the same
+            await self._api.send("POST", path, event_manifest(job, event))
 
     async def carry_out(
         self, job: Manifest, actions: Sequence[Action]
     ) -> tuple[Action, ApiError] | None:
-        """Stops at the first that the API server refuses, and returns it."""
-        for wave in waves(actions):
-            # Each is awaited whatever befalls the others, so that no write outlives its pass.
-            writes = (self._act(job, action) for action in wave)
+        """Carries out the actions until the API server refuses one, and returns that one."""
+        for batch in batches(actions):
+            # Await all of them even if one fails, so that no write outlives its pass.
+            writes = (self._act(job, action) for action in batch)
             outcomes = await asyncio.gather(*writes, return_exceptions=True)
-            for action, outcome in zip(wave, outcomes, strict=True):
+            for action, outcome in zip(batch, outcomes, strict=True):
                 if isinstance(outcome, ApiError):
                     return action, outcome
                 if outcome:
@@ -82,12 +83,9 @@ class Writer:
         match action:
             case Create(manifest):
                 kind = BY_NAME[manifest["kind"]]
-                path = kind.path(namespace)
                 if kind is JOB:
-                    manifest = await with_namespace_user(self._api, manifest)
-                    manifest = await self._with_the_endpoint(manifest)
-                created = await self._api.request("POST", path, manifest, fieldValidation="Strict")
-                self._cache.put(kind, created)
+                    manifest = await self._completed(namespace, manifest)
+                await self._write(kind, "POST", kind.path(namespace), manifest, _STRICT)
             case Apply(manifest):
                 await self._apply(namespace, manifest)
             case Delete(kind_name, name, uid):
@@ -100,24 +98,32 @@ class Writer:
                 await self._api.request("DELETE", BY_NAME[kind_name].path(namespace, name), options)
             case SuspendJob(name, uid):
                 changes = {"metadata": {"uid": uid}, "spec": {"suspend": True}}
-                self._cache.put(JOB, await self._api.patch(JOB.path(namespace, name), changes))
+                await self._write(JOB, "PATCH", JOB.path(namespace, name), changes)
             case StopPod(name, uid):
                 mark = {"uid": uid, "annotations": {STOPPED_ANNOTATION: "true"}}
-                stop = {"metadata": mark, "spec": {"activeDeadlineSeconds": 1}}
-                self._cache.put(POD, await self._api.patch(POD.path(namespace, name), stop))
-            case PatchClaim(name, metadata):
-                claim = await self._api.patch(CLAIM.path(namespace, name), {"metadata": metadata})
-                self._cache.put(CLAIM, claim)
+                changes = {"metadata": mark, "spec": {"activeDeadlineSeconds": 1}}
+                await self._write(POD, "PATCH", POD.path(namespace, name), changes)
+            case PatchPvc(name, metadata):
+                await self._write(PVC, "PATCH", PVC.path(namespace, name), {"metadata": metadata})
             case SetProcessCount(count):
                 guard = {"uid": job["metadata"]["uid"]}
                 path = TRAINJOB.path(namespace, job["metadata"]["name"])
-                edit = {"metadata": guard, "spec": {"trainer": {"numProcPerNode": count}}}
-                self._cache.put(TRAINJOB, await self._api.patch(path, edit))
+                changes = {"metadata": guard, "spec": {"trainer": {"numProcPerNode": count}}}
+                await self._write(TRAINJOB, "PATCH", path, changes)
 
-    async def _with_the_endpoint(self, job: Manifest) -> Manifest:
+    async def _write(
+        self, kind: Kind, method: str, path: str, body: Manifest, query: Query = None
+    ) -> None:
+        self._cache.put_response(kind, await self._api.send(method, path, body, query))
+
+    async def _completed(self, namespace: str, job: Manifest) -> Manifest:
+        """Adds what `plan` cannot know to a Job: its pods' user, and the progress endpoint."""
+        if wants_default_user(job):
+            found = await self._api.request("GET", f"/api/v1/namespaces/{namespace}")
+            job = with_default_user(job, found["metadata"].get("annotations", {}))
         if self._endpoint and is_trainer(job):
-            await self._endpoint.authority.publish(job["metadata"]["namespace"])
-        return with_reporting(job, self._endpoint.address if self._endpoint else None)
+            await self._endpoint.ca.publish(namespace)
+        return with_reporting(job, self._endpoint.url if self._endpoint else None)
 
     async def _apply(self, namespace: str, manifest: Manifest) -> None:
         kind = Kind(manifest["apiVersion"], manifest["kind"])
@@ -126,7 +132,7 @@ class Writer:
             (owner,) = manifest["metadata"]["ownerReferences"]
             if child_state(existing).owner_uid != owner["uid"]:
                 problem = f'{kind.name} "{name}" exists and is not this job\'s'
-                raise NameTaken(403, f"{problem}; rename the job, or it goes on once that is gone")
+                raise NameTaken(403, f"{problem}; rename the job, or it waits until that is gone")
             guard = {"uid": existing["metadata"]["uid"]}
             await self._api.patch(path, {"metadata": guard, "spec": manifest["spec"]})
             return
@@ -136,10 +142,12 @@ class Writer:
             if error.code != 404:
                 raise
             problem = f"the cluster has no {kind.api_version} {kind.name}"
-            raise ApiError(404, f"{problem}; install its scheduler, and the job goes on") from None
+            raise ApiError(
+                404, f"{problem}; install its scheduler, and the job continues"
+            ) from None
 
 
-def event_about(job: Manifest, news: Announcement) -> Manifest:
+def event_manifest(job: Manifest, event: Event) -> Manifest:
     identity = {key: job["metadata"][key] for key in ("name", "namespace", "uid")}
     now = timestamp(datetime.now(UTC))
     return {
@@ -147,9 +155,9 @@ def event_about(job: Manifest, news: Announcement) -> Manifest:
         "kind": EVENT.name,
         "metadata": {"generateName": f"{identity['name']}-"},
         "involvedObject": {"apiVersion": API_VERSION, "kind": "TrainJob", **identity},
-        "type": news.type,
-        "reason": news.reason,
-        "message": public_message(news.reason, news.message),
+        "type": event.type,
+        "reason": event.reason,
+        "message": public_message(event.reason, event.message),
         "source": {"component": _MANAGER},
         "firstTimestamp": now,
         "lastTimestamp": now,

@@ -10,7 +10,7 @@ from shunter.api import names
 from shunter.backends.base import BackendError
 from shunter.backends.kubernetes.connection import ApiError
 from tests.support.builders import runtime, step, train_job
-from tests.support.rehearsal import EVICTED, ended_pod, report
+from tests.support.pods import EVICTED, ended_pod, report
 
 BUDGET = 2
 _UNSCHEDULED = {"schedulerName": "nobody"}

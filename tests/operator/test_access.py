@@ -16,7 +16,7 @@ from shunter.backends.kubernetes.connection import ApiError, Connection
 from shunter.backends.kubernetes.pod_exec import python_in
 from shunter.backends.kubernetes.pod_logs import pod_log
 from shunter.kubeconfig import ClusterAccess
-from shunter_operator.api_server import TROUBLE, ApiServer
+from shunter_operator.api_server import API_FAILURES, ApiServer
 from tests.chaos.ground import Replica
 from tests.support.cluster import Namespace, free_port
 from tests.support.commands import eventually
@@ -99,7 +99,7 @@ def test_https_proxy_serves_without_one(session, kubeconfig, tunnel, monkeypatch
 @pytest.mark.parametrize("scheme", ["http", "socks5"])
 def test_a_refused_proxy_password_is_in_no_error(session, kubeconfig, tunnel, scheme):
     path = kubeconfig(**ELSEWHERE, **{"proxy-url": tunnel.url(scheme, "team:hunter2")})
-    with session(path) as who, pytest.raises((BackendError, *TROUBLE)) as caught:
+    with session(path) as who, pytest.raises((BackendError, *API_FAILURES)) as caught:
         who()
     shown = f"{caught.value} {caught.value!r}"
     assert "hunter2" not in shown
@@ -108,7 +108,7 @@ def test_a_refused_proxy_password_is_in_no_error(session, kubeconfig, tunnel, sc
 
 def test_the_certificate_must_have_the_tls_server_name(session, kubeconfig):
     other = {"tls-server-name": "other.invalid"}
-    failure = pytest.raises((BackendError, *TROUBLE), match="CERTIFICATE_VERIFY_FAILED")
+    failure = pytest.raises((BackendError, *API_FAILURES), match="CERTIFICATE_VERIFY_FAILED")
     with session(kubeconfig(**other)) as who, failure:
         who()
 
@@ -216,7 +216,8 @@ def test_healthz_follows_the_api_server_and_livez_does_not(cluster, kubeconfig, 
     tunnel.is_open = False
     replica = Replica(path, tmp_path / "log", *flags).start(until="cannot write the Lease")
     try:
-        assert (status("/healthz"), status("/livez")) == (503, 200)
+        assert status("/healthz") == 503
+        assert status("/livez") == 200
         tunnel.is_open = True
         eventually(lambda: status("/healthz") == 200 and replica.is_working)
         tunnel.is_open = False

@@ -38,7 +38,8 @@ def test_an_overlay_reaches_every_image_and_each_container_has_limits(tmp_path, 
     (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(mine))
     objects = [item for item in rendered(tmp_path) if item["kind"] != "CustomResourceDefinition"]
     containers = list(containers_in(objects))
-    assert (len(containers), {c["image"] for c in containers}) == (2 + 36 * 5 + 3, {"mirror/x:t"})
+    assert len(containers) == 2 + 36 * 5 + 3
+    assert {c["image"] for c in containers} == {"mirror/x:t"}
     for resources in (container["resources"] for container in containers):
         assert resources["requests"].keys() == {"cpu", "memory"}
         assert resources["limits"].keys() - {"memory"} in (

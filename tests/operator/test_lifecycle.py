@@ -27,7 +27,8 @@ def test_the_trainer_has_no_pod_until_both_initializers_are_complete(namespace):
     namespace.finish("dataset-initializer")
     namespace.wait(finishedJobs=INITIALIZERS[:1])
     settled(namespace)
-    assert (namespace.names("Job"), namespace.pods("node")) == (INITIALIZERS, [])
+    assert namespace.names("Job") == INITIALIZERS
+    assert namespace.pods("node") == []
     assert namespace.names("PersistentVolumeClaim") == ["initializer-job"]
     assert namespace.get("Service", "job")["spec"]["clusterIP"] == "None"
     assert "conditions" not in namespace.status()
@@ -163,10 +164,8 @@ def test_a_finished_job_never_runs_again(namespace, operator):
         pass
     settled(namespace)
     assert namespace.get("TrainJob", "job")["metadata"]["resourceVersion"] == version
-    assert (namespace.names("Job"), namespace.names("PersistentVolumeClaim")) == (
-        [],
-        ["initializer-job"],
-    )
+    assert namespace.names("Job") == []
+    assert namespace.names("PersistentVolumeClaim") == ["initializer-job"]
 
 
 def test_a_started_job_ignores_its_runtime_and_keeps_its_finished_steps(namespace, operator):
@@ -229,7 +228,8 @@ def test_what_others_made_is_left_alone(namespace):
     namespace.delete("Job", "job-node-0")
     namespace.finish("node")
     namespace.wait(phase="Complete")
-    assert (namespace.get("Service", "job"), namespace.status("other")) == (service, {})
+    assert namespace.get("Service", "job") == service
+    assert namespace.status("other") == {}
 
 
 def test_a_runtimes_name_cannot_lead_to_another_namespace(namespace, cluster):
@@ -271,7 +271,8 @@ def test_a_pod_group_is_made_when_the_gang_is_due(namespace, cluster):
     namespace.apply(train_job("admins"))
     namespace.finish("a", "admins")
     namespace.wait("admins", reason="WaitingForName")
-    assert (namespace.get("PodGroup", "admins"), namespace.pods("node", "admins")) == (admins, [])
+    assert namespace.get("PodGroup", "admins") == admins
+    assert namespace.pods("node", "admins") == []
 
 
 def test_what_kubeflow_left_behind_is_tidied(namespace):

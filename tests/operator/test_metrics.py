@@ -9,9 +9,9 @@ import yaml
 
 from shunter.api.status import timestamp
 from shunter_operator.cache import Cache, JobKey
-from shunter_operator.job_metrics import JobMetrics
 from shunter_operator.kinds import TRAINJOB
 from shunter_operator.logs import JsonFormatter, about
+from shunter_operator.metrics import JobMetrics
 from tests.support.builders import train_job
 from tests.support.commands import BIN, ROOT, TOOLS, run
 
@@ -91,11 +91,14 @@ def test_a_json_log_keeps_a_traceback_on_its_line(caplog):
     job = about(JobKey("team", "job"))
     logging.getLogger("test").warning("a\n%s", "b", exc_info=KeyError("c"), extra=job)
     (line,) = map(json.loads, caplog.text.splitlines())
-    assert (line["level"], line["message"], line["trainjob"]) == ("warning", "a\nb", "job")
+    assert line["level"] == "warning"
+    assert line["message"] == "a\nb"
+    assert line["trainjob"] == "job"
     assert line["exception"] == "KeyError: 'c'"
 
 
 def test_the_operators_last_words_are_json_too():
     done = run(BIN / "shunter-operator", "--log-format=json", env={"KUBECONFIG": "/no/such"})
-    assert (done.returncode, json.loads(done.stderr)["level"]) == (1, "error")
+    assert done.returncode == 1
+    assert json.loads(done.stderr)["level"] == "error"
     assert "set KUBECONFIG" in done.stderr

@@ -15,7 +15,7 @@ from tests.chaos.proxy import Proxy
 from tests.support.builders import runtime, step, train_job
 from tests.support.cluster import NO_NODE, Namespace, free_port
 from tests.support.commands import ROOT, TOOLS, eventually
-from tests.support.rehearsal import report
+from tests.support.pods import report
 
 pytestmark = pytest.mark.acceptance
 FOLDER = ROOT / "manifests/monitoring"
@@ -157,4 +157,5 @@ def test_every_panel_has_data_and_every_alert_fires(scene):
 
     lines = [json.loads(line) for line in operator.past.splitlines()]
     failure = next(line for line in lines if line.get("phase") == "Failed")
-    assert (failure["namespace"], failure["trainjob"]) == (namespace.name, "bad")
+    assert failure["namespace"] == namespace.name
+    assert failure["trainjob"] == "bad"

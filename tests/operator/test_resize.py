@@ -20,7 +20,8 @@ def test_a_suspended_job_takes_another_number_of_nodes(namespace):
     namespace.patch("job", suspend=True)
     namespace.patch("job", suspend=False, **nodes(2))  # at once, so the operator may miss it
     eventually(lambda: len(namespace.live_pods("node")) == 2)
-    assert (namespace.status()["restarts"], namespace.status()["resumes"]) == (0, 1)
+    assert namespace.status()["restarts"] == 0
+    assert namespace.status()["resumes"] == 1
 
 
 def test_a_read_write_once_claim_keeps_a_job_on_one_node(namespace):

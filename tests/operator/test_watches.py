@@ -74,4 +74,5 @@ def test_sigterm_frees_the_lease_and_leaves_no_finalizer_or_annotation(cluster, 
     assert operator.process.wait(60) == 0
     assert namespace.get("Lease", "shunter-operator")["spec"] == {}
     metadata = namespace.get("TrainJob", "job")["metadata"]
-    assert (metadata["annotations"], metadata.get("finalizers")) == (before, None)
+    assert metadata["annotations"] == before
+    assert metadata.get("finalizers") is None

@@ -1,4 +1,4 @@
-"""Makes the operator's writes for the workload, and decides nothing: the floor under any operator.
+"""A client that makes the operator's writes and decides nothing, as a lower bound for its time.
 
 It plans one job, and each TrainJob gets those objects under its own name.
 """
@@ -15,14 +15,11 @@ from shunter.api.runtime import Runtime
 from shunter.api.status import Phase, Reason, TrainJobStatus
 from shunter.api.trainjob import TrainJob
 from shunter.kubeconfig import ClusterAccess
-from shunter.lifecycle.actions import Note, changed
-from shunter.lifecycle.ending import ended
-from shunter.lifecycle.events import Announcement
+from shunter.lifecycle.status import Note, changed, ended
 from shunter.planning.plan import plan
 from shunter.planning.snapshot import snapshot
 from shunter_operator.api_server import ApiServer
-from shunter_operator.kinds import BY_NAME, CLAIM, JOB, TRAINJOB
-from shunter_operator.writer import event_about
+from shunter_operator.kinds import BY_NAME, JOB, PVC, TRAINJOB
 
 _NAME, _UID, _AT_ONCE = "job-name0", "job-uid0", 16
 _RELEASE = {"metadata": {"ownerReferences": None}}
@@ -61,8 +58,7 @@ class BareClient:
         status = changed(status, phase=Phase.TRAINING, finished_jobs=finished)
         job = await self._write(job, status, [trainer], released=first[1]["metadata"]["name"])
         status = changed(status, finished_jobs=[*finished, await completions.get()])
-        event = event_about(job, Announcement(*_DONE))
-        await self._write(job, ended(status, Phase.COMPLETE, _DONE, datetime.now(UTC)), [event])
+        await self._write(job, ended(status, Phase.COMPLETE, _DONE, datetime.now(UTC)), [])
         del self._completions[name]
 
     async def _write(
@@ -74,7 +70,7 @@ class BareClient:
         async with self._turn:
             written = await self._api.request("PUT", path, body)
             if released:
-                await self._api.patch(CLAIM.path(NAMESPACE, released), _RELEASE)
+                await self._api.patch(PVC.path(NAMESPACE, released), _RELEASE)
             for each in new:
                 await self._api.send("POST", BY_NAME[each["kind"]].path(NAMESPACE), each)
         return written

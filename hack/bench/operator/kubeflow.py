@@ -43,7 +43,7 @@ class Kubeflow:
     def __call__(self, plane: ControlPlane) -> Iterator[Processes]:
         plane.install_definitions("-k", self.trainer_manifests / "base/crds")
         plane.install_definitions("-f", self.jobset_manifests / "components/crd/bases")
-        authority = _certify(plane.work / "k8s-webhook-server/serving-certs")
+        ca = _certify(plane.work / "k8s-webhook-server/serving-certs")
         controllers = {
             "trainer": (self.trainer, _TRAINER, self.trainer_manifests / "base/webhook"),
             "jobset": (self.jobset, _JOBSET, self.jobset_manifests / "components/webhook"),
@@ -52,33 +52,33 @@ class Kubeflow:
             processes = []
             for port, name in enumerate(controllers, free_port(len(controllers))):
                 binary, own, webhooks = controllers[name]
-                hooks = _on_loopback(plane.kubectl("kustomize", webhooks), name, port, authority)
+                hooks = _on_loopback(plane.kubectl("kustomize", webhooks), name, port, ca)
                 plane.kubectl("create", "-f-", text=yaml.safe_dump_all(hooks))
                 served = {"webhook": {"host": "127.0.0.1", "port": port}}
                 config = plane.work / f"{name}.yaml"
                 config.write_text(yaml.safe_dump(_COMMON | own | served))
-                # It looks for its certificate under the temporary folder.
+                # It looks for its certificate under the temporary directory.
                 variables = {"TMPDIR": str(plane.work)}
                 process = running(plane, name, binary, f"--config={config}", variables=variables)
                 processes.append(stack.enter_context(process))
             yield processes
 
 
-def _certify(folder: Path) -> bytes:
-    authority = trustme.CA()
-    certificate = authority.issue_cert("127.0.0.1")
-    folder.mkdir(parents=True)
-    certificate.cert_chain_pems[0].write_to_path(folder / "tls.crt")
-    certificate.private_key_pem.write_to_path(folder / "tls.key")
-    return authority.cert_pem.bytes()
+def _certify(directory: Path) -> bytes:
+    ca = trustme.CA()
+    certificate = ca.issue_cert("127.0.0.1")
+    directory.mkdir(parents=True)
+    certificate.cert_chain_pems[0].write_to_path(directory / "tls.crt")
+    certificate.private_key_pem.write_to_path(directory / "tls.key")
+    return ca.cert_pem.bytes()
 
 
-def _on_loopback(manifests: str, name: str, port: int, authority: bytes) -> Iterator[Manifest]:
+def _on_loopback(manifests: str, name: str, port: int, ca: bytes) -> Iterator[Manifest]:
     for manifest in yaml.safe_load_all(manifests):
         if manifest["kind"].endswith("WebhookConfiguration"):
             for hook in manifest["webhooks"]:
                 hook["clientConfig"] = {
                     "url": f"https://127.0.0.1:{port}{hook['clientConfig']['service']['path']}",
-                    "caBundle": base64.b64encode(authority).decode(),
+                    "caBundle": base64.b64encode(ca).decode(),
                 }
             yield manifest | {"metadata": {"name": name}}

@@ -42,7 +42,7 @@ async def _measure(plane: ControlPlane, processes: Processes) -> Figures:
         writes = plane.writes()
         own, servers = cpu_seconds(processes), cpu_seconds(plane.processes())
         seconds = await driver.run(JOBS)
-        await asyncio.sleep(_SETTLING_SECONDS)  # an event follows the last status
+        await asyncio.sleep(_SETTLING_SECONDS)  # for the work that follows the last status
         return {
             ALL.label: seconds,
             ALONE.label: 1000 * median(alone),

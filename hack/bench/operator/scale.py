@@ -1,4 +1,4 @@
-"""Shunter alone: ten times the jobs, then nothing to do, strangers' pods and a restart."""
+"""Shunter alone: ten times the jobs, then nothing to do, unrelated pods and a restart."""
 
 import asyncio
 import time
@@ -38,7 +38,7 @@ def measure() -> Figures:
             time_many, memory_many = asyncio.run(_per_job(plane, process, MANY_JOBS))
             figures = {TIME_FEW: time_few, MEMORY_FEW: memory_few, TIME_MANY: time_many}
             figures |= {MEMORY_MANY: memory_many, PEAK: peak_mebibytes([process])}
-            figures |= _idle(plane, process) | asyncio.run(_strangers(plane, process))
+            figures |= _idle(plane, process) | asyncio.run(_other_pods(plane, process))
         figures |= restart(plane)
     return {row.label: value for row, value in figures.items()}
 
@@ -57,7 +57,7 @@ def _idle(plane: ControlPlane, process: psutil.Process) -> dict[Row, float]:
     return {IDLE_CPU: share, IDLE_WRITES: (plane.writes() - writes).total()}
 
 
-async def _strangers(plane: ControlPlane, process: psutil.Process) -> dict[Row, float]:
+async def _other_pods(plane: ControlPlane, process: psutil.Process) -> dict[Row, float]:
     spec = {"containers": [{"name": "web", "image": "localhost/web:bench"}]}
     pods = ({"metadata": {"name": f"web-{number}"}, "spec": spec} for number in range(_PODS))
     async with plane.connected() as api:

@@ -1,4 +1,4 @@
-# A claim, two initializers and a trainer that waits for both. Kubeflow Trainer takes it too.
+# A PVC, two initializers and a trainer that waits for both. Kubeflow Trainer takes it too.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: ClusterTrainingRuntime
 metadata:

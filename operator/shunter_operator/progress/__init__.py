@@ -1,1 +1,1 @@
-"""The endpoint to which pods report. It needs no cache, so every replica serves it."""
+"""The endpoint to which pods report progress. It needs no cache, so every replica serves it."""

@@ -1,5 +1,6 @@
-"""Answers Kubeflow's reporting protocol over TLS."""
+"""The HTTPS endpoint for Kubeflow's progress reporting protocol, and its flags."""
 
+import argparse
 import asyncio
 import contextlib
 import logging
@@ -13,11 +14,11 @@ from aiohttp.typedefs import Handler
 
 from shunter.lifecycle.observed import pod_state
 from shunter.protocol.progress import MAX_BODY, Rejected, check_size, read_update, route
-from shunter_operator.api_server import TROUBLE, ApiServer
+from shunter_operator.api_server import API_FAILURES, ApiServer
 from shunter_operator.kinds import POD, TRAINJOB, is_object_name
-from shunter_operator.progress.authority import Authority
-from shunter_operator.progress.store import Reporter, Store
-from shunter_operator.progress.tokens import Bearer, Tokens
+from shunter_operator.progress.ca import CertificateAuthority
+from shunter_operator.progress.store import JobId, ProgressWriter
+from shunter_operator.progress.tokens import TokenPod, TokenVerifier
 
 log = logging.getLogger(__name__)
 _TRUST_SECONDS, _REPORTS_PER_TRUST = 5, 200
@@ -25,20 +26,22 @@ _RELOAD_SECONDS, _RETRY_SECONDS, _BODY_SECONDS = 60, 2, 10
 
 
 @dataclass
-class _Pass:
-    """For a pod that was lately seen to belong to its job. It spares the API server two reads."""
+class _VerifiedPod:
+    """A pod that was recently verified to belong to its job, which saves two reads per report."""
 
-    job: Reporter
+    job: JobId
     reports_left: int = _REPORTS_PER_TRUST
 
 
 class Endpoint:
-    def __init__(self, api: ApiServer, address: str, secret_namespace: str) -> None:
-        self._api, self.address = api, address
-        self.authority = Authority(api, secret_namespace, urlsplit(address).hostname or "")
-        self._tokens, self._store = Tokens(api), Store(api)
-        self._passes: dict[tuple[Bearer, str], _Pass] = {}
-        self._passes_end = 0.0
+    """Authenticates pods' progress reports and passes them to the `ProgressWriter`."""
+
+    def __init__(self, api: ApiServer, url: str, secret_namespace: str) -> None:
+        self._api, self.url = api, url
+        self.ca = CertificateAuthority(api, secret_namespace, urlsplit(url).hostname or "")
+        self._tokens, self._store = TokenVerifier(api), ProgressWriter(api)
+        self._verified: dict[tuple[TokenPod, str], _VerifiedPod] = {}
+        self._verified_until = 0.0
 
     @contextlib.asynccontextmanager
     async def serving(self, port: int) -> AsyncIterator["Endpoint"]:
@@ -47,7 +50,7 @@ class Endpoint:
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=1)
         await runner.setup()
         loaded = await self._load() or await self._load()  # again, if another replica was first
-        await web.TCPSite(runner, port=port, ssl_context=self.authority.context).start()
+        await web.TCPSite(runner, port=port, ssl_context=self.ca.context).start()
         reloading = asyncio.create_task(self._keep_loading(loaded))
         try:
             yield self
@@ -58,8 +61,8 @@ class Endpoint:
 
     async def _load(self) -> bool:
         try:
-            await self.authority.load()
-        except (*TROUBLE, ValueError, OSError) as error:
+            await self.ca.load()
+        except (*API_FAILURES, ValueError, OSError) as error:
             log.warning("pods cannot report until the CA is loaded: %r", error)
             return False
         return True
@@ -74,36 +77,36 @@ class Endpoint:
         namespace, name = request.match_info["namespace"], request.match_info["name"]
         check_size(request.content_length or 0)
         authorization = request.headers.get("Authorization", "")
-        bearer = await self._tokens.bearer(authorization, namespace, name)
-        job = await self._job_of(bearer, namespace, name)
+        sender = await self._tokens.pod_of(authorization, namespace, name)
+        job = await self._job_of(sender, namespace, name)
         async with asyncio.timeout(_BODY_SECONDS):
             body = await request.read()
         self._store.add(job, read_update(body))
         return web.Response(body=body, content_type="application/json")
 
-    async def _job_of(self, bearer: Bearer, namespace: str, name: str) -> Reporter:
-        if self._passes_end < time.monotonic():
-            self._passes, self._passes_end = {}, time.monotonic() + _TRUST_SECONDS
-        if not (known := self._passes.get((bearer, name))):
-            known = _Pass(await self._look_up(bearer, namespace, name))
-            known = self._passes.setdefault((bearer, name), known)
+    async def _job_of(self, sender: TokenPod, namespace: str, name: str) -> JobId:
+        if self._verified_until < time.monotonic():
+            self._verified, self._verified_until = {}, time.monotonic() + _TRUST_SECONDS
+        if not (known := self._verified.get((sender, name))):
+            known = _VerifiedPod(await self._look_up(sender, namespace, name))
+            known = self._verified.setdefault((sender, name), known)
         if not known.reports_left:
             raise Rejected(429, "this pod reports too often; once in five seconds is enough")
         known.reports_left -= 1
         return known.job
 
-    async def _look_up(self, bearer: Bearer, namespace: str, name: str) -> Reporter:
-        """Any pod may ask for any audience, and a name may be used again. A UID is the proof."""
+    async def _look_up(self, sender: TokenPod, namespace: str, name: str) -> JobId:
+        """Verifies the pod by UID, since any pod may request any audience and names are reused."""
         job = await self._api.find(TRAINJOB.path(namespace, name)) if is_object_name(name) else None
         if not job:
             raise Rejected(404, f'there is no TrainJob "{name}"')
-        body = await self._api.find(POD.path(namespace, bearer.name))
+        body = await self._api.find(POD.path(namespace, sender.name))
         pod = pod_state(body) if body else None
-        if not pod or (pod.uid, pod.trainjob_uid) != (bearer.uid, job["metadata"]["uid"]):
+        if not pod or (pod.uid, pod.trainjob_uid) != (sender.uid, job["metadata"]["uid"]):
             raise Rejected(403, "the token's pod is gone, or is not one of this job's")
         if pod.attempt < job.get("status", {}).get("restarts", 0):
             raise Rejected(403, "the job has restarted since the token's pod began")
-        return Reporter(namespace, name, pod.trainjob_uid)
+        return JobId(namespace, name, pod.trainjob_uid)
 
 
 @web.middleware
@@ -117,9 +120,34 @@ async def _as_status(request: web.Request, handler: Handler) -> web.StreamRespon
         except web.HTTPException:
             raise Rejected(404, f"POST to {route('NAMESPACE', 'NAME')}") from None
         except (web.RequestPayloadError, ConnectionError):
-            raise Rejected(422, "the body did not arrive whole") from None
-        except TROUBLE as error:
-            log.warning("cannot take a report: %r", error)
+            raise Rejected(422, "the body is incomplete") from None
+        except API_FAILURES as error:
+            log.warning("cannot accept a report: %r", error)
             raise Rejected(500, "the operator could not check the report; send it again") from None
     except Rejected as rejection:
         return web.json_response(rejection.status(), status=rejection.code)
+
+
+def add_progress_options(parser: argparse.ArgumentParser) -> None:
+    url = "accept progress reports, which pods send to this https://HOST:PORT"
+    parser.add_argument("--progress-url", type=_https_url, help=url)
+    parser.add_argument("--progress-port", type=int, help="listen here, if not on the URL's port")
+    namespace = "keep the CA's Secret there (the Lease's, the served one, or kubeflow-system)"
+    parser.add_argument("--progress-namespace", help=namespace)
+
+
+def serving_progress(
+    api: ApiServer, options: argparse.Namespace
+) -> contextlib.AbstractAsyncContextManager[Endpoint | None]:
+    if not (url := options.progress_url):
+        return contextlib.nullcontext()
+    namespace = options.progress_namespace or options.lease_namespace or options.namespace
+    endpoint = Endpoint(api, url, namespace or "kubeflow-system")
+    return endpoint.serving(options.progress_port or urlsplit(url).port or 443)
+
+
+def _https_url(text: str) -> str:
+    url = urlsplit(text := text.rstrip("/"))
+    if url.scheme != "https" or not url.hostname or url.path or url.port == 0:
+        raise argparse.ArgumentTypeError("must look like https://HOST:PORT")
+    return text

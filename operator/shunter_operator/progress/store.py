@@ -1,4 +1,4 @@
-"""Writes each job's reports to its history and status: the first at once, the rest in batches."""
+"""Stores progress reports in each job's history ConfigMap and status."""
 
 import asyncio
 import logging
@@ -11,59 +11,61 @@ from shunter.api.status import TrainJobStatus
 from shunter.planning.children import owner_reference
 from shunter.protocol.history import HISTORY_KEY, history_in, history_name, with_timeline
 from shunter.protocol.progress import PendingProgress, Update
-from shunter_operator.api_server import TROUBLE, ApiError, ApiServer
+from shunter_operator.api_server import API_FAILURES, ApiError, ApiServer
 from shunter_operator.kinds import TRAINJOB
-from shunter_operator.progress.authority import CONFIG_MAP
+from shunter_operator.progress.ca import CONFIG_MAP
 
 log = logging.getLogger(__name__)
 _PAUSE_SECONDS, _BYTES_A_SECOND, _CONFLICTS = 5.0, 50_000, 5
 
 
-class Reporter(NamedTuple):
-    """A job. Its name may be used again, and its UID not."""
+class JobId(NamedTuple):
+    """A TrainJob's name and UID. A name may be reused, but a UID is not."""
 
     namespace: str
     name: str
     uid: str
 
 
-class Store:
+class ProgressWriter:
+    """Writes a job's first report at once, and later ones in batches."""
+
     def __init__(self, api: ApiServer) -> None:
         self._api = api
-        self._waiting: dict[Reporter, PendingProgress] = {}
-        self._writers: dict[Reporter, asyncio.Task[None]] = {}
+        self._waiting: dict[JobId, PendingProgress] = {}
+        self._writers: dict[JobId, asyncio.Task[None]] = {}
         self._closing = asyncio.Event()
 
-    def add(self, job: Reporter, update: Update) -> None:
+    def add(self, job: JobId, update: Update) -> None:
         if update.trainer_status or update.shunter:
             self._waiting.setdefault(job, PendingProgress()).add(update, time.time())
             if job not in self._writers:
                 self._writers[job] = asyncio.create_task(self._keep_writing(job))
 
     async def close(self, seconds: float) -> None:
-        """Writes what waits, without the pauses."""
+        """Writes all pending reports without delay."""
         self._closing.set()
         if self._writers:
             await asyncio.wait(self._writers.values(), timeout=seconds)
 
-    async def _keep_writing(self, job: Reporter) -> None:
+    async def _keep_writing(self, job: JobId) -> None:
         try:
-            while news := self._waiting.pop(job, None):
+            while pending := self._waiting.pop(job, None):
                 pause = _PAUSE_SECONDS
                 try:
-                    pause += await self._write(job, news) / _BYTES_A_SECOND
-                except TROUBLE as error:
+                    pause += await self._write(job, pending) / _BYTES_A_SECOND
+                except API_FAILURES as error:
                     log.warning("%s/%s: cannot store its progress: %r", *job[:2], error)
                     if not self._closing.is_set() and not _is_final(error):
-                        self._waiting.setdefault(job, PendingProgress()).follow(news)
+                        self._waiting.setdefault(job, PendingProgress()).follow(pending)
                 closing = asyncio.create_task(self._closing.wait())
                 await asyncio.wait([closing], timeout=pause)
                 closing.cancel()
         finally:
             del self._writers[job]
 
-    async def _write(self, job: Reporter, news: PendingProgress) -> int:
-        """Returns the size of the history. The reconciler and other replicas write too."""
+    async def _write(self, job: JobId, pending: PendingProgress) -> int:
+        """Writes the reports, retrying conflicts with other writers. Returns the history's size."""
         path, size = TRAINJOB.path(job.namespace, job.name), None
         for attempt in range(_CONFLICTS):
             body = await self._api.find(path)
@@ -72,8 +74,8 @@ class Store:
             status = parse(TrainJobStatus, body.get("status", {}))
             try:
                 if size is None:
-                    size, is_newest = await self._write_history(job, news, status)
-                if is_newest and (shown := news.shown_in(status)) != status:
+                    size, is_newest = await self._write_history(job, pending, status)
+                if is_newest and (shown := pending.shown_in(status)) != status:
                     await self._api.request(
                         "PUT", f"{path}/status", body | {"status": shown.manifest()}
                     )
@@ -84,7 +86,7 @@ class Store:
         return size or 0
 
     async def _write_history(
-        self, job: Reporter, news: PendingProgress, status: TrainJobStatus
+        self, job: JobId, pending: PendingProgress, status: TrainJobStatus
     ) -> tuple[int, bool]:
         name = history_name(job.name)
         path = CONFIG_MAP.path(job.namespace, name)
@@ -92,7 +94,7 @@ class Store:
             if (stored := await self._api.find(path)) and not _is_a_history(stored, job.name):
                 raise InvalidInput(f'ConfigMap "{name}"', "is not Shunter's; rename it or the job")
             history = history_in(stored, job.uid)
-            text = news.added_to(with_timeline(history, status)).model_dump_json()
+            text = pending.added_to(with_timeline(history, status)).model_dump_json()
             # Without the label that we watch, so that no replica keeps it in memory.
             metadata = {"name": name, "ownerReferences": [owner_reference(job.name, job.uid)]}
             body = {"metadata": (stored or {}).get("metadata", {}) | metadata}
@@ -101,10 +103,10 @@ class Store:
         except (ApiError, InvalidInput) as error:
             if not _is_final(error):
                 raise
-            # A quota, say. The status can still show the report.
+            # For example a quota. The status can still show the report.
             log.warning("%s/%s: cannot keep its history: %s", *job[:2], error)
             return 0, True
-        return len(text), news.is_newer_than(history)
+        return len(text), pending.is_newer_than(history)
 
 
 def _is_a_history(config_map: Manifest, job_name: str) -> bool:

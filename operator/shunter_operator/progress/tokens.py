@@ -1,4 +1,4 @@
-"""Checks a pod's token against the cluster's keys. A TokenReview takes a cluster-wide right."""
+"""Verifies pods' service account tokens."""
 
 import asyncio
 import base64
@@ -14,7 +14,7 @@ from shunter.api.base import Manifest
 from shunter.protocol.progress import Rejected, audience
 from shunter_operator.api_server import ApiServer
 
-_SHORTEST_KEEP, _LONGEST_KEEP, _CLOCK_SKEW = 10, 600, 60
+_MIN_KEY_AGE, _MAX_KEY_AGE, _CLOCK_SKEW = 10, 600, 60
 _CURVES: dict[str, tuple[ec.EllipticCurve, hashes.HashAlgorithm]] = {
     "P-256": (ec.SECP256R1(), hashes.SHA256()),
     "P-384": (ec.SECP384R1(), hashes.SHA384()),
@@ -23,21 +23,23 @@ _CURVES: dict[str, tuple[ec.EllipticCurve, hashes.HashAlgorithm]] = {
 _MALFORMED = (ValueError, KeyError, TypeError, RecursionError, InvalidSignature)
 
 
-class Bearer(NamedTuple):
+class TokenPod(NamedTuple):
     """The pod to which a token is bound."""
 
     name: str
     uid: str
 
 
-class Tokens:
+class TokenVerifier:
+    """Checks tokens against the cluster's keys, since a TokenReview needs cluster-wide RBAC."""
+
     def __init__(self, api: ApiServer) -> None:
         self._api = api
         self._keys: dict[str, Manifest] = {}
         self._fetched = float("-inf")
         self._fetching = asyncio.Lock()
 
-    async def bearer(self, authorization: str, namespace: str, job: str) -> Bearer:
+    async def pod_of(self, authorization: str, namespace: str, job: str) -> TokenPod:
         scheme, _, token = authorization.partition(" ")
         if scheme.lower() != "bearer" or not token:
             raise Rejected(403, "there is no token; send the pod's as Authorization: Bearer")
@@ -52,15 +54,15 @@ class Tokens:
             bound = claims["kubernetes.io"]
             if audience(namespace, job) not in audiences or bound["namespace"] != namespace:
                 raise Rejected(403, "the token is for another job; a pod reports only for its own")
-            return Bearer(bound["pod"]["name"], bound["pod"]["uid"])
+            return TokenPod(bound["pod"]["name"], bound["pod"]["uid"])
         except _MALFORMED:
             raise Rejected(403, "the token is not one that this cluster gave to a pod") from None
 
     async def _key(self, identifier: str) -> Manifest:
         async with self._fetching:
-            keep = _LONGEST_KEEP if identifier in self._keys else _SHORTEST_KEEP
+            keep = _MAX_KEY_AGE if identifier in self._keys else _MIN_KEY_AGE
             if time.monotonic() - self._fetched > keep:
-                self._fetched = time.monotonic() - (keep - _SHORTEST_KEEP)  # should this fail
+                self._fetched = time.monotonic() - (keep - _MIN_KEY_AGE)  # in case this fails
                 listed = await self._api.request("GET", "/openid/v1/jwks")
                 self._keys = {key["kid"]: key for key in listed["keys"]}
                 self._fetched = time.monotonic()
@@ -68,7 +70,7 @@ class Tokens:
 
 
 def _verify(key: Manifest, text: bytes, signature: bytes) -> None:
-    """The key decides the algorithm, and the token has no say."""
+    """Verifies a signature. The key decides the algorithm, never the token."""
     if key["kty"] == "RSA":
         public = rsa.RSAPublicNumbers(_number(key["e"]), _number(key["n"])).public_key()
         public.verify(signature, text, padding.PKCS1v15(), hashes.SHA256())

@@ -1,1 +1,1 @@
-"""From a plan and what exists to what happens next. Nothing here does I/O."""
+"""The rules that turn a plan and the observed state into a status and actions, without I/O."""

@@ -1,151 +1,121 @@
-"""`decide`: the next status and actions. Deciding twice on the same facts changes nothing."""
+"""`decide`: a planned job's next status and actions. Deciding twice gives the same result."""
 
 from datetime import datetime
 
-from shunter.api.errors import InvalidInput, Unsupported
+from shunter.api.errors import InvalidInput
 from shunter.api.names import Role
-from shunter.api.redaction import redact_text, secrets_in
 from shunter.api.status import Phase, Reason, TrainJobStatus
-from shunter.lifecycle.actions import Decision, Note, SuspendJob, changed, noted
-from shunter.lifecycle.back_off import backing_off, pause_ends
-from shunter.lifecycle.deadline import deadline, expired
-from shunter.lifecycle.ending import clean_up, ended
-from shunter.lifecycle.failure_policy import after_failure
-from shunter.lifecycle.groundwork import lost_claim
-from shunter.lifecycle.lost_pods import given_up
-from shunter.lifecycle.moves import earlier_attempt_remains, next_moves
+from shunter.lifecycle.actions import Decision, clean_up, next_actions
+from shunter.lifecycle.failure import stuck_pods
 from shunter.lifecycle.observed import Observed
-from shunter.lifecycle.progress import with_reports, with_the_way_on
-from shunter.lifecycle.recovery import recover
-from shunter.lifecycle.retention import tracked_claim
+from shunter.lifecycle.progress import describe, with_reports, with_resume_hint
+from shunter.lifecycle.restart import after_failure, backoff_end, with_backoff
+from shunter.lifecycle.retention import lost_pvc, tracked_pvc
 from shunter.lifecycle.sidecars import sidecar_wait, with_ended_jobs
-from shunter.lifecycle.step_states import Tally
-from shunter.lifecycle.suspension import follow_suspension
-from shunter.lifecycle.waiting import describe
+from shunter.lifecycle.status import Note, changed, invalid, noted, redacted
+from shunter.lifecycle.step_states import StepStates
+from shunter.lifecycle.suspension import deadline, expired, follow_suspension, suspend_running
 from shunter.planning.plan import Plan
-
-MAX_MESSAGE = 1000
 
 
 def decide(plan: Plan, observed: Observed, now: datetime) -> Decision:
     uid = plan.job.metadata.uid
     if observed.status.ending:
         return clean_up(uid, observed.status, observed, now)
-    tally = Tally(plan, with_ended_jobs(plan, observed, now))
+    steps = StepStates(plan, with_ended_jobs(plan, observed, now))
     try:
-        decision = _next(tally, now)
+        decision = _next(steps, now)
     except InvalidInput as error:
-        decision = Decision(refused(observed.status, error, now))
-    jobs = [job for step in plan.steps for job in step.jobs[:1]]
-    status = presentable(decision.status, jobs)
+        decision = Decision(invalid(observed.status, error, now))
+    status = redacted(decision.status, [job for step in plan.steps for job in step.jobs[:1]])
     if status.ending:
-        return clean_up(uid, presentable(with_the_way_on(tally, status), None), observed, now)
-    stuck, next_stuck = given_up(tally, now)
+        return clean_up(uid, redacted(with_resume_hint(steps, status)), observed, now)
+    stuck, next_stuck = stuck_pods(steps, now)
     return Decision(status, [*decision.actions, *stuck], _earliest(decision.wake_at, next_stuck))
 
 
-def refused(status: TrainJobStatus, error: InvalidInput, now: datetime) -> TrainJobStatus:
-    reason = Reason.NOT_SUPPORTED if isinstance(error, Unsupported) else Reason.INVALID
-    return ended(status, Phase.FAILED, Note(reason, str(error)), now)
-
-
-def presentable(status: TrainJobStatus, source: object) -> TrainJobStatus:
-    """Messages quote logs and the API server, so cut them short and hide `source`'s secrets."""
-    if not status.message:
-        return status
-    message = redact_text(status.message, secrets_in(source))[:MAX_MESSAGE]
-    conditions = status.conditions and [
-        condition.model_copy(update={"message": message}) for condition in status.conditions
-    ]
-    return changed(status, message=message, conditions=conditions)
-
-
-def _next(tally: Tally, now: datetime) -> Decision:
-    plan, refusal = tally.plan, tally.observed.refusal
+def _next(steps: StepStates, now: datetime) -> Decision:
+    plan, refusal = steps.plan, steps.observed.refusal
     status = changed(
-        with_reports(tally, follow_suspension(plan.job, tally.observed.status, now)),
-        claim=tracked_claim(tally),
-        export_to=_export_to(tally),
-        restarts=tally.attempt,
-        finished_jobs=sorted(tally.finished) or None,
-        jobs_status=tally.jobs_status(),
+        with_reports(steps, follow_suspension(plan.job, steps.observed.status, now)),
+        claim=tracked_pvc(steps),
+        export_to=_export_to(steps),
+        restarts=steps.attempt,
+        finished_jobs=sorted(steps.finished) or None,
+        jobs_status=steps.jobs_status(),
     )
-    if (lost := lost_claim(plan, tally.observed)) and not _can_do_without(tally, status):
-        ttl = plan.policies.ttl_seconds_after_finished
-        return Decision(ended(status, Phase.FAILED, lost, now, ttl))
-    if tally.failed:
-        return _after_failure(tally, status, now)
-    if tally.succeeded:
-        note = Note(Reason.ALL_JOBS_COMPLETED, _results(plan, status))
-        ttl = plan.policies.ttl_seconds_after_finished
-        return Decision(ended(status, Phase.COMPLETE, note, now, ttl))
+    if (lost := lost_pvc(steps)) and not _can_finish_without_pvc(steps, status):
+        return Decision(steps.end(status, Phase.FAILED, lost, now))
+    if steps.failed:
+        return _handle_failure(steps, status, now)
+    if steps.succeeded:
+        note = Note(Reason.ALL_JOBS_COMPLETED, _completion_message(plan, status))
+        return Decision(steps.end(status, Phase.COMPLETE, note, now))
     if late := expired(plan.job, status, now):
         return Decision(late)
     if refusal and refusal.permanent:
         raise InvalidInput("", refusal.message)
-    return _carry_on(tally, status, now)
+    return _advance(steps, status, now)
 
 
-def _can_do_without(tally: Tally, status: TrainJobStatus) -> bool:
-    """Running pods keep a deleted PVC. The last step may yet send the results elsewhere."""
-    if tally.succeeded:
+def _can_finish_without_pvc(steps: StepStates, status: TrainJobStatus) -> bool:
+    """Running pods keep a deleted PVC alive, so the last step may still export the results."""
+    if steps.succeeded:
         return bool(status.export_to)
-    running = {job.name for job in tally.current.values() if job.is_running_for(tally.uid)}
-    return all({*tally.finished, *running}.issuperset(s.job_names) for s in tally.plan.steps)
+    running = {job.name for job in steps.current.values() if job.is_running_for(steps.uid)}
+    return all({*steps.finished, *running}.issuperset(s.job_names) for s in steps.plan.steps)
 
 
-def _carry_on(tally: Tally, status: TrainJobStatus, now: datetime) -> Decision:
-    job, refusal = tally.plan.job, tally.observed.refusal
-    pause = None if job.spec.suspend else pause_ends(status, now)
-    moves = list(next_moves(tally, status.resumes or 0, pausing=bool(pause)))
-    notes = [move for move in moves if isinstance(move, Note)]
-    actions = [move for move in moves if not isinstance(move, Note)]
-    if refusal and (actions or refusal.leaves_claim_owned):
-        notes.insert(0, Note(refusal.reason, refusal.message))
-    note, stop_at = sidecar_wait(tally.plan, tally.observed) or (None, None)
-    notes += [note] if note else []
-    still_restarting = status.phase == Phase.RESTARTING and earlier_attempt_remains(tally)
+def _advance(steps: StepStates, status: TrainJobStatus, now: datetime) -> Decision:
+    job, refusal = steps.plan.job, steps.observed.refusal
+    backoff = None if job.spec.suspend else backoff_end(status, now)
+    wanted = list(next_actions(steps, status.resumes or 0, backing_off=bool(backoff)))
+    blockers = [each for each in wanted if isinstance(each, Note)]
+    actions = [each for each in wanted if not isinstance(each, Note)]
+    if refusal and (actions or refusal.leaves_pvc_owned):
+        blockers.insert(0, Note(refusal.reason, refusal.message))
+    sidecar, stop_at = sidecar_wait(steps.plan, steps.observed)
+    blockers += [sidecar] if sidecar else []
+    still_restarting = status.phase == Phase.RESTARTING and steps.earlier_attempt_remains
     if not job.spec.suspend and not still_restarting:
-        status = backing_off(status, pause) if pause else _described(tally, status, notes)
-    return Decision(status, actions, _earliest(pause, stop_at, deadline(job, status)))
+        status = with_backoff(status, backoff) if backoff else _described(steps, status, blockers)
+    return Decision(status, actions, _earliest(backoff, stop_at, deadline(job, status)))
 
 
-def _described(tally: Tally, status: TrainJobStatus, obstacles: list[Note]) -> TrainJobStatus:
-    phase, note = describe(tally)
-    if obstacles and not tally.current and not tally.finished:
+def _described(steps: StepStates, status: TrainJobStatus, blockers: list[Note]) -> TrainJobStatus:
+    phase, note = describe(steps)
+    if blockers and not steps.current and not steps.finished:
         phase = Phase.PENDING
-    return noted(status, phase, obstacles[0] if obstacles else note)
+    return noted(status, phase, blockers[0] if blockers else note)
 
 
-def _earliest(*times: datetime | None) -> datetime | None:
-    return min(filter(None, times), default=None)
-
-
-def _after_failure(tally: Tally, status: TrainJobStatus, now: datetime) -> Decision:
-    judged = (recover if tally.plan.recovery else after_failure)(tally, status, now)
-    if judged.ending or judged.restarts != status.restarts:
-        # A new attempt is recorded before its Jobs are deleted, or a crash would grant a free one.
-        return Decision(judged, wake_at=now)
-    job = tally.plan.job
-    waiting = status if job.spec.suspend else judged
-    # The verdict may take a grace period, and a suspension must not wait for it.
-    running = [j for j in tally.own if job.spec.suspend and j.is_running_for(tally.uid)]
-    actions = [SuspendJob(j.name, j.uid) for j in running]
+def _handle_failure(steps: StepStates, status: TrainJobStatus, now: datetime) -> Decision:
+    job, outcome = steps.plan.job, after_failure(steps, status, now)
+    if outcome.ending or outcome.restarts != status.restarts:
+        # Record the attempt before deleting its Jobs, or a crash here would grant a free retry.
+        return Decision(outcome, wake_at=now)
+    # The cause may stay unknown for a whole grace period, which must not delay a suspension.
+    actions = suspend_running(job, steps.observed) if job.spec.suspend else []
+    waiting = status if job.spec.suspend else outcome
     return Decision(expired(job, waiting, now) or waiting, actions, deadline(job, status))
 
 
-def _export_to(tally: Tally) -> str | None:
-    """The annotation may change later, but the exporter goes by the one that it started with."""
-    exporter = tally.plan.step(Role.EXPORTER)
-    started = exporter and {*tally.current, *tally.finished} & set(exporter.job_names)
-    return tally.observed.status.export_to if started else tally.plan.export_to
+def _export_to(steps: StepStates) -> str | None:
+    """Returns the export URI. Once the exporter has started, the annotation no longer counts."""
+    exporter = steps.plan.step(Role.EXPORTER)
+    started = exporter and {*steps.current, *steps.finished} & set(exporter.job_names)
+    return steps.observed.status.export_to if started else steps.plan.export_to
 
 
-def _results(plan: Plan, status: TrainJobStatus) -> str:
+def _completion_message(plan: Plan, status: TrainJobStatus) -> str:
     done = "all steps completed" + (f", but {status.warning}" if status.warning else "")
     if status.export_to:
         return f"{done}; the results are at {status.export_to}"
     if not plan.claim:
         return done
-    folder = f", in its folder {plan.claim.folder}" if plan.claim.folder else ""
-    return f'{done}; the results are on claim "{plan.claim.name}"{folder}'
+    directory = f", in directory {plan.claim.folder}" if plan.claim.folder else ""
+    return f'{done}; the results are on PVC "{plan.claim.name}"{directory}'
+
+
+def _earliest(*times: datetime | None) -> datetime | None:
+    return min(filter(None, times), default=None)

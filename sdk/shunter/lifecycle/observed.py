@@ -1,9 +1,10 @@
-"""What exists now, cut down to what the rules read. The operator caches these, not bodies."""
+"""The observed state of Kubernetes objects, reduced to the fields that the rules read."""
 
 import sys
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Protocol, TypeVar
 
 from shunter.api import names
@@ -16,22 +17,31 @@ T = TypeVar("T", covariant=True)
 
 
 class ByName(Protocol[T]):
-    """A whole namespace's objects. They cannot be walked, so no rule is quadratic."""
+    """Looks up a namespace's objects by name. It has no iteration, so no rule can be quadratic."""
 
     def get(self, key: str, /) -> T | None: ...
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Child:
+    """The identity and owner of an object."""
+
     name: str
     uid: str = ""
     owner_uid: str = ""
     owner_kind: str = ""
     terminating: bool = False
 
+    def is_leftover(self, uid: str) -> bool:
+        """Whether it is being deleted, or belongs to a job other than the one with `uid`."""
+        is_others = self.owner_kind in ("TrainJob", "JobSet") and self.owner_uid != uid
+        return self.terminating or is_others
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class JobFailure:
+    """A Job's failure condition."""
+
     reason: str
     message: str
     time: str = ""
@@ -39,8 +49,11 @@ class JobFailure:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class JobState(Child):
+    """The observed state of a Job."""
+
     step: str
     attempt: int = 0
+    """The attempt for which it was created."""
     size: int | None = None
     """How many pods it runs at once."""
     has_retries: bool = False
@@ -61,7 +74,7 @@ class JobState(Child):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Exit:
-    """How a container ended, when that was not well."""
+    """A container's non-zero exit."""
 
     container: str
     code: int
@@ -76,18 +89,29 @@ class Exit:
         return self.reason == "OOMKilled"
 
 
+class SharedFiles(Enum):
+    """Where a pod's main container can write files that its other containers can read."""
+
+    NOWHERE = auto()
+    PERSISTENT_VOLUME = auto()
+    POD_VOLUME = auto()
+    """A volume that is deleted with the pod."""
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Lingering:
-    """A pod's main container has ended for good, and another container has not."""
+    """A container that still runs after its pod's main container has exited for good."""
 
     code: int
     since: str
     other: str
-    shares_files: bool = False
+    shares_files: SharedFiles = SharedFiles.NOWHERE
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class PodState(Child):
+    """The observed state of a pod."""
+
     job: str
     step: str
     job_index: int = 0
@@ -98,7 +122,7 @@ class PodState(Child):
     message: str = ""
     exit: Exit | None = None
     log: str = ""
-    """The end of its log. Read only for the pods that `diagnosis.pods_to_read` names."""
+    """The end of its log. Read only for the pods that `failure.pods_to_read` names."""
     report: Report | None = None
     attempt: int = 0
     trainjob_uid: str = ""
@@ -108,10 +132,10 @@ class PodState(Child):
     """When its node was marked as not answering."""
     grace_ends: str = ""
     forgotten: bool = False
-    """Deleted by force. Only a finalizer keeps its record."""
+    """Whether it was force-deleted, and exists only because of a finalizer."""
     lingering: Lingering | None = None
     stopped: bool = False
-    """By the operator, because its main container had ended."""
+    """Whether the operator stopped it, because its main container had exited."""
     has_secrets: bool = False
     """Whether its log may hold values that the operator cannot know, and so cannot hide."""
 
@@ -122,13 +146,15 @@ class PodState(Child):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ClaimState(Child):
+    """The observed state of a PVC."""
+
     bound: bool = True
     labels: Mapping[str, str] = field(default_factory=dict)
     spec: Manifest = field(default_factory=dict)
     version: str = ""
     other_owners: Sequence[Manifest] = ()
     records: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    """The length and checksum of each annotation that describes a job whose work it holds."""
+    """The length and checksum of each annotation that describes a job with files on it."""
 
     def belongs_to(self, uid: str) -> bool:
         return uid in (self.owner_uid, self.labels.get(RETAINED_LABEL))
@@ -136,21 +162,25 @@ class ClaimState(Child):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SnapshotState(Child):
+    """The ConfigMap with a job's copy of its runtime."""
+
     runtime: str
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Refusal:
-    """The API server's answer to the last attempt to create something."""
+    """The API server's error for the last action, as the status shows it."""
 
     message: str
     permanent: bool
     reason: Reason = Reason.CREATION_REFUSED
-    leaves_claim_owned: bool = False
+    leaves_pvc_owned: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class Observed:
+    """Everything that the rules know about one TrainJob and its children."""
+
     status: TrainJobStatus
     jobs: Mapping[str, JobState] = field(default_factory=dict)
     pods: Sequence[PodState] = ()
@@ -165,8 +195,20 @@ class Observed:
     storage_classes: Sequence[Manifest] = ()
     is_local: bool = False
 
+    def running_jobs(self, uid: str) -> list[JobState]:
+        return [job for job in self.jobs.values() if job.is_running_for(uid)]
 
-# Before a job's UID, as the key of an annotation on its PVC.
+    @property
+    def needs_fresh_pods(self) -> bool:
+        """Whether a failure is about to be classified. The failed pod's event may lag its Job's."""
+        return not self.status.ending and any(job.failure for job in self.jobs.values())
+
+    @property
+    def needs_runtime(self) -> bool:
+        return not self.status.ending and not self.snapshot
+
+
+# With a job's UID appended, the key of the PVC annotation that describes the job.
 RECORD_PREFIX = "jobs.shunter/"
 STOPPED_ANNOTATION = "shunter/stopped"
 _SECRET_SOURCES = {"secret", "secretRef", "secretKeyRef", "csi"}
@@ -182,7 +224,7 @@ def job_state(body: Manifest) -> JobState:
     # FailureTarget is as final as Failed, and comes while the pods' logs can still be read.
     failed = conditions.get("FailureTarget") or conditions.get("Failed")
     wanted = min(spec.get("parallelism", 1), spec.get("completions", spec.get("parallelism", 1)))
-    # Until the Job controller confirms a suspension, it may have made a pod that nobody has seen.
+    # Until the Job controller confirms a suspension, it may have a pod that is not seen yet.
     has_run = body["metadata"].get("generation", 1) > 1
     stopping = has_run and spec.get("suspend") and "Suspended" not in conditions
     return JobState(
@@ -206,7 +248,7 @@ def job_state(body: Manifest) -> JobState:
 
 def pod_state(body: Manifest) -> PodState:
     labels, status = _labels(body), body.get("status", {})
-    # A sidecar is killed when its pod ends, which says nothing of why that ended.
+    # A sidecar is killed when its pod ends, so its exit code says nothing about the cause.
     sidecars = {c["name"] for c in body["spec"].get("initContainers", []) if c.get("restartPolicy")}
     containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
     workers = [container for container in containers if container["name"] not in sidecars]
@@ -214,7 +256,7 @@ def pod_state(body: Manifest) -> PodState:
     main = next((c for c in status.get("containerStatuses", []) if c["name"] in main_names), None)
     phase = status.get("phase", "Pending")
     stopped = STOPPED_ANNOTATION in body["metadata"].get("annotations", {})
-    if stopped and main:  # how the others ended, and why the pod did, is the operator's doing
+    if stopped and main:  # the operator caused the other exits and the pod's failure
         workers, status = [main], {"conditions": status.get("conditions", [])}
         phase = "Succeeded" if phase == "Failed" and not _bad_exit(main) else phase
     waits = [
@@ -243,7 +285,7 @@ def pod_state(body: Manifest) -> PodState:
         lingering=_lingering(body, main) if main and phase in ("Pending", "Running") else None,
         stopped=stopped,
         has_secrets=_has_secrets(body["spec"]),
-        **_disturbances(body),
+        **_disruptions(body),
     )
 
 
@@ -261,11 +303,14 @@ def _lingering(pod: Manifest, main: Manifest) -> Lingering | None:
     return Lingering(code=ended["exitCode"], since=since, other=others[0], shares_files=shares)
 
 
-def shares_files(pod_spec: Manifest, main: str, others: Collection[str]) -> bool:
-    """Whether one of the other containers mounts a volume that the main one can write to."""
+def shares_files(pod_spec: Manifest, main: str, others: Collection[str]) -> SharedFiles:
     mounts = [(c["name"], m) for c in pod_spec["containers"] for m in c.get("volumeMounts", [])]
     written = {m["name"] for name, m in mounts if name == main and not m.get("readOnly")}
-    return any(name in others and mount["name"] in written for name, mount in mounts)
+    shared = written & {mount["name"] for name, mount in mounts if name in others}
+    volumes = pod_spec.get("volumes", [])
+    if any(v["name"] in shared and v.keys() & {"emptyDir", "ephemeral"} for v in volumes):
+        return SharedFiles.POD_VOLUME
+    return SharedFiles.PERSISTENT_VOLUME if shared else SharedFiles.NOWHERE
 
 
 def _has_secrets(spec: Manifest) -> bool:
@@ -280,16 +325,14 @@ def _has_secrets(spec: Manifest) -> bool:
     return any(source.keys() & _SECRET_SOURCES for source in sources)
 
 
-def _disturbances(pod: Manifest) -> dict[str, Any]:
+def _disruptions(pod: Manifest) -> dict[str, Any]:
     conditions = {(c["type"], c["status"]): c for c in pod.get("status", {}).get("conditions", [])}
-    taken, unready = (
-        conditions.get(("DisruptionTarget", "True")),
-        conditions.get(("Ready", "False")),
-    )
-    # A kubelet changes the two together. The node controller changes Ready alone.
+    target = conditions.get(("DisruptionTarget", "True"))
+    unready = conditions.get(("Ready", "False"))
+    # A kubelet changes Ready and ContainersReady together, the node controller only Ready.
     is_lost = ("ContainersReady", "True") in conditions and not pod["spec"].get("readinessGates")
     return {
-        "disruption": f"{taken.get('reason', '')}: {taken.get('message', '')}" if taken else "",
+        "disruption": f"{target.get('reason', '')}: {target.get('message', '')}" if target else "",
         "lost_since": unready.get("lastTransitionTime") or "" if unready and is_lost else "",
     }
 
@@ -331,7 +374,7 @@ def _bad_exit(container: Manifest) -> Exit | None:
         container=container["name"],
         code=ended["exitCode"],
         reason=ended.get("reason", ""),
-        message="" if "shunter_report" in message else message,  # even one that was cut short
+        message="" if "shunter_report" in message else message,  # even a truncated report
         time=ended.get("finishedAt") or "",
         restarted="terminated" not in container.get("state", {}),
     )

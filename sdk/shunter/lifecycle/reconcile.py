@@ -1,5 +1,6 @@
-"""`plan` and `decide` for a TrainJob as the API server stores it, which may not be valid."""
+"""`reconcile`: runs `plan` and `decide` on a TrainJob from the API server, which may be invalid."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
 
@@ -8,25 +9,28 @@ from shunter.api.base import Manifest, check_depth, parse
 from shunter.api.errors import InvalidInput
 from shunter.api.names import CONTROLLER
 from shunter.api.runtime import Runtime
-from shunter.api.status import Phase, Reason, TrainJobStatus
+from shunter.api.status import Phase, Reason
 from shunter.api.trainjob import TrainJob
 from shunter.lifecycle.actions import (
     Create,
     Decision,
-    Note,
     SetProcessCount,
-    changed,
-    noted,
+    clean_up,
+    missing_pvc,
+    name_in_use,
 )
-from shunter.lifecycle.deadline import deadline, expired
-from shunter.lifecycle.decide import decide, presentable, refused
-from shunter.lifecycle.ending import clean_up
-from shunter.lifecycle.groundwork import is_leftover, missing_claim, name_in_use
+from shunter.lifecycle.decide import decide
 from shunter.lifecycle.observed import Observed
 from shunter.lifecycle.retention import with_retention
 from shunter.lifecycle.sidecars import stop_sidecars
-from shunter.lifecycle.suspension import follow_suspension, stay_suspended, with_missed_suspension
-from shunter.lifecycle.upkeep import upkeep
+from shunter.lifecycle.status import Note, changed, invalid, noted, redacted
+from shunter.lifecycle.suspension import (
+    deadline,
+    expired,
+    follow_suspension,
+    stay_suspended,
+    with_missed_suspension,
+)
 from shunter.planning.initializer_claim import (
     ExistingClaim,
     MissingClaim,
@@ -39,6 +43,7 @@ from shunter.planning.storage import Storage
 
 
 def is_ours(body: Manifest) -> bool:
+    """Whether Shunter manages this TrainJob, and it is not being deleted."""
     managed = body.get("spec", {}).get("managedBy", CONTROLLER) == CONTROLLER
     return managed and "deletionTimestamp" not in body["metadata"]
 
@@ -46,79 +51,24 @@ def is_ours(body: Manifest) -> bool:
 def reconcile(
     body: Manifest, live_runtime: Manifest | None, observed: Observed, now: datetime
 ) -> Decision:
-    """`live_runtime` matters only until the job has its snapshot."""
+    """Returns the next status and actions. `live_runtime` counts only until there is a snapshot."""
     uid, status = body["metadata"]["uid"], observed.status
     if not status.ending:
         try:
             check_depth(body.get("spec"), "spec")
-            decision = _reconcile(parse(TrainJob, body), live_runtime, observed, now)
+            job = parse(TrainJob, body | {"status": status})
+            decision = _reconcile(job, live_runtime, observed, now)
         except InvalidInput as error:
-            status = presentable(refused(status, error, now), body)
+            status = redacted(invalid(status, error, now), body)
     if status.ending:
         decision = clean_up(uid, status, observed, now)
     actions = [*stop_sidecars(uid, decision.status, observed), *decision.actions]
     decision = with_retention(body, observed, replace(decision, actions=actions))
-    return replace(decision, actions=[*decision.actions, *upkeep(body, observed)])
+    return replace(decision, actions=[*decision.actions, *_fix_process_count(body, observed)])
 
 
-def _reconcile(
-    job: TrainJob, live_runtime: Manifest | None, observed: Observed, now: datetime
-) -> Decision:
-    uid, reference = job.metadata.uid, job.spec.runtime_ref
-    if observed.snapshot and observed.snapshot.owner_uid != uid:
-        return _wait(job, name_in_use("ConfigMap", observed.snapshot.name), observed, now)
-    if observed.snapshot:
-        runtime = read_snapshot(observed.snapshot.runtime)
-        if runtime.name != reference.name:
-            raise InvalidInput("the runtime snapshot", "is of another runtime; create the job anew")
-    elif live_runtime:
-        check_depth(live_runtime.get("spec"), f'runtime "{reference.name}"')
-        runtime = parse(Runtime, live_runtime, f'runtime "{reference.name}"')
-    else:
-        problem = f'{reference.kind} "{reference.name}" does not exist'
-        note = Note(
-            Reason.WAITING_FOR_RUNTIME, f"{problem}; create it, or delete the job and name another"
-        )
-        return _wait(job, note, observed, now)
-
-    faults: list[InvalidInput] = []
-    if observed.snapshot:  # a slip in a later `kubectl annotate` must not end the run
-        job.metadata.annotations, faults = without_faulty(job.metadata.annotations or {})
-    claims = {
-        name: ExistingClaim(claim.spec.get("accessModes", []), claim.labels)
-        for name in candidate_names(job.name, job_annotations(job, runtime))
-        if (claim := observed.claims.get(name))
-        # An earlier namesake's claim is about to go, but one that is named or shared is as it is.
-        and not (name == own_claim_name(job.name) and is_leftover(claim, uid))
-    }
-    try:
-        planned = plan(job, runtime, claims, Storage(observed.storage_classes, observed.claims))
-    except MissingClaim as error:
-        return _wait(job, missing_claim(str(error)), observed, now)
-    except InvalidInput as error:
-        if not observed.snapshot or not observed.status.jobs_status:  # it has never been valid
-            raise
-        held = stay_suspended(job, error, observed, now)
-        return replace(held, status=presentable(held.status, job.manifest()))
-    decision = decide(with_missed_suspension(planned, observed), observed, now)
-    if decision.status.ending:
-        return decision
-    if faults := [*faults, *planned.ignored]:
-        remark = f" (ignoring {'; and '.join(map(str, faults[:3]))})"
-        decision = replace(decision, status=_remarked(decision.status, remark))
-    first = [] if observed.snapshot else [Create(snapshot(job, runtime))]
-    by_device = job.spec.trainer and job.spec.trainer.num_proc_per_node in ("cpu", "gpu")
-    last = [SetProcessCount(planned.processes_per_node)] if by_device else []
-    return replace(decision, actions=[*first, *decision.actions, *last])
-
-
-def _remarked(status: TrainJobStatus, remark: str) -> TrainJobStatus:
-    message = (status.message or "").removesuffix(remark)  # a restart carries its message over
-    return presentable(changed(status, message=message + remark), None)
-
-
-def claims_to_read(body: Manifest, live_runtime: Manifest | None) -> set[str]:
-    """Those that the choice of a claim depends on. A cache may lag, and the choice is for good."""
+def pvcs_to_read(body: Manifest, live_runtime: Manifest | None) -> set[str]:
+    """Returns the PVCs that the job chooses among. The choice is final, so no cache may serve."""
     annotations = {
         **(live_runtime["metadata"].get("annotations", {}) if live_runtime else {}),
         **body["metadata"].get("annotations", {}),
@@ -129,9 +79,83 @@ def claims_to_read(body: Manifest, live_runtime: Manifest | None) -> set[str]:
         return set()
 
 
+def _reconcile(
+    job: TrainJob, live_runtime: Manifest | None, observed: Observed, now: datetime
+) -> Decision:
+    runtime = _runtime(job, live_runtime, observed)
+    if isinstance(runtime, Note):
+        return _wait(job, runtime, observed, now)
+    ignored: list[InvalidInput] = []
+    if observed.snapshot:  # a typo in a later `kubectl annotate` must not end the run
+        job.metadata.annotations, ignored = without_faulty(job.metadata.annotations or {})
+    # Looking up a PVC that is not watched costs a request, so stop once the choice is made.
+    candidates = {} if observed.status.claim else _candidate_pvcs(job, runtime, observed)
+    try:
+        planned = plan(job, runtime, candidates, Storage(observed.storage_classes, observed.claims))
+    except MissingClaim as error:
+        return _wait(job, missing_pvc(str(error)), observed, now)
+    except InvalidInput as error:
+        if not observed.snapshot or not observed.status.jobs_status:  # it has never been valid
+            raise
+        return stay_suspended(job, error, observed, now)
+    decision = decide(with_missed_suspension(planned, observed), observed, now)
+    if (status := decision.status).ending:
+        return decision
+    if ignored := [*ignored, *planned.ignored]:
+        remark = f" (ignoring {'; and '.join(map(str, ignored[:3]))})"
+        message = (status.message or "").removesuffix(remark)  # a restart keeps its message
+        status = redacted(changed(status, message=message + remark))
+    first = [] if observed.snapshot else [Create(snapshot(job, runtime))]
+    by_device = job.spec.trainer and job.spec.trainer.num_proc_per_node in ("cpu", "gpu")
+    last = [SetProcessCount(planned.processes_per_node)] if by_device else []
+    return Decision(status, [*first, *decision.actions, *last], decision.wake_at)
+
+
+def _runtime(job: TrainJob, live: Manifest | None, observed: Observed) -> Runtime | Note:
+    """Returns the job's runtime, or what the job must wait for to get it."""
+    reference = job.spec.runtime_ref
+    if observed.snapshot:
+        if observed.snapshot.owner_uid != job.metadata.uid:
+            return name_in_use("ConfigMap", observed.snapshot.name)
+        runtime = read_snapshot(observed.snapshot.runtime)
+        if runtime.name != reference.name:
+            raise InvalidInput("the runtime snapshot", "is of another runtime; recreate the job")
+        return runtime
+    if live:
+        check_depth(live.get("spec"), field := f'runtime "{reference.name}"')
+        return parse(Runtime, live, field)
+    fix = "create it, or delete the job and name another"
+    problem = f'{reference.kind} "{reference.name}" does not exist'
+    return Note(Reason.WAITING_FOR_RUNTIME, f"{problem}; {fix}")
+
+
+def _candidate_pvcs(
+    job: TrainJob, runtime: Runtime, observed: Observed
+) -> dict[str, ExistingClaim]:
+    return {
+        name: ExistingClaim(pvc.spec.get("accessModes", []), pvc.labels)
+        for name in candidate_names(job.name, job_annotations(job, runtime))
+        if (pvc := observed.claims.get(name))
+        # The PVC of an earlier job with this name is about to be deleted.
+        and not (name == own_claim_name(job.name) and pvc.is_leftover(job.metadata.uid))
+    }
+
+
 def _wait(job: TrainJob, note: Note, observed: Observed, now: datetime) -> Decision:
     status = follow_suspension(job, observed.status, now)
     if late := expired(job, status, now):
         return clean_up(job.metadata.uid, late, observed, now)
     phase = Phase.SUSPENDED if job.spec.suspend else Phase.PENDING
     return Decision(noted(status, phase, note), wake_at=deadline(job, status))
+
+
+def _fix_process_count(body: Manifest, observed: Observed) -> Iterator[SetProcessCount]:
+    """Replaces a string `numProcPerNode`, with which Kubeflow's SDK cannot list the namespace.
+
+    "cpu" and "gpu" need the plan, so `_reconcile` converts those until the job ends.
+    """
+    written = body["spec"].get("trainer", {}).get("numProcPerNode")
+    if isinstance(written, str) and written.isdecimal():
+        yield SetProcessCount(int(written))
+    elif written == "auto" or (isinstance(written, str) and observed.status.ending):
+        yield SetProcessCount(None)

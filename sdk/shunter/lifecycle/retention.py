@@ -5,28 +5,31 @@ The operator removes it before the trainer starts, and puts it back once nothing
 """
 
 import json
+from contextlib import suppress
 from dataclasses import replace
 
-from shunter.api.annotations import KEEP_CLAIM, read_annotations, without_faulty
+from shunter.api.annotations import CHECKPOINTS_TO, KEEP_CLAIM, RESUME_FROM, read_annotations
 from shunter.api.base import Manifest
+from shunter.api.errors import InvalidInput
 from shunter.api.names import TRAINJOB_LABEL, Role
 from shunter.api.redaction import HIDDEN, redact
-from shunter.api.status import ClaimChoice, Contents, Phase, TrainJobStatus
-from shunter.lifecycle.actions import Action, Apply, Create, Decision, PatchClaim
+from shunter.api.status import ClaimChoice, Contents, Phase, Reason, TrainJobStatus
+from shunter.lifecycle.actions import Action, Apply, Create, Decision, PatchPvc
 from shunter.lifecycle.observed import RECORD_PREFIX, ClaimState, Observed, claim_state, digest
-from shunter.lifecycle.step_states import Tally
+from shunter.lifecycle.status import Note
+from shunter.lifecycle.step_states import StepStates
 from shunter.planning.children import owner_reference
 from shunter.planning.initializer_claim import KEPT_LABEL, RETAINED_LABEL
 from shunter.planning.kueue import without_admission
 
-# Before its UID, on a job whose results `shunter export` has sent. A copy of the job has another.
+# `shunter export` annotates a job with this and the job's UID, so a copy of it does not count.
 EXPORTED_PREFIX = "client.shunter/exported-"
-# On a job's PVC that holds another job's directory too.
+# The label of a job's PVC that also holds another job's directory.
 SHARED_LABEL = "shunter/shared"
 RECORD_VERSION = 1
 INPUT_STEPS = (Role.DATASET, Role.MODEL, Role.PREPARE)
 # An object's annotations may take 256 KiB in all.
-_LONGEST_RECORD, _ALL_RECORDS = 32 * 1024, 192 * 1024
+_MAX_RECORD, _MAX_RECORDS = 32 * 1024, 192 * 1024
 
 
 def outlives(body: Manifest, status: TrainJobStatus, claim: ClaimState) -> bool:
@@ -37,7 +40,7 @@ def outlives(body: Manifest, status: TrainJobStatus, claim: ClaimState) -> bool:
 
 
 def is_pinned(body: Manifest, status: TrainJobStatus, claim: ClaimState) -> bool:
-    """Whether the PVC stays whatever it holds, as it is not this job's alone or is to be kept."""
+    """Whether the PVC is kept whatever it holds: it is shared, not the job's, or marked to keep."""
     if not status.claim or not status.claim.created or SHARED_LABEL in claim.labels:
         return True
     belongs = claim.belongs_to(body["metadata"]["uid"])
@@ -48,10 +51,11 @@ def is_pinned(body: Manifest, status: TrainJobStatus, claim: ClaimState) -> bool
 
 
 def keep_setting(body: Manifest, status: TrainJobStatus) -> bool | None:
-    """`shunter/keep-claim`, of the job or else of its runtime."""
-    sound, _ = without_faulty(body["metadata"].get("annotations", {}))
-    keep = read_annotations(sound).keep_claim
-    return status.claim.keep if keep is None and status.claim else keep
+    """Returns the job's `shunter/keep-claim` if that is valid, or else its runtime's."""
+    if value := body["metadata"].get("annotations", {}).get(KEEP_CLAIM):
+        with suppress(InvalidInput):
+            return read_annotations({KEEP_CLAIM: value}).keep_claim
+    return status.claim.keep if status.claim else None
 
 
 def exported_to(body: Manifest, status: TrainJobStatus) -> str | None:
@@ -65,7 +69,7 @@ def holds_work(status: TrainJobStatus) -> bool:
 
 
 def contents(status: TrainJobStatus) -> str:
-    """A status without the field tells by the steps that have run."""
+    """Returns what the PVC may hold. For an older status, it is inferred from the steps."""
     if not status.claim or status.claim.contents:
         return (status.claim and status.claim.contents) or Contents.INPUTS
     steps = status.jobs_status or []
@@ -75,27 +79,52 @@ def contents(status: TrainJobStatus) -> str:
     return Contents.CHECKPOINTS if Role.PREPARE in begun else Contents.FILES
 
 
-def tracked_claim(tally: Tally) -> ClaimChoice | None:
-    """The plan's choice, with that PVC's UID and what it may hold once the due steps start."""
-    plan, status = tally.plan, tally.observed.status
+def tracked_pvc(steps: StepStates) -> ClaimChoice | None:
+    """Returns `status.claim`, with the PVC's UID and what it may hold once the due steps start."""
+    plan, status = steps.plan, steps.observed.status
     if not plan.claim:
         return None
     workers = (step for step in plan.steps if step.role not in INPUT_STEPS)
     has_begun = holds_work(status) or any(
-        tally.is_done(step) or (tally.is_due(step) and not plan.job.spec.suspend)
+        steps.is_done(step) or (steps.is_due(step) and not plan.job.spec.suspend)
         for step in workers
     )
     work = Contents.CHECKPOINTS if plan.has_checkpoints else Contents.FILES
-    uid, claim = status.claim and status.claim.uid, tally.observed.claims.get(plan.claim.name)
-    # Not earlier, when it would cost a write of its own.
-    if not uid and claim and (tally.finished or any(job.active for job in tally.own)):
+    uid, claim = status.claim and status.claim.uid, steps.observed.claims.get(plan.claim.name)
+    # Recording the UID any earlier would cost an extra status write.
+    if not uid and claim and (steps.finished or any(job.active for job in steps.own)):
         uid = claim.uid or None
     changes = {"uid": uid, "contents": (work if has_begun else Contents.INPUTS).value}
     return plan.claim.model_copy(update=changes)
 
 
+def lost_pvc(steps: StepStates) -> Note | None:
+    """Reports a PVC that was deleted while in use. A new one of that name would lack its files."""
+    plan, status = steps.plan, steps.observed.status
+    chosen = status.claim
+    own = {chosen.name: chosen.uid} if chosen and (chosen.uid or status.finished_jobs) else {}
+    created = {claim["metadata"]["name"] for claim in plan.claims}
+    for name in [*own, *(steps.needed_pvcs if status.finished_jobs else [])]:
+        claim = steps.observed.claims.get(name)
+        if claim and own.get(name) in (None, claim.uid):
+            if not claim.terminating:
+                continue
+            problem = (
+                "and disappears with this job's pods. To save its files, first set its "
+                "PersistentVolume's persistentVolumeReclaimPolicy to Retain"
+            )
+        elif name in own or name in created:
+            problem = "with all that the job had written there"
+        else:
+            continue
+        mirror = (plan.job.metadata.annotations or {}).get(CHECKPOINTS_TO)
+        fix = "Recreate the job" + (f", with {RESUME_FROM}: {mirror}" if mirror else "")
+        return Note(Reason.CLAIM_LOST, f'PVC "{name}" was deleted while in use, {problem}. {fix}')
+    return None
+
+
 def with_retention(body: Manifest, observed: Observed, decision: Decision) -> Decision:
-    """Sees to the PVC's owner before anything is created. A refusal must not hold up a stop."""
+    """Adds the PVC's owner patch: before any creation, but after stops, which it must not block."""
     status = decision.status
     if not status.claim:
         return decision
@@ -104,13 +133,15 @@ def with_retention(body: Manifest, observed: Observed, decision: Decision) -> De
             return decision
         starts = [a for a in decision.actions if isinstance(a, Create | Apply)]
         others = [a for a in decision.actions if not isinstance(a, Create | Apply)]
-        return replace(decision, actions=[*others, PatchClaim(claim.name, patch), *starts])
-    return replace(decision, actions=[_if_new(body, status, a) for a in decision.actions])
+        return replace(decision, actions=[*others, PatchPvc(claim.name, patch), *starts])
+    return replace(decision, actions=[_released_if_new(body, status, a) for a in decision.actions])
 
 
 def released(body: Manifest, status: TrainJobStatus, claim: ClaimState, holder: str) -> Manifest:
-    """The metadata patch after which the PVC stays. Only a `holder` that is the job's UID lets
-    the operator undo it."""
+    """Returns the metadata patch that makes the PVC outlive the job.
+
+    The operator may undo it only if `holder` is the job's UID.
+    """
     assert status.claim
     labels = {}
     if status.claim.folder:
@@ -129,12 +160,13 @@ def released(body: Manifest, status: TrainJobStatus, claim: ClaimState, holder: 
     key = RECORD_PREFIX + body["metadata"]["uid"]
     if holds_work(status) and claim.records.get(key) != digest(record := _record(body, status)):
         taken = sum(length for other, (length, _) in claim.records.items() if other != key)
-        if taken + len(record) <= _ALL_RECORDS:
+        if taken + len(record) <= _MAX_RECORDS:
             patch["annotations"] = {key: record}
     return patch and patch | {"uid": claim.uid}
 
 
 def _patch(body: Manifest, status: TrainJobStatus, claim: ClaimState) -> Manifest | None:
+    """Returns the patch that releases the PVC or gives it back to the job, if one is needed."""
     assert status.claim
     metadata, uid = body["metadata"], body["metadata"]["uid"]
     is_another = status.claim.uid not in (None, claim.uid)
@@ -157,8 +189,8 @@ def _patch(body: Manifest, status: TrainJobStatus, claim: ClaimState) -> Manifes
     }
 
 
-def _if_new(body: Manifest, status: TrainJobStatus, action: Action) -> Action:
-    """A PVC that is created together with the trainer has no owner from the start."""
+def _released_if_new(body: Manifest, status: TrainJobStatus, action: Action) -> Action:
+    """Creates the PVC without an owner if the trainer starts at once, which saves the patch."""
     assert status.claim
     if not isinstance(action, Create) or action.manifest["kind"] != "PersistentVolumeClaim":
         return action
@@ -173,7 +205,7 @@ def _if_new(body: Manifest, status: TrainJobStatus, action: Action) -> Action:
 
 
 def _record(body: Manifest, status: TrainJobStatus) -> str:
-    """What is needed to list, fetch and resume the job once it is deleted."""
+    """Returns the JSON with which clients list, fetch and resume the job after its deletion."""
     assert status.claim
     job = without_admission({key: body[key] for key in ("metadata", "spec")})
     given, spec = job["metadata"], job["spec"] | {"suspend": False}
@@ -200,6 +232,4 @@ def _record(body: Manifest, status: TrainJobStatus) -> str:
             fields | {"whole": job is not least}, separators=(",", ":"), sort_keys=True
         )
 
-    if len(text(whole)) > _LONGEST_RECORD:
-        return text(least)
-    return text(redact(whole))
+    return text(least if len(text(whole)) > _MAX_RECORD else redact(whole))

@@ -1,42 +1,47 @@
-"""Pods whose main container has ended while another one runs on. Kubernetes would wait for ever."""
+"""Stops containers that outlive their pod's main container, which Kubernetes would not do."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime, timedelta
 
 from shunter.api.status import Reason, TrainJobStatus, timestamp
-from shunter.lifecycle.actions import Action, Delete, Note, StopPod
-from shunter.lifecycle.observed import JobState, Observed, PodState
+from shunter.lifecycle.actions import Action, Delete, StopPod
+from shunter.lifecycle.observed import JobState, Lingering, Observed, SharedFiles
+from shunter.lifecycle.status import Note
 from shunter.planning.plan import Plan
 
-_TO_FLUSH = timedelta(seconds=10)
-# Beside a user's own code, a container that can read its files may be uploading the only copy.
-_TO_UPLOAD = timedelta(minutes=30)
+# A container that can read the files of a user's own code may be uploading them. Files on a pod
+# volume would be lost if it were stopped, so there it gets as long as it needs.
+_GRACE_PERIODS = {
+    SharedFiles.NOWHERE: timedelta(seconds=10),
+    SharedFiles.PERSISTENT_VOLUME: timedelta(minutes=30),
+    SharedFiles.POD_VOLUME: None,
+}
 
 
 def with_ended_jobs(plan: Plan, observed: Observed, now: datetime) -> Observed:
-    """A Job is complete once all its main containers have succeeded and the others had time."""
+    """Marks a Job complete once its main containers have succeeded and the grace period is over."""
     ended = {
         job.name: replace(job, complete=True, active=False)
         for job, _, due in _waits(plan, observed)
-        if due <= now
+        if due and due <= now
     }
     return replace(observed, jobs={**observed.jobs, **ended}) if ended else observed
 
 
-def sidecar_wait(plan: Plan, observed: Observed) -> tuple[Note, datetime] | None:
-    for job, pod, due in _waits(plan, observed):
-        assert pod.lingering
-        problem = f'{job.step} has finished, but its container "{pod.lingering.other}" runs on'
+def sidecar_wait(plan: Plan, observed: Observed) -> tuple[Note | None, datetime | None]:
+    """Returns the note about a container that still runs, and when it will be stopped."""
+    for job, lingering, due in _waits(plan, observed):
+        problem = f'{job.step} has finished, but its container "{lingering.other}" still runs'
+        fate = f"is stopped at {timestamp(due)}" if due else "may be uploading from a pod volume"
         fix = "an init container with restartPolicy: Always would end with it"
-        message = f"{problem}, and is stopped at {timestamp(due)}; {fix}"
-        return Note(Reason.WAITING_FOR_POD, message), due
-    return None
+        return Note(Reason.WAITING_FOR_POD, f"{problem}, and {fate}; {fix}"), due
+    return None, None
 
 
 def stop_sidecars(uid: str, status: TrainJobStatus, observed: Observed) -> Iterator[Action]:
-    """A stopped pod counts as failed, so a success is stopped only once the status records it."""
-    jobs = {job.uid: job for job in observed.jobs.values() if job.is_running_for(uid)}
+    """Yields the stops. A stopped pod counts as failed, so a success must be in `status` first."""
+    jobs = {job.uid: job for job in observed.running_jobs(uid)}
     deleted = set()
     for pod in observed.pods:
         if not pod.lingering or pod.stopped or not (job := jobs.get(pod.owner_uid)):
@@ -50,18 +55,19 @@ def stop_sidecars(uid: str, status: TrainJobStatus, observed: Observed) -> Itera
             yield StopPod(pod.name, pod.uid)
 
 
-def _waits(plan: Plan, observed: Observed) -> Iterator[tuple[JobState, PodState, datetime]]:
-    for owner in sorted({pod.owner_uid for pod in observed.pods if pod.lingering}):
-        job = next((job for job in observed.jobs.values() if job.uid == owner), None)
-        if not job or not job.is_running_for(plan.job.metadata.uid):
+def _waits(plan: Plan, observed: Observed) -> Iterator[tuple[JobState, Lingering, datetime | None]]:
+    """Yields each Job that waits only for such containers, with the end of its grace period."""
+    owners = {pod.owner_uid for pod in observed.pods if pod.lingering}
+    for job in observed.running_jobs(plan.job.metadata.uid):
+        if job.uid not in owners or job.name in (observed.status.finished_jobs or []):
             continue
-        if job.name in (observed.status.finished_jobs or []):
-            continue
-        pods = [pod for pod in observed.pods if pod.owner_uid == owner and not pod.terminating]
-        waits = [(p, p.lingering) for p in pods if p.lingering and not p.lingering.code]
-        done = len(waits) + sum(pod.phase == "Succeeded" for pod in pods)
-        if waits and done >= (job.size or len(pods)):
-            pod, last = max(waits, key=lambda wait: wait[1].since)
-            may_upload = last.shares_files and not plan.has_checkpoints
-            time = _TO_UPLOAD if may_upload else _TO_FLUSH
-            yield job, pod, datetime.fromisoformat(last.since) + time
+        pods = [pod for pod in observed.pods if pod.owner_uid == job.uid and not pod.terminating]
+        waiting = [pod.lingering for pod in pods if pod.lingering and not pod.lingering.code]
+        done = len(waiting) + sum(pod.phase == "Succeeded" for pod in pods)
+        if waiting and done >= (job.size or len(pods)):
+            last = max(waiting, key=lambda lingering: lingering.since)
+            # Shunter's engines write their results to the PVC, and export them in a later step.
+            period = _GRACE_PERIODS[
+                SharedFiles.NOWHERE if plan.has_checkpoints else last.shares_files
+            ]
+            yield job, last, datetime.fromisoformat(last.since) + period if period else None

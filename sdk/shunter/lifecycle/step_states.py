@@ -1,39 +1,67 @@
-"""How far each step has come in the current attempt."""
+"""The state of each step in a job's current attempt."""
 
+from datetime import datetime
 from functools import cached_property
 from graphlib import TopologicalSorter
 
+from shunter.api.base import Manifest
 from shunter.api.names import Role
 from shunter.api.runtime import Dependency, SuccessPolicy
-from shunter.api.status import StepStatus
+from shunter.api.status import Phase, StepStatus, TrainJobStatus
 from shunter.lifecycle.observed import JobState, Observed, PodState
+from shunter.lifecycle.status import Note, ended
 from shunter.planning.plan import Plan, Step
 
 
-class Tally:
+class StepStates:
+    """Matches a plan's steps with the observed Jobs: which are done, due, running or failed."""
+
     def __init__(self, plan: Plan, observed: Observed) -> None:
         self.plan, self.observed = plan, observed
         self.uid, self.attempt = plan.job.metadata.uid, observed.status.restarts or 0
-        self.steps = {step.name: step for step in plan.steps}
+        self.by_name = {step.name: step for step in plan.steps}
         self.own = [j for j in observed.jobs.values() if j.owner_uid == self.uid]
         self.current = {
             job.name: job
             for job in self.own
-            if job.attempt == self.attempt and (job.complete or not job.terminating)
+            if self._runs_this_attempt(job) and (job.complete or not job.terminating)
         }
         self.finished = {
             *(observed.status.finished_jobs or []),
             *(job.name for job in self.current.values() if job.complete),
         }
-        # A step may complete between the verdict on its attempt and the deletion of its Jobs.
+        # A step may complete after its attempt has failed and before its Jobs are deleted.
         complete = self.finished | {job.name for job in self.own if job.complete}
         for step in plan.steps:
             if complete.issuperset(step.job_names):
                 self.finished.update(step.job_names)
 
+    # These two methods are the only link between the attempt number and a Job's identity.
+    def _runs_this_attempt(self, job: JobState) -> bool:
+        return job.attempt == self.attempt
+
+    def is_superseded(self, job: JobState) -> bool:
+        """Whether a restart has made this Job obsolete, so that a new one must replace it."""
+        return job.attempt < self.attempt and job.name not in self.finished
+
+    @cached_property
+    def earlier_attempt_remains(self) -> bool:
+        """Whether a Job or pod of an earlier attempt might still write to the volume."""
+        jobs = {job.uid for job in self.observed.jobs.values()}
+        has_orphans = any(not p.finished and p.owner_uid not in jobs for p in self.observed.pods)
+        is_restarting = self.observed.status.phase == Phase.RESTARTING
+        return any(map(self.is_superseded, self.own)) or (has_orphans and is_restarting)
+
+    @cached_property
+    def needed_pvcs(self) -> list[str]:
+        """The PVCs of the steps that the stored status does not record as finished."""
+        recorded = set(self.observed.status.finished_jobs or [])
+        steps = (step for step in self.plan.steps if not recorded.issuperset(step.job_names))
+        return sorted({name for step in steps for name in step_pvcs(step)})
+
     @cached_property
     def failed(self) -> list[JobState]:
-        """Earliest first."""
+        """The failed Jobs, earliest first."""
         jobs = [job for job in self.current.values() if job.name not in self.finished]
         return sorted(
             (j for j in jobs if j.failure), key=lambda j: (j.failure and j.failure.time) or ""
@@ -46,8 +74,8 @@ class Tally:
     @property
     def succeeded(self) -> bool:
         policy = self.plan.policies.success_policy or SuccessPolicy()
-        targets = policy.target_replicated_jobs or list(self.steps)
-        done = [name in self.finished for step in targets for name in self.steps[step].job_names]
+        targets = policy.target_replicated_jobs or list(self.by_name)
+        done = [name in self.finished for step in targets for name in self.by_name[step].job_names]
         return any(done) if policy.operator == "Any" else all(done)
 
     def is_done(self, step: Step) -> bool:
@@ -63,15 +91,26 @@ class Tally:
     def pods_of(self, job: JobState) -> list[PodState]:
         return [pod for pod in self.observed.pods if pod.owner_uid == job.uid]
 
+    def job_spec(self, job: JobState) -> Manifest:
+        """Returns the planned spec of an observed Job."""
+        spec: Manifest = self.by_name[job.step].jobs[0]["spec"]
+        return spec
+
+    def end(
+        self, status: TrainJobStatus, phase: Phase, note: Note, now: datetime
+    ) -> TrainJobStatus:
+        """Returns a final status, with the runtime's `ttlSecondsAfterFinished`."""
+        return ended(status, phase, note, now, self.plan.policies.ttl_seconds_after_finished)
+
     def jobs_status(self) -> list[StepStatus]:
         counts = {step.name: self._counts(step) for step in self.plan.steps}
-        for step in self._behind_ready_trainer():
+        for step in self._after_ready_trainer():
             counts[step.name].ready = len(step.jobs) - counts[step.name].succeeded
         return list(counts.values())
 
     def _counts(self, step: Step) -> StepStatus:
         unfinished = self.unfinished_jobs(step)
-        # Kueue hands the quota on once nothing is active, so a pod that is still stopping counts,
+        # Kueue releases the quota once nothing is active, so a pod that is still stopping counts,
         # and so does a Job that could yet start one.
         suspending = self.plan.job.spec.suspend
         active = {j.name for j in unfinished if j.active or (suspending and not j.suspended)}
@@ -86,15 +125,18 @@ class Tally:
         )
 
     def _is_met(self, dependency: Dependency) -> bool:
-        step = self.steps[dependency.name]
+        step = self.by_name[dependency.name]
         if dependency.status == "Complete":
             return self.is_done(step)
         ready = {job.name for job in self.unfinished_jobs(step) if job.ready and not job.suspended}
         return (self.finished | ready).issuperset(step.job_names)
 
-    def _behind_ready_trainer(self) -> list[Step]:
-        """Kueue evicts a job that is not all ready in time, and `exporter` is ready last."""
-        trainer = next((step for step in self.plan.steps if step.role is Role.TRAINER), None)
+    def _after_ready_trainer(self) -> list[Step]:
+        """Returns the steps that follow a ready trainer, which are reported as ready too.
+
+        Kueue evicts a job whose steps are not all ready in time, and `exporter` starts last.
+        """
+        trainer = self.plan.step(Role.TRAINER)
         if not trainer or self.plan.job.spec.suspend:
             return []
         if not self._is_met(Dependency(name=trainer.name, status="Ready")):
@@ -105,3 +147,13 @@ class Tally:
             if graph[name] & behind:
                 behind.add(name)
         return [s for s in self.plan.steps if s.name in behind and s is not trainer]
+
+
+def step_pvcs(step: Step) -> set[str]:
+    volumes = step.jobs[0]["spec"]["template"]["spec"].get("volumes", [])
+    return {
+        v["persistentVolumeClaim"]["claimName"] for v in volumes if "persistentVolumeClaim" in v
+    }
+
+
+Tally = StepStates

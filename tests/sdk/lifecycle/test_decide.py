@@ -1,59 +1,88 @@
+"""The order of steps, JobSet's policies, and the children that a job creates and deletes."""
+
+from dataclasses import replace
+
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from shunter.lifecycle.observed import ClaimState, JobState, PodState, Refusal, job_state
+from shunter.lifecycle.actions import batches
+from shunter.lifecycle.observed import ClaimState, JobState, Refusal, job_state
+from tests.sdk.lifecycle.world import World
 from tests.support.builders import chain, claim, runtime, step, train_job
-from tests.support.rehearsal import Rehearsal
-
-COMPLETE = ("Complete", "AllJobsCompleted")
 
 
 def started(*steps, job=None, **jobset):
-    return Rehearsal(job or train_job(), runtime(*steps, **jobset)).settle()
+    return World(job or train_job(), runtime(*steps, **jobset)).settle()
+
+
+def with_scratch_pvc(**options):
+    node = step("node", claim=True)
+    container = node["template"]["spec"]["template"]["spec"]["containers"][0]
+    container["volumeMounts"] = [*container["volumeMounts"], {"name": "tmp", "mountPath": "/t"}]
+    return started(node, volumeClaimPolicies=[{"templates": [claim("tmp")]}], **options)
 
 
 def test_a_step_waits_for_all_of_its_dependencies():
-    run = started(*chain(claim=True))
-    assert (run.status.phase, run.status.conditions) == ("Initializing", None)
-    assert run.complete("dataset-initializer").unfinished == ["model-initializer"]
-    assert run.complete("model-initializer").unfinished == ["node"]
-    assert (run.status.phase, run.status.conditions) == ("Training", None)
-    assert run.complete("node").ending == COMPLETE
+    world = started(*chain(claim=True))
+    assert world.status.phase == "Initializing"
+    assert world.complete("dataset-initializer").unfinished == ["model-initializer"]
+    assert world.complete("model-initializer").unfinished == ["node"]
+    assert world.status.phase == "Training"
+    assert world.status.conditions is None
+    assert world.complete("node").status.condition("Complete").reason == "AllJobsCompleted"
+
+
+def test_no_job_is_sent_before_the_snapshot_the_pvc_and_the_service_exist():
+    actions = World(train_job(), runtime(step("a", replicas=9), step("node", claim=True))).decide()
+    sent = [[action.manifest["kind"] for action in batch] for batch in batches(actions.actions)]
+    first = next(number for number, batch in enumerate(sent) if "Job" in batch)
+    before = {kind for batch in sent[:first] for kind in batch}
+    assert before == {"ConfigMap", "PersistentVolumeClaim", "Service"}
+    assert sum(map(len, sent[first:])) == 10
+    assert len(sent[first:]) < 10
 
 
 def test_a_ready_dependency():
-    run = started(step("server"), step("node", after=[("server", "Ready")]))
-    assert run.change("server", active=True).unfinished == ["server"]
-    assert run.change("server", ready=True).unfinished == ["node", "server"]
+    world = started(step("server"), step("node", after=[("server", "Ready")]))
+    assert world.unfinished == ["server"]
+    assert world.change("server", ready=True).unfinished == ["node", "server"]
 
 
 def test_steps_behind_a_ready_trainer_count_as_ready():
-    run = started(
+    world = started(
         step("a"), step("node", after=["a"]), step("b", after=["node"]), step("c", after=["b"])
     )
-    assert sum(run.change("a", ready=True).counts("ready").values()) == 1
-    run.complete("a").change("node", active=True, ready=True)
-    assert run.counts("ready") == {"a": 0, "node": 1, "b": 1, "c": 1}
+    assert sum(world.change("a", ready=True).counts("ready").values()) == 1
+    world.complete("a").change("node", ready=True)
+    assert world.counts("ready") == {"a": 0, "node": 1, "b": 1, "c": 1}
 
 
 def test_the_steps_that_follow_the_trainer_stay_ready_to_the_end():
-    run = started(step("node"), step("b", after=["node"])).complete("node")
-    assert run.counts("ready") == {"node": 0, "b": 1}
+    world = started(step("node"), step("b", after=["node"])).complete("node")
+    assert world.counts("ready") == {"node": 0, "b": 1}
 
 
 def test_a_failure_ends_the_other_jobs_and_is_final():
-    run = started(*chain()).fail("model-initializer")
-    assert (run.ending, list(run.jobs)) == (("Failed", "FailedJobs"), ["job-model-initializer-0"])
-    run.jobs.clear()
-    assert (run.suspend().suspend(False).ending, run.jobs) == (("Failed", "FailedJobs"), {})
+    world = started(*chain()).fail("model-initializer")
+    assert world.status.condition("Failed").reason == "FailedJobs"
+    assert list(world.jobs) == ["job-model-initializer-0"]
+    world.jobs.clear()
+    assert world.suspend().suspend(False).status.reason == "FailedJobs"
+    assert not world.jobs
 
 
 def test_a_finished_step_does_not_run_again_when_its_job_is_deleted():
-    run = started(*chain()).complete("dataset-initializer")
-    run.jobs.clear()
-    assert run.settle().unfinished == ["model-initializer"]
-    assert run.counts("succeeded")["dataset-initializer"] == 1
+    world = started(*chain()).complete("dataset-initializer")
+    del world.jobs["job-dataset-initializer-0"]
+    assert world.settle().unfinished == ["model-initializer"]
+    assert world.counts("succeeded")["dataset-initializer"] == 1
+
+
+def test_a_running_job_that_is_deleted_is_created_again_once_its_pod_is_gone():
+    world = started(step("node"))
+    world.jobs.clear()
+    assert world.settle().status.reason == "WaitingForPod"
+    assert not world.jobs
+    assert world.remove(world.pod()).settle().unfinished == ["node"]
 
 
 @pytest.mark.parametrize(
@@ -61,79 +90,87 @@ def test_a_finished_step_does_not_run_again_when_its_job_is_deleted():
     [({"operator": "Any"}, True), ({"targetReplicatedJobs": ["a"]}, False), ({}, False)],
 )
 def test_success_policy(policy, done):
-    run = started(step("a", replicas=2), step("node"), successPolicy=policy).complete("a")
-    assert (run.ending == COMPLETE, run.unfinished == []) == (done, done)
+    world = started(step("a", replicas=2), step("node"), successPolicy=policy).complete("a")
+    assert (world.status.phase == "Complete") is done
+    assert bool(world.unfinished) is not done
 
 
-def test_a_restart_spends_the_budget_and_spares_finished_steps():
-    run = started(step("a"), step("node", after=["a"]), failurePolicy={"maxRestarts": 1})
-    run.complete("a").fail("node")
-    assert (run.status.restarts, run.jobs["job-node-0"].attempt, run.ending) == (1, 1, None)
-    assert run.fail("node").ending == ("Failed", "ReachedMaxRestarts")
-    assert [job.step for job in run.created if isinstance(job, JobState)] == ["a", "node", "node"]
+def test_a_restart_is_counted_and_spares_finished_steps():
+    world = started(step("a"), step("node", after=["a"]), failurePolicy={"maxRestarts": 1})
+    assert world.complete("a").fail("node").status.restarts == 1
+    assert world.jobs["job-node-0"].attempt == 1
+    assert world.fail("node").status.reason == "ReachedMaxRestarts"
+    names = [job["metadata"]["name"] for job in world.created]
+    assert names == ["job-a-0", "job-node-0", "job-node-0"]
 
 
 @pytest.mark.parametrize(
-    ("rule", "ending"),
+    ("rule", "reason"),
     [
-        ({"action": "FailJobSet"}, "FailJobSetFailurePolicyAction"),
-        ({"action": "RestartJobSetAndIgnoreMaxRestarts"}, None),
-        ({"action": "FailJobSet", "targetReplicatedJobs": ["a"]}, "ReachedMaxRestarts"),
-        (
-            {"action": "FailJobSet", "onJobFailureReasons": ["PodFailurePolicy"]},
-            "ReachedMaxRestarts",
-        ),
-        (
-            {"action": "FailJobSet", "onJobFailureMessagePatterns": ["(", "a+!"]},
-            "FailJobSetFailurePolicyAction",
-        ),
-        ({"action": "FailJobSet", "onJobFailureMessagePatterns": ["(a+)+$"]}, "ReachedMaxRestarts"),
+        ({}, "FailJobSetFailurePolicyAction"),
+        ({"action": "RestartJobSetAndIgnoreMaxRestarts"}, "StepStarting"),
+        ({"targetReplicatedJobs": ["a"]}, "ReachedMaxRestarts"),
+        ({"onJobFailureReasons": ["PodFailurePolicy"]}, "ReachedMaxRestarts"),
+        ({"onJobFailureMessagePatterns": ["(", "a+!"]}, "FailJobSetFailurePolicyAction"),
+        ({"onJobFailureMessagePatterns": ["(a+)+$"]}, "ReachedMaxRestarts"),
     ],
 )
-def test_failure_rules(rule, ending):
-    run = started(step("a"), step("node"), failurePolicy={"rules": [rule]})
-    run.fail("node", message=f"x{'a' * 60}!")
-    assert run.ending == (ending and ("Failed", ending))
+def test_failure_rules(rule, reason):
+    policy = {"rules": [{"action": "FailJobSet"} | rule]}
+    world = started(step("a"), step("node"), failurePolicy=policy)
+    assert world.fail("node", message=f"x{'a' * 60}!").status.reason == reason
 
 
 def test_suspend_and_resume():
-    run = started(*chain(), job=train_job(suspend=True))
-    assert [(c.type, c.status) for c in run.status.conditions] == [("Suspended", "True")]
-    assert run.counts("suspended") == {"dataset-initializer": 1, "model-initializer": 1, "node": 0}
-    assert run.suspend(False).status.conditions is None
-    assert not any(job.suspended for job in run.jobs.values())
+    world = started(*chain(), job=train_job(suspend=True))
+    assert [(c.type, c.status) for c in world.status.conditions] == [("Suspended", "True")]
+    suspended = world.counts("suspended")
+    assert suspended == {"dataset-initializer": 1, "model-initializer": 1, "node": 0}
+    assert world.suspend(False).status.conditions is None
+    assert not any(job.suspended for job in world.jobs.values())
+    world.complete("dataset-initializer", "model-initializer", "node")
+    assert [event.reason for event in world.events] == ["Suspended", "Resumed"]
 
 
-def test_the_deadline_starts_again_on_resume_and_spares_the_results():
-    run = started(step("node", claim=True), job=train_job(activeDeadlineSeconds=10))
-    assert run.wait(9).suspend().wait(100).suspend(False).wait(9).ending is None
-    assert run.wait(1).ending == ("Failed", "DeadlineExceeded")
-    assert (run.jobs, run.objects["Service"], list(run.claims)) == ({}, {}, ["initializer-job"])
+def test_the_deadline_starts_again_on_resume_and_deletes_no_pvc():
+    world = with_scratch_pvc(job=train_job(activeDeadlineSeconds=10))
+    assert world.wait(9).suspend().wait(100).suspend(False).wait(9).status.ending is None
+    assert world.wait(1).status.condition("Failed").reason == "DeadlineExceeded"
+    assert not world.jobs
+    assert not world.objects["Service"]
+    assert world.pvcs.keys() == {"initializer-job", "tmp-job"}
 
 
-def test_the_ttl_removes_jobs_and_scratch_claims():
-    node = step("node", claim=True)
-    container = node["template"]["spec"]["template"]["spec"]["containers"][0]
-    container["volumeMounts"] = [*container["volumeMounts"], {"name": "tmp", "mountPath": "/t"}]
-    policies = [{"templates": [claim("tmp")]}]
-    run = started(node, ttlSecondsAfterFinished=5, volumeClaimPolicies=policies).complete("node")
-    assert len(run.wait(4).jobs) == 1
-    assert (run.wait(1).jobs, list(run.claims), run.ending) == ({}, ["initializer-job"], COMPLETE)
+def test_the_ttl_removes_jobs_and_scratch_pvcs():
+    world = with_scratch_pvc(ttlSecondsAfterFinished=5).complete("node")
+    assert world.wait(4).jobs
+    assert not world.wait(1).jobs
+    assert list(world.pvcs) == ["initializer-job"]
+    assert world.status.phase == "Complete"
 
 
-def test_an_earlier_namesakes_children_are_waited_out():
-    run = Rehearsal(train_job(), runtime(step("node", claim=True)))
+def test_the_children_of_an_earlier_job_of_the_same_name_are_waited_for():
+    world = World(train_job(), runtime(step("node", claim=True)))
     old = {"owner_uid": "earlier", "owner_kind": "TrainJob"}
-    run.claims["initializer-job"] = ClaimState(name="initializer-job", **old)
-    run.jobs["job-node-0"] = JobState(name="job-node-0", step="node", complete=True, **old)
-    assert (run.settle().status.reason, run.created) == ("WaitingForName", [])
-    run.claims.clear()
-    assert (run.settle().status.reason, run.ending) == ("WaitingForName", None)
-    run.jobs.clear()
-    run.facts["pods"] = [PodState(name="p", job="job-node-0", step="node", phase="Running")]
-    assert (run.settle().status.reason, run.jobs) == ("WaitingForPod", {})
-    run.facts.clear()
-    assert run.settle().unfinished == ["node"]
+    world.pvcs["initializer-job"] = ClaimState(name="initializer-job", **old)
+    world.jobs["job-node-0"] = JobState(name="job-node-0", step="node", complete=True, **old)
+    for leftovers in (world.pvcs, world.jobs):
+        assert world.settle().status.reason == "WaitingForName"
+        assert not world.created
+        leftovers.clear()
+    assert world.settle().unfinished == ["node"]
+
+
+def test_other_pvcs_are_not_looked_up_once_one_is_chosen():
+    class Recording(dict):
+        def get(self, name):
+            asked.add(name)
+            return super().get(name)
+
+    world, asked = started(*chain(claim=True)), set()
+    body, observed = world.view()
+    world.decide((body, replace(observed, claims=Recording(observed.claims))))
+    assert asked == {"initializer-job"}
 
 
 @pytest.mark.parametrize(
@@ -144,62 +181,35 @@ def test_an_earlier_namesakes_children_are_waited_out():
         ("Delete", "1Gi", "InvalidSpec"),
     ],
 )
-def test_a_templates_claim_that_exists_already(policy, size, reason):
+def test_a_templates_pvc_that_exists_already(policy, size, reason):
     node = step("node", container={"volumeMounts": [{"name": "data", "mountPath": "/d"}]})
     policies = [{"templates": [claim("data")], "retentionPolicy": {"whenDeleted": policy}}]
-    run = Rehearsal(train_job(), runtime(node, volumeClaimPolicies=policies))
+    world = World(train_job(), runtime(node, volumeClaimPolicies=policies))
     spec = claim("data", volumeName="pv", resources={"requests": {"storage": size}})["spec"]
-    run.claims["data-job"] = ClaimState(name="data-job", spec=spec)
-    assert run.settle().status.reason == reason
+    world.pvcs["data-job"] = ClaimState(name="data-job", spec=spec)
+    assert world.settle().status.reason == reason
 
 
 def test_a_message_hides_the_jobs_secrets():
-    job = train_job(trainer={"env": [{"name": "MY_TOKEN", "value": "hunter2!"}]})
-    run = Rehearsal(job, runtime())
-    run.facts["refusal"] = Refusal(message="hunter2! and https://me:pw@proxy", permanent=True)
-    assert run.settle().status.ending.message == "<hidden> and https://<hidden>@proxy"
-
-
-EVENTS = st.lists(st.tuples(st.sampled_from("ccccfdst"), st.integers(0, 9)), max_size=25)
-
-
-@settings(max_examples=60)
-@given(EVENTS)
-def test_in_any_order_of_events_steps_start_late_enough_and_once(events):
-    steps = [*chain(), step("exporter", after=["node"])]
-    run, done = started(*steps, failurePolicy={"maxRestarts": 2}), set()
-    for event, choice in events:
-        ending, created = run.ending, len(run.created)
-        running = [job for job in run.jobs.values() if not job.finished and not job.suspended]
-        if event == "c" and running:
-            done.add(name := running[choice % len(running)].step)
-            run.complete(name)
-        elif event == "f" and running:
-            run.fail(running[choice % len(running)].step)
-        elif event == "d" and run.jobs:
-            del run.jobs[list(run.jobs)[choice % len(run.jobs)]]
-        run.suspend(event == "s")
-        for job in run.created[created:]:
-            needs = next(s.depends_on for s in run.plan.steps if s.name == job.step)
-            assert job.step not in done
-            assert {dependency.name for dependency in needs} <= done
-        assert not ending or (run.ending, len(run.created)) == (ending, created)
-        assert (run.ending == COMPLETE) == (len(done) == len(steps))
+    world = World(
+        train_job(trainer={"env": [{"name": "MY_TOKEN", "value": "hunter2!"}]}), runtime()
+    )
+    world.refusal = Refusal(message="hunter2! and https://me:pw@proxy", permanent=True)
+    assert world.settle().status.ending.message == "<hidden> and https://<hidden>@proxy"
 
 
 def test_after_a_resume_the_pod_group_counts_no_finished_step():
-    run = started(step("a"), step("node"), pod_group={"coscheduling": {}}).complete("a")
-    assert run.applied[0]["spec"]["minMember"] == 2
-    assert run.suspend().suspend(False).applied[-1]["spec"]["minMember"] == 1
+    world = started(step("a"), step("node"), pod_group={"coscheduling": {}}).complete("a")
+    assert world.applied[0]["spec"]["minMember"] == 2
+    assert world.suspend().suspend(False).applied[-1]["spec"]["minMember"] == 1
 
 
 def test_a_job_is_active_until_its_suspension_is_confirmed():
-    run = started(step("node"))
-    run.job["spec"]["suspend"] = True
-    assert run.decide().status.jobs_status[0].active == 1
+    world = started(step("node")).edit(suspend=True)
+    assert world.decide().status.jobs_status[0].active == 1
 
-    body = run.plan.steps[0].jobs[0]
+    body = world.created[0] | {"spec": world.created[0]["spec"] | {"suspend": True}}
     confirmed = {"conditions": [{"type": "Suspended", "status": "True"}]}
     for generation, status, active in ((1, {}, False), (2, {}, True), (2, confirmed, False)):
-        metadata = body["metadata"] | {"uid": "a", "generation": generation}
+        metadata = body["metadata"] | {"generation": generation}
         assert job_state(body | {"metadata": metadata, "status": status}).active is active

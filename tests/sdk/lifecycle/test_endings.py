@@ -4,16 +4,16 @@ import pytest
 
 from shunter.api.status import timestamp
 from shunter.lifecycle.actions import StopPod
-from shunter.lifecycle.events import public_message
+from shunter.lifecycle.status import public_message
 from tests.sdk.lifecycle.world import World, training
 from tests.support.builders import WORKSPACE, runtime, step, train_job
-from tests.support.rehearsal import report
+from tests.support.pods import report
 
 SECRET = {"envFrom": [{"secretRef": {"name": "keys"}}]}
 
 
 def beside(code, mounts=(), **options):
-    node = step("node", claim=True, **options)
+    node = step("node", claim="pod" not in options, **options)
     other = {"name": "proxy", "image": "proxy", "volumeMounts": list(mounts)}
     node["template"]["spec"]["template"]["spec"]["containers"].append(other)
     world = World(train_job(), runtime(node)).settle()
@@ -37,9 +37,19 @@ def test_a_container_that_can_read_the_results_gets_time_to_upload_them():
     assert world.wait(100).status.phase == "Complete"
 
 
+def test_a_container_that_may_hold_the_only_copy_is_not_stopped():
+    mounts = [{"name": "out", "mountPath": "/out"}]
+    pod = {"volumes": [{"name": "out", "emptyDir": {}}]}
+    world = beside(0, mounts, pod=pod, container={"volumeMounts": mounts}).wait(86_400)
+    assert world.status.reason == "WaitingForPod"
+    assert world.pod()["status"]["phase"] == "Running"
+    assert world.complete("node").status.phase == "Complete"
+
+
 def test_a_job_that_kubernetes_would_retry_is_deleted_and_not_stopped():
     world = beside(0, job={"backoffLimit": 3}).wait(10)
-    assert (world.status.phase, world.jobs) == ("Complete", {})
+    assert world.status.phase == "Complete"
+    assert world.jobs == {}
 
 
 def test_a_trainer_that_fails_beside_another_container_is_the_cause():
@@ -73,8 +83,10 @@ def test_no_log_is_quoted_to_the_readers_of_events(restarts):
         if not world.status.ending:
             world.end(world.pod(), log="a private line").drain()
     world.wait(5)
-    assert any("private" in news.message for news in world.news)
-    assert not any("private" in public_message(news.reason, news.message) for news in world.news)
+    assert any("private" in event.message for event in world.events)
+    assert not any(
+        "private" in public_message(event.reason, event.message) for event in world.events
+    )
 
 
 @pytest.mark.parametrize(("last", "is_worse"), [(86.0, True), (4.3001, False), (2.0, False)])

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shunter.api.names import STEP_LABEL
-from shunter.lifecycle.actions import Create
+from shunter.lifecycle.actions import Create, Delete
 from tests.sdk.lifecycle.world import World
 from tests.support.builders import chain, runtime, step, train_job
 
@@ -19,6 +19,7 @@ NEEDS = {
 }
 BUDGET = 2
 EVENTS = [*["succeed"] * 8, *["stop"] * 3, "crash", "evict", "vanish", "lose", "toggle", "wait"]
+EVENTS += ["delete a Job"]
 
 
 class Trial:
@@ -49,6 +50,9 @@ class Trial:
             fates[event](self.random.choice(live))
         elif event == "toggle" or (event == "succeed" and world.job["spec"].get("suspend")):
             world.edit(suspend=not world.job["spec"].get("suspend"))
+        elif event == "delete a Job" and world.jobs:
+            job = self.random.choice(list(world.jobs.values()))
+            world.act(Delete("Job", job.name, job.uid))
         elif event == "wait":
             world.now += timedelta(seconds=self.random.choice([1, 20, 400]))
         elif leaving:
@@ -140,7 +144,8 @@ def test_deciding_twice_does_nothing_new(random, has_policy):
         stored = body | {"status": first.status.manifest()}
         second = trial.world.decide((stored, replace(observed, status=first.status)))
         if (first.status.restarts or 0) == (observed.status.restarts or 0):
-            assert (second.status, second.actions) == (first.status, first.actions)
+            assert second.status == first.status
+            assert second.actions == first.actions
         else:  # a restart is recorded first and carried out next, but counted once
             assert second.status.restarts == first.status.restarts
             assert second.status.counted_restarts == first.status.counted_restarts

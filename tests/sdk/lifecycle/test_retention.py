@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from shunter.api.status import TrainJobStatus
-from shunter.lifecycle.actions import Create, PatchClaim, SuspendJob
+from shunter.lifecycle.actions import Create, PatchPvc, SuspendJob
 from shunter.lifecycle.retention import EXPORTED_PREFIX
 from tests.sdk.lifecycle.world import World, shipped, starting, training
 from tests.support.builders import runtime, step, train_job
@@ -51,7 +51,7 @@ def test_a_pvc_goes_with_its_job_only_if_nothing_is_lost(world, goes):
 def test_the_pvc_is_released_before_the_trainer_is_created():
     world = starting().complete("dataset-initializer", "model-initializer")
     world.end(world.pod(step="prepare"), 0).follow_pods()
-    assert [type(action) for action in world.decide().actions] == [PatchClaim, Create]
+    assert [type(action) for action in world.decide().actions] == [PatchPvc, Create]
 
 
 def test_a_trainer_that_starts_at_once_never_owns_its_pvc():
@@ -82,7 +82,7 @@ def test_a_runtimes_setting_outlasts_the_ending():
 @pytest.mark.parametrize("labels", [{"shunter/shared": "true"}, {"shunter/retained": "by-request"}])
 def test_a_pvc_that_is_shared_or_was_kept_by_hand_is_not_taken_back(labels):
     world = training(**EXPORT)
-    world.act(PatchClaim(NAME, {"labels": labels}))
+    world.act(PatchPvc(NAME, {"labels": labels}))
     assert not is_owned(world.complete("node", "exporter"))
 
 
@@ -129,13 +129,13 @@ def test_a_long_spec_is_not_recorded():
 def test_a_stop_does_not_wait_for_the_pvc():
     world = training(keep_claim="false").edit(suspend=True)
     world.job["metadata"]["annotations"] = {}
-    assert [type(action) for action in world.decide().actions] == [SuspendJob, PatchClaim]
+    assert [type(action) for action in world.decide().actions] == [SuspendJob, PatchPvc]
 
 
 @pytest.mark.parametrize("fate", ["terminating", "gone", "replaced"])
 def test_a_pvc_that_is_deleted_mid_run_ends_the_job(fate):
     world = training(checkpoints_to="s3://bucket/mirror")
-    states = world.objects["PersistentVolumeClaim"]
+    states = world.pvcs
     if fate == "gone":
         del states[NAME]
     else:
@@ -148,7 +148,7 @@ def test_a_pvc_that_is_deleted_mid_run_ends_the_job(fate):
 
 def test_a_last_step_may_finish_on_a_deleted_pvc_but_the_results_are_not_claimed():
     world = World(train_job(), runtime(step("node", claim=True))).settle()
-    states = world.objects["PersistentVolumeClaim"]
+    states = world.pvcs
     states[NAME] = replace(states[NAME], terminating=True)
     assert world.settle().status.phase == "Training"
     assert world.complete("node").status.reason == "ClaimLost"

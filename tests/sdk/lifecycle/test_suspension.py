@@ -5,7 +5,7 @@ import pytest
 from shunter.protocol.termination import ATTEMPT_VARIABLE
 from tests.sdk.lifecycle.world import shipped, starting, training
 from tests.support.builders import runtime, step
-from tests.support.rehearsal import report
+from tests.support.pods import report
 
 
 def started(world):
@@ -30,15 +30,18 @@ def test_a_suspension_waits_for_the_save_and_is_no_restart():
     world = training().edit(suspend=True).settle()
     assert active(world) == 1
     world.crash(trouble="stopped", step=7, checkpoint=7, lost_steps=0)
-    assert (active(world), world.status.checkpoint) == (0, 7)
+    assert active(world) == 0
+    assert world.status.checkpoint == 7
     world.edit(nodes=1).settle().edit(suspend=False).settle()
-    assert (started(world), world.restarts) == ([(2, 0), (1, 1)], (0, 0))
+    assert started(world) == [(2, 0), (1, 1)]
+    assert world.restarts == (0, 0)
 
 
 def test_a_resize_whose_suspension_went_unseen_still_happens():
     world = training().edit(nodes=3).settle()
     assert started(world) == [(2, 0)]
-    assert (started(world.drain()), world.restarts) == ([(2, 0), (3, 1)], (0, 0))
+    assert started(world.drain()) == [(2, 0), (3, 1)]
+    assert world.restarts == (0, 0)
 
 
 @pytest.mark.parametrize("seen", [True, False], ids=["seen", "unseen"])
@@ -48,7 +51,9 @@ def test_a_count_that_does_not_divide_holds_the_job_until_it_is_mended(seen, res
     if seen:
         world.settle()
     status = world.edit(nodes=3, suspend=not resumed).drain().status
-    assert (status.phase, status.reason, active(world)) == ("Suspended", "InvalidSpec", 0)
+    assert status.phase == "Suspended"
+    assert status.reason == "InvalidSpec"
+    assert active(world) == 0
     assert "global_batch_size=8 does not divide among 3" in status.message
     assert ("with spec.suspend true" in status.message) == resumed
     assert started(world.edit(nodes=4, suspend=False).settle()) == [(2, 0), (4, 1)]
@@ -56,13 +61,16 @@ def test_a_count_that_does_not_divide_holds_the_job_until_it_is_mended(seen, res
 
 def test_a_job_that_was_never_valid_fails():
     world = starting(nodes=3, runtime=shipped("pretrain"), args=["global_batch_size=8"])
-    assert (world.status.phase, world.status.reason) == ("Failed", "InvalidSpec")
+    assert world.status.phase == "Failed"
+    assert world.status.reason == "InvalidSpec"
 
 
 def test_a_suspension_does_not_wait_for_a_verdict():
     world = starting(runtime=runtime(step("a"), step("node")), max_restarts="1")
     world.end(world.pod(0), message=report(trouble="killed")).settle()
     world.edit(suspend=True).settle()
-    assert (world.jobs["job-a-0"].suspended, world.restarts) == (True, (0, 0))
-    assert (world.drain().restarts, world.status.phase) == ((1, 1), "Suspended")
-    assert "Resumed" not in [news.reason for news in world.news]
+    assert world.jobs["job-a-0"].suspended
+    assert world.restarts == (0, 0)
+    assert world.drain().restarts == (1, 1)
+    assert world.status.phase == "Suspended"
+    assert "Resumed" not in [event.reason for event in world.events]

@@ -1,19 +1,20 @@
-"""Feeds `reconcile` its own results, with pods that fare as a test says."""
+"""A simulated cluster for one TrainJob. It feeds `reconcile` the results of its own actions."""
 
 from copy import deepcopy
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from functools import cache
 from itertools import count
 
 from shunter.api.status import TrainJobStatus, timestamp
 from shunter.lifecycle import observed as projections
-from shunter.lifecycle.actions import Create, Delete, PatchClaim, StopPod, SuspendJob
-from shunter.lifecycle.events import announcements
+from shunter.lifecycle.actions import Apply, Create, Delete, PatchPvc, StopPod, SuspendJob
 from shunter.lifecycle.observed import JobFailure, Observed
 from shunter.lifecycle.reconcile import reconcile
+from shunter.lifecycle.status import status_events
 from shunter.training.catalogue import shipped_runtime
 from tests.support.builders import train_job
-from tests.support.rehearsal import EVICTED, ended_pod, report
+from tests.support.pods import EVICTED, ended_pod, report
 
 _STATES = {
     "Job": projections.job_state,
@@ -42,8 +43,9 @@ class World:
         self.job, self.runtime = job | {"metadata": job["metadata"] | identity}, runtime
         self.objects = {kind: {} for kind in _STATES}
         self.jobs, self.pods, self.logs = self.objects["Job"], {}, {}
-        self.claims = {}
-        self.created, self.news, self._uids = [], [], map(str, count())
+        self.pvcs, self.claims = self.objects["PersistentVolumeClaim"], {}
+        self.applied, self.refusal = [], None
+        self.created, self.events, self._uids = [], [], map(str, count())
 
     def view(self):
         """The stored TrainJob, and what exists beside it."""
@@ -58,6 +60,7 @@ class World:
             own_claims=list(claims.values()),
             own_services=list(services.values()),
             snapshot=next(iter(self.objects["ConfigMap"].values()), None),
+            refusal=self.refusal,
         )
 
     def decide(self, view=None):
@@ -70,7 +73,7 @@ class World:
             self.decision = decision = self.decide()
             if decision.status == self.status and not decision.actions:
                 return self
-            self.news += announcements(self.status, decision.status)
+            self.events += status_events(self.status, decision.status)
             self.status = decision.status
             assert all(map(self.act, decision.actions))
         raise AssertionError(f"reconcile does not come to rest: {decision}")
@@ -87,10 +90,11 @@ class World:
                     self._start(body)
                 elif kind == "PersistentVolumeClaim":
                     self.claims[metadata["name"]] = body
-            case PatchClaim(name, metadata):
+            case Apply(manifest):
+                self.applied.append(manifest)
+            case PatchPvc(name, metadata):
                 self.claims[name] = merge_patched(self.claims[name], {"metadata": metadata})
-                state = projections.claim_state(self.claims[name])
-                self.objects["PersistentVolumeClaim"][name] = state
+                self.pvcs[name] = projections.claim_state(self.claims[name])
             case StopPod(name):
                 self._expire(self.pods[name])
             case Delete("Pod", name):
@@ -103,7 +107,9 @@ class World:
             case SuspendJob(name, uid):
                 if getattr(self.jobs.get(name), "uid", None) != uid:
                     return False
-                self.jobs[name] = replace(self.jobs[name], suspended=True, active=False)
+                self.jobs[name] = replace(
+                    self.jobs[name], suspended=True, active=False, ready=False
+                )
                 self._stop_pods(uid)
         return True
 
@@ -200,6 +206,25 @@ class World:
             self.settle()
         return self
 
+    def fail(self, step, message=_GAVE_UP.message):
+        """Fails a step's Job with that message in its condition."""
+        self.end(self.pod(step=step)).follow_pods()
+        return self.change(step, failure=replace(_GAVE_UP, message=message)).drain()
+
+    def change(self, step, **fields):
+        self.jobs[f"job-{step}-0"] = replace(self.jobs[f"job-{step}-0"], **fields)
+        return self.settle()
+
+    def suspend(self, suspended=True):
+        return self.edit(suspend=suspended).drain()
+
+    def counts(self, counter):
+        return {step.name: getattr(step, counter) for step in self.status.jobs_status}
+
+    @property
+    def unfinished(self):
+        return sorted(job.step for job in self.jobs.values() if not job.finished)
+
     def crash(self, index=0, **fields):
         return self.end(self.pod(index), message=report(**fields)).drain()
 
@@ -215,13 +240,13 @@ class World:
 
     @property
     def restarts(self):
-        """All of them, and those that spent the budget."""
+        """All restarts, and those that count toward the limit."""
         return self.status.restarts, self.status.counted_restarts or 0
 
     @property
     def causes(self):
-        restarts = (news for news in self.news if news.reason == "Restarting")
-        return [news.message.removeprefix("restarting: ") for news in restarts]
+        restarts = (event for event in self.events if event.reason == "Restarting")
+        return [event.message.removeprefix("restarting: ") for event in restarts]
 
     @property
     def trainers(self):
@@ -230,8 +255,13 @@ class World:
         return [job for job in jobs if not job["spec"]["suspend"]]
 
 
-def shipped(name="finetune"):
+@cache
+def _shipped(name):
     return shipped_runtime(name).manifest()
+
+
+def shipped(name="finetune"):
+    return deepcopy(_shipped(name))
 
 
 def starting(nodes=2, runtime=None, args=(), **annotations):
@@ -244,4 +274,5 @@ def starting(nodes=2, runtime=None, args=(), **annotations):
 
 def training(*arguments, **options):
     world = starting(*arguments, **options)
-    return world.complete("dataset-initializer", "model-initializer", "prepare")
+    world.end(world.pod(step="dataset-initializer"), 0)
+    return world.complete("model-initializer", "prepare")

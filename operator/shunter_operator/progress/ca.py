@@ -1,4 +1,4 @@
-"""The CA that all replicas share, the certificate that each makes, and the pods' copy of the CA."""
+"""The progress endpoint's TLS certificates."""
 
 import base64
 import ipaddress
@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from shunter.protocol.progress import CA_CONFIG_MAP, CA_KEY
-from shunter_operator.api_server import TROUBLE, ApiServer
+from shunter_operator.api_server import API_FAILURES, ApiServer
 from shunter_operator.kinds import Kind
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,9 @@ _ISSUER = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "Shunter progr
 _PEM = serialization.Encoding.PEM
 
 
-class Authority:
+class CertificateAuthority:
+    """The CA that all replicas share in a Secret, and this replica's certificate from it."""
+
     def __init__(self, api: ApiServer, namespace: str, host: str) -> None:
         self._api, self._namespace, self._host = api, namespace, host
         self._certificate = ""
@@ -33,7 +35,7 @@ class Authority:
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 
     async def load(self) -> None:
-        """The first replica to get here makes the CA. Any other's write conflicts."""
+        """Loads the CA, or creates it. If two replicas race, the later write gets a conflict."""
         path = _SECRET.path(self._namespace, SECRET_NAME)
         secret = await self._api.find(path)
         if not secret or not {CA_KEY, _PRIVATE_KEY} <= secret.get("data", {}).keys():
@@ -58,7 +60,7 @@ class Authority:
         self._certificate, self._checked = certificate.decode(), {}
 
     async def publish(self, namespace: str) -> None:
-        """Before a trainer starts there. If this fails, the trainer starts all the same."""
+        """Copies the CA's certificate to a namespace. A failure does not block the trainer."""
         now = time.monotonic()
         self._checked = {name: end for name, end in self._checked.items() if now < end}
         if not self._certificate or namespace in self._checked:
@@ -71,14 +73,14 @@ class Authority:
                 await self._api.request("POST", CONFIG_MAP.path(namespace), body)
             elif found.get("data") != data:
                 await self._api.request("PUT", path, found | {"data": data})
-        except TROUBLE as error:
+        except API_FAILURES as error:
             log.warning("%s: pods cannot report without %s: %r", namespace, CA_CONFIG_MAP, error)
 
 
 def _signed(
     key: ec.EllipticCurvePrivateKey, signer: ec.EllipticCurvePrivateKey, host: str | None
 ) -> str:
-    """Without a host, the CA's own. Python 3.13 insists on each of these extensions."""
+    """Returns a certificate for `host`, or the CA's own. Python 3.13 requires these extensions."""
     now, is_ca = datetime.now(UTC), host is None
     server = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "shunter-operator")])
     builder = x509.CertificateBuilder(

@@ -1,4 +1,4 @@
-"""One replica works at a time, behind a Lease. A Lease does not fence, so writes stay guarded."""
+"""Leader election with a Lease. A Lease does not fence, so writes still need preconditions."""
 
 import asyncio
 import contextlib
@@ -7,22 +7,24 @@ import time
 from datetime import UTC, datetime
 
 from shunter.api.base import Manifest
-from shunter_operator.api_server import TROUBLE, ApiServer
+from shunter_operator.api_server import API_FAILURES, ApiServer
 from shunter_operator.kinds import Kind
 
 log = logging.getLogger(__name__)
 _LEASE, _NAME = Kind("coordination.k8s.io/v1", "Lease"), "shunter-operator"
 _DURATION_SECONDS, _GIVE_UP_SECONDS, _RENEW_SECONDS = 15, 10, 2
-# A standby may be this late twice: to see the last renewal, and to see that it has run out.
+# A takeover can be late by twice this: once to see the last renewal, once to see it expire.
 _RETRY_SECONDS = 1
 _ANSWER_SECONDS = 4  # a request that hangs must leave time for another
 
 
 class LostLeadership(Exception):
-    pass
+    """The Lease could not be renewed in time."""
 
 
-class Leadership:
+class LeaderElection:
+    """Acquires, renews and releases the operator's Lease."""
+
     def __init__(self, api: ApiServer, namespace: str, identity: str) -> None:
         self._api, self._namespace, self._identity = api, namespace, identity
         self._path = _LEASE.path(namespace, _NAME)
@@ -37,7 +39,7 @@ class Leadership:
         log.info("leading")
 
     async def hold(self) -> None:
-        """Raises before another replica can take over."""
+        """Renews the Lease, and raises on failure before another replica can take over."""
         while True:
             try:
                 async with asyncio.timeout(_GIVE_UP_SECONDS):
@@ -48,7 +50,7 @@ class Leadership:
                 raise LostLeadership("could not renew the Lease") from None
 
     async def release(self) -> None:
-        with contextlib.suppress(*TROUBLE):
+        with contextlib.suppress(*API_FAILURES):
             async with asyncio.timeout(_RENEW_SECONDS):
                 lease = await self._api.find(self._path)
                 if lease and lease["spec"].get("holderIdentity") == self._identity:
@@ -58,7 +60,7 @@ class Leadership:
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 return await self._take()
-        except TROUBLE as error:
+        except API_FAILURES as error:
             log.warning("cannot write the Lease: %r", error)
             return False
 

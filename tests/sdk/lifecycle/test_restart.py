@@ -3,7 +3,7 @@
 import pytest
 
 from tests.sdk.lifecycle.world import PEER_ERROR, starting, training
-from tests.support.rehearsal import report
+from tests.support.pods import report
 
 COMMAND = "shunter resume job -n team"
 
@@ -17,38 +17,41 @@ def test_the_budget_is_spent_and_finished_steps_are_spared():
     world = training(max_restarts="2")
     for step in (3, 9, 20):
         world.crash(1, **error(step))
-    assert (world.status.reason, world.restarts) == ("ReachedMaxRestarts", (2, 2))
-    assert (len(world.trainers), len(world.created)) == (3, 6)
+    assert world.status.reason == "ReachedMaxRestarts"
+    assert world.restarts == (2, 2)
+    assert len(world.trainers) == 3
+    assert len(world.created) == 6
 
 
 def test_a_lasting_failure_stops_at_once():
     world = training().crash(1, **error(5, "the loss is nan", trouble="lasting"))
-    assert (world.status.phase, world.restarts) == ("Failed", (0, 0))
+    assert world.status.phase == "Failed"
+    assert world.restarts == (0, 0)
 
 
 def test_a_step_that_has_explained_itself_is_not_tried_again():
     world = starting()
     world.end(world.pod(step="model-initializer"), log="shunter: error: bad token").drain()
-    assert (
-        world.status.message == "model-initializer failed: bad token (Job job-model-initializer-0)"
-    )
+    assert world.status.reason == "FailedJobs"
+    assert "bad token" in world.status.message
 
 
 @pytest.mark.parametrize(
     ("first", "second", "stops"),
     [
         (error(5, "tried 20 MiB at 0xab"), error(5, "tried 512 MiB at 0xcd"), True),
-        (error(5), error(6), False),
+        (error(5, activity="in a step"), error(5, activity="worded otherwise, 7"), True),
+        (error(5, activity="training"), error(6, activity="training"), False),
         (error(5), error(5, "ECC error"), False),
         (error(5, "", trouble="killed"), error(5, "", trouble="killed"), False),
     ],
-    ids=["same", "another step", "another error", "killed twice"],
+    ids=["same", "reworded", "another step", "another error", "killed twice"],
 )
 def test_the_same_error_at_the_same_step(first, second, stops):
     world = training(nodes=1)
     for fields in (first, second):
         world.end(world.pod(), 137, report(**fields)).drain()
-    assert ("twice at the same place" in world.status.message) == stops
+    assert (world.status.reason == "FailedJobs") == stops
     assert world.restarts == ((1, 1) if stops else (2, 2))
 
 
@@ -57,8 +60,9 @@ def test_a_failure_while_starting_is_new_once_the_run_has_got_further():
     world = training(nodes=1).crash(**at_start).edit(suspend=True).settle()
     world.crash(trouble="stopped", step=50, checkpoint=50, stepped=True)
     world.edit(suspend=False).settle().crash(**at_start)
-    assert (world.status.ending, world.restarts) == (None, (2, 2))
-    assert "twice at the same place" in world.crash(**at_start).status.message
+    assert world.status.ending is None
+    assert world.restarts == (2, 2)
+    assert world.crash(**at_start).status.reason == "FailedJobs"
 
 
 def test_restarts_back_off_until_a_step_succeeds():
@@ -66,10 +70,8 @@ def test_restarts_back_off_until_a_step_succeeds():
         wake_at = world.crash(trouble="killed", **fields).decision.wake_at
         seconds, started = (wake_at - world.now).total_seconds() if wake_at else 0, world.trainers
         if seconds:
-            assert (world.wait(seconds - 1).status.reason, world.trainers) == (
-                "BackingOff",
-                started,
-            )
+            assert world.wait(seconds - 1).status.reason == "BackingOff"
+            assert world.trainers == started
             assert len(world.wait(1).trainers) == len(started) + 1
         return seconds
 
@@ -105,13 +107,13 @@ def test_a_host_that_runs_out_of_memory(message, place):
 @pytest.mark.parametrize(
     ("fields", "ending"),
     [
-        (error(12, checkpoint=10), "The last checkpoint is of step 10. To go on from it"),
+        (error(12, checkpoint=10), "The last checkpoint is of step 10. To resume from it"),
         (
             error(12, "x." * 900, checkpoint=10),
-            "x. The last checkpoint is of step 10. To go on from it",
+            "x. The last checkpoint is of step 10. To resume from it",
         ),
         (error(2, lost_steps=1), "It had no checkpoint yet. To try again"),
-        ({}, "To go on from the last checkpoint, if there is one"),
+        ({}, "To resume from the last checkpoint, if there is one"),
     ],
     ids=["saved", "long", "not saved", "unknown"],
 )
@@ -124,7 +126,7 @@ def test_a_failure_ends_with_the_checkpoint_and_the_command(fields, ending):
 def test_a_deadline_ends_with_them_too():
     world = training().crash(**error(12, checkpoint=10)).edit(activeDeadlineSeconds=5).wait(5)
     assert world.status.reason == "DeadlineExceeded"
-    assert world.status.message.endswith(f"step 10. To go on from it: {COMMAND}")
+    assert world.status.message.endswith(f"step 10. To resume from it: {COMMAND}")
 
 
 def test_lost_steps_and_goodput_are_the_first_pods():
@@ -139,7 +141,8 @@ def test_lost_steps_and_goodput_are_the_first_pods():
     assert figures() == (10, 4, 0.5)
     for index in (0, 1):
         world.end(world.pod(index), 0, report(step=30, checkpoint=30, lost_steps=4, goodput=0.75))
-    assert (world.settle().status.phase, figures()) == ("Exporting", (30, 4, 0.75))
+    assert world.settle().status.phase == "Exporting"
+    assert figures() == (30, 4, 0.75)
 
 
 def test_a_lingering_pods_report_does_not_undo_newer_figures():
@@ -175,7 +178,9 @@ def test_only_the_trainer_reports():
 def test_malformed_and_hostile_last_words(message, log, expected):
     world = training(nodes=1, max_restarts="0")
     status = world.end(world.pod(), message=message, log=log).drain().status
-    assert (status.reason, status.goodput, status.checkpoint) == ("FailedJobs", None, None)
+    assert status.reason == "FailedJobs"
+    assert status.goodput is None
+    assert status.checkpoint is None
     assert expected in status.message
     assert status.message.isprintable()
     assert status.message.endswith(COMMAND)

@@ -1,11 +1,11 @@
-"""What the cluster does to a job spends none of its budget."""
+"""Failures that the cluster causes do not count toward `shunter/max-restarts`."""
 
 import pytest
 
 from tests.sdk.lifecycle.world import PEER_ERROR, shipped, training
-from tests.support.rehearsal import report
+from tests.support.pods import report
 
-# A survivor's error need not look like an echo.
+# A survivor's error need not look like a peer error.
 SURVIVOR = report(trouble="error", rank=0, activity="in step 8", message="NCCL timed out")
 OWN_FAULT = {"trouble": "error", "rank": 1, "activity": "in step 8", "message": "CUDA error"}
 
@@ -18,11 +18,13 @@ def test_eviction_and_preemption(reason, survivor_first):
     world = training(max_restarts="0")
     if survivor_first:
         world.end(world.pod(0), message=SURVIVOR).settle()
-        assert (world.restarts, world.status.reason) == ((0, 0), "WaitingForPod")
+        assert world.restarts == (0, 0)
+        assert world.status.reason == "WaitingForPod"
     world.evict(world.pod(1), reason).settle()
-    assert f"node-1 was taken away ({reason}" in world.status.message
+    assert f"node-1 was disrupted ({reason}" in world.status.message
     assert len(world.trainers) == 1
-    assert (world.drain().restarts, len(world.trainers)) == ((1, 0), 2)
+    assert world.drain().restarts == (1, 0)
+    assert len(world.trainers) == 2
 
 
 @pytest.mark.parametrize("by_force", [False, True])
@@ -34,18 +36,21 @@ def test_a_deleted_pod(last_words, by_force):
     if last_words:
         world.end(world.pod(0), message=last_words)
     (world.remove if by_force else world.terminate)(world.pod(1))
-    assert (world.drain().restarts, len(world.trainers)) == ((1, 0), 2)
+    assert world.drain().restarts == (1, 0)
+    assert len(world.trainers) == 2
 
 
 def test_a_lost_node_whose_survivor_fails_first():
     world = training(max_restarts="0")
     lost = world.pod(1)
     world.end(world.pod(0), message=SURVIVOR).wait(40)
-    assert (world.restarts, world.status.phase) == ((0, 0), "Training")
+    assert world.restarts == (0, 0)
+    assert world.status.phase == "Training"
     world.lose_node(lost).settle()
     assert "the node of node-1 does not answer" in world.status.message
     assert len(world.wait(29).trainers) == 1
-    assert (len(world.wait(1).trainers), world.restarts) == (2, (1, 0))
+    assert len(world.wait(1).trainers) == 2
+    assert world.restarts == (1, 0)
 
 
 @pytest.mark.parametrize(
@@ -72,8 +77,10 @@ def test_a_pod_stuck_terminating_is_given_up_after_its_grace_period():
     stuck = world.pod()
     world.terminate(stuck).settle()
     assert (world.decision.wake_at - world.now).total_seconds() == 315
-    assert (list(world.wait(314).pods.values())[-1], len(world.trainers)) == (stuck, 1)
-    assert (stuck in world.wait(1).pods.values(), len(world.trainers)) == (False, 2)
+    assert list(world.wait(314).pods.values())[-1] == stuck
+    assert len(world.trainers) == 1
+    assert stuck not in world.wait(1).pods.values()
+    assert len(world.trainers) == 2
     assert world.restarts == (1, 0)
 
 
@@ -91,21 +98,23 @@ def test_a_culprit_that_ends_after_its_peer_is_still_the_cause():
     assert world.causes == ["node-1 failed: rank 1, in step 8: CUDA error"]
 
 
-def test_echoes_with_no_culprit_in_sight_do_not_restart_for_ever():
+def test_peer_errors_without_a_cause_do_not_restart_for_ever():
     world = training(max_restarts="1")
     while not world.status.ending:
         assert world.status.restarts < 10
         world.end(world.pod(0), message=PEER_ERROR).drain().wait(300)
-    assert (world.restarts, world.status.reason) == ((6, 1), "ReachedMaxRestarts")
+    assert world.restarts == (6, 1)
+    assert world.status.reason == "ReachedMaxRestarts"
 
 
-def test_a_failed_job_waits_for_the_news_of_its_pods():
+def test_a_failed_job_waits_for_the_updates_of_its_pods():
     world = training()
     body, before = world.view()
     world.end(world.pod(1), message=report(**OWN_FAULT)).follow_pods()
     before.jobs.update(world.jobs)
     status = world.decide((body, before)).status
-    assert (status.restarts, status.reason) == (0, "WaitingForPod")
+    assert status.restarts == 0
+    assert status.reason == "WaitingForPod"
 
 
 @pytest.mark.parametrize(
@@ -122,4 +131,5 @@ def test_a_runtimes_failure_policy_wins(policy, restarts, reason):
     runtime["metadata"]["annotations"] = {"shunter/max-restarts": "5"}
     world = training(runtime=runtime)
     world.evict(world.pod(1)).drain()
-    assert (world.restarts, world.status.reason) == (restarts, reason)
+    assert world.restarts == restarts
+    assert world.status.reason == reason
