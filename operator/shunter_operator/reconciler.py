@@ -141,7 +141,7 @@ class Reconciler:
     async def _act(
         self, key: JobKey, body: Manifest, actions: Sequence[Action], retry: RetryState
     ) -> float | None:
-        """Carries out the actions, and returns the seconds until the next pass, if one is needed."""
+        """Carries out the actions, and returns the seconds until the next pass, if any."""
         refusal, delay = None, None
         if failed := await self._writer.carry_out(body, actions):
             action, error = failed

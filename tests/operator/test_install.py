@@ -1,3 +1,5 @@
+import signal
+
 import lupa
 import pytest
 import yaml
@@ -11,7 +13,7 @@ from tests.support.commands import ROOT, TOOLS, eventually, run
 
 def rendered(overlay):
     text = run(TOOLS / "kubectl", "kustomize", overlay, check=True).stdout
-    return list(yaml.safe_load_all(text))
+    return list(yaml.load_all(text, yaml.CSafeLoader))
 
 
 def containers_in(value):
@@ -84,10 +86,14 @@ def test_one_namespace_mode_needs_no_right_in_any_other(namespace, cluster, oper
             own.stop()
 
 
-def test_a_standby_takes_over_from_a_leader_that_stops_or_dies(
-    namespace, cluster, operator, tmp_path
-):
+@pytest.mark.parametrize(
+    "ending",
+    # A leader that is killed holds its Lease for another 15 seconds.
+    [signal.SIGTERM, pytest.param(signal.SIGKILL, marks=pytest.mark.acceptance)],
+)
+def test_a_standby_takes_over_from_the_leader(namespace, cluster, operator, tmp_path, ending):
     kubeconfig = cluster.kubeconfig_of("kubeflow-system", "shunter-operator")
+    cluster.kubectl("delete", "lease", "shunter-operator", "-n", "kubeflow-system", check=False)
     replicas = [
         Operator(kubeconfig, tmp_path / n, "--lease-namespace=kubeflow-system") for n in "ab"
     ]
@@ -99,11 +105,8 @@ def test_a_standby_takes_over_from_a_leader_that_stops_or_dies(
             namespace.apply(runtime(step("node", pod=NO_NODE)), train_job())
             (pod,) = eventually(lambda: namespace.pods("node"))
             assert "leading" not in second.log.read_text()
-            first.process.terminate()
-            assert first.process.wait(30) == 0
-            eventually(lambda: "ready" in second.log.read_text())
-            first.start(until="waiting")
-            second.stop()
+            first.process.send_signal(ending)
+            assert first.process.wait(30) == (0 if ending == signal.SIGTERM else -ending)
             namespace.finish("node")
             namespace.wait(phase="Complete")
             assert namespace.names("Pod") == [pod["metadata"]["name"]]

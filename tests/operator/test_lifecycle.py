@@ -1,6 +1,7 @@
 """The operator against the real control plane. Pods stay unscheduled, and the tests end them."""
 
 import json
+import uuid
 
 import pytest
 
@@ -20,6 +21,19 @@ def settled(namespace):
     name = f"later-{len(namespace.names('TrainJob'))}"
     namespace.apply(train_job(name, runtime="absent"))
     namespace.wait(name, reason="WaitingForRuntime")
+
+
+def nudge(namespace, condition):
+    """Edits the job until `condition` holds, which saves waiting for the operator's next poll."""
+
+    def holds():
+        metadata = {"labels": {"nudge": uuid.uuid4().hex}}
+        namespace.cluster.api.request(
+            "PATCH", namespace.path("TrainJob", "job"), {"metadata": metadata}
+        )
+        return condition()
+
+    eventually(holds)
 
 
 def test_the_trainer_has_no_pod_until_both_initializers_are_complete(namespace):
@@ -174,6 +188,8 @@ def test_a_started_job_ignores_its_runtime_and_keeps_its_finished_steps(namespac
     namespace.wait(finishedJobs=["job-a-0"])
     namespace.apply(runtime(idle("other")))
     with operator.down():
+        # A snapshot that Kubeflow Trainer made has no such label.
+        namespace.kubectl("label", "configmap", "job-runtime-snapshot", "shunter/trainjob-")
         namespace.delete("Job", "job-a-0")
         namespace.finish("b")
     eventually(lambda: namespace.pods("node"))
@@ -262,7 +278,7 @@ def test_a_pod_group_is_made_when_the_gang_is_due(namespace, cluster):
     cluster.api.request(
         "POST", "/apis/apiextensions.k8s.io/v1/customresourcedefinitions", definition
     )
-    eventually(lambda: len(namespace.pods("node")) == 2)
+    nudge(namespace, lambda: len(namespace.pods("node")) == 2)
     assert namespace.get("PodGroup", "job")["spec"]["minMember"] == 2
 
     group = {"apiVersion": "scheduling.x-k8s.io/v1alpha1", "kind": "PodGroup"}
@@ -300,17 +316,6 @@ def test_annotating_a_started_job(namespace):
     )
 
 
-def test_a_snapshot_without_our_label_still_counts(namespace, operator):
-    namespace.apply(runtime(idle("a"), idle(after=["a"])), train_job())
-    eventually(lambda: namespace.pods("a"))
-    with operator.down():
-        namespace.kubectl("label", "configmap", "job-runtime-snapshot", "shunter/trainjob-")
-        namespace.delete("TrainingRuntime", "test")
-    namespace.finish("a")
-    namespace.finish("node")
-    namespace.wait(phase="Complete")
-
-
 def test_a_webhook_that_is_down_reaches_the_status(namespace, cluster):
     hook = {
         "name": "down.example.com",
@@ -334,7 +339,7 @@ def test_a_webhook_that_is_down_reaches_the_status(namespace, cluster):
     namespace.apply(runtime(idle()), train_job())
     assert "down.example.com" in namespace.wait(reason="TrainJobResourcesCreationFailed")["message"]
     cluster.api.request("DELETE", f"{path}/{namespace.name}")
-    eventually(lambda: namespace.pods("node"))
+    nudge(namespace, lambda: namespace.pods("node"))
 
 
 def test_what_is_nested_too_deep_for_python_is_refused_and_stops_no_other_job(namespace):

@@ -22,12 +22,15 @@ def watched(cluster, tmp_path):
 
 
 @pytest.mark.parametrize(("ending", "lists"), [(Proxy.expire, 2), (Proxy.cut, 1)])
-def test_what_a_silent_watch_missed_is_caught_up_with(watched, ending, lists):
+def test_watches_are_filtered_and_lose_no_event(watched, ending, lists):
     def known():
         return {sample.labels.get("trainjob") for sample in operator.samples()} - {None}
 
     namespace, proxy, operator = watched
     proxy.await_watches()
+    selectors = {watch.path.rpartition("/")[2]: watch.labels for watch in proxy.watches}
+    assert selectors["persistentvolumeclaims"] == selectors["pods"] == "shunter/trainjob"
+    assert "events" not in selectors
     namespace.wait("deleted", reason="WaitingForRuntime")  # or that write would find it gone
     proxy.silence()
     namespace.delete("TrainJob", "deleted")
@@ -53,14 +56,6 @@ def test_an_operator_that_may_list_and_not_watch_stops_and_says_so(cluster, tmp_
     finally:
         operator.stop()
     assert "cannot watch resource" in operator.log.read_text().splitlines()[-1]
-
-
-def test_only_our_own_pvcs_and_no_events_are_watched(watched):
-    _, proxy, _ = watched
-    proxy.await_watches()
-    selectors = {watch.path.rpartition("/")[2]: watch.labels for watch in proxy.watches}
-    assert selectors["persistentvolumeclaims"] == selectors["pods"] == "shunter/trainjob"
-    assert "events" not in selectors
 
 
 def test_sigterm_frees_the_lease_and_leaves_no_finalizer_or_annotation(cluster, tmp_path):

@@ -1,3 +1,7 @@
-from shunter.lifecycle.status import status_events as announcements
+from shunter.api.status import Reason, TrainJobStatus
+from shunter.lifecycle.status import Event, status_events
 
-__all__ = ["announcements"]
+
+def announcements(before: TrainJobStatus, after: TrainJobStatus) -> list[Event]:
+    done = after.reason == Reason.ALL_JOBS_COMPLETED != before.reason
+    return status_events(before, after) + [Event(after.reason or "", after.message or "")] * done

@@ -81,15 +81,8 @@ class World:
     def act(self, action):
         """False if the name is taken, or the object is not the one that was meant."""
         match action:
-            case Create({"kind": kind, "metadata": metadata} as manifest):
-                if metadata["name"] in self.objects[kind]:
-                    return False
-                body = manifest | {"metadata": metadata | {"uid": next(self._uids)}}
-                self.objects[kind][metadata["name"]] = _STATES[kind](body)
-                if kind == "Job":
-                    self._start(body)
-                elif kind == "PersistentVolumeClaim":
-                    self.claims[metadata["name"]] = body
+            case Create(manifest):
+                return self._create(manifest)
             case Apply(manifest):
                 self.applied.append(manifest)
             case PatchPvc(name, metadata):
@@ -122,6 +115,18 @@ class World:
                 self._stop_pods(job.uid)
             elif all(pod.phase == "Succeeded" for pod in pods):
                 self.jobs[job.name] = replace(job, complete=True, active=False)
+
+    def _create(self, manifest):
+        kind, metadata = manifest["kind"], manifest["metadata"]
+        if metadata["name"] in self.objects[kind]:
+            return False
+        body = manifest | {"metadata": metadata | {"uid": next(self._uids)}}
+        self.objects[kind][metadata["name"]] = _STATES[kind](body)
+        if kind == "Job":
+            self._start(body)
+        elif kind == "PersistentVolumeClaim":
+            self.claims[metadata["name"]] = body
+        return True
 
     def _start(self, job):
         self.created.append(job)
