@@ -17,7 +17,7 @@ rules:
   - apiGroups: [""]
     resources: [services]
     verbs: [get, list, watch, create, delete]
-  # patch lets a PVC with undelivered work outlive its job.
+  # patch removes the owner reference of a PVC that must outlive its job.
   - apiGroups: [""]
     resources: [persistentvolumeclaims]
     verbs: [get, list, watch, create, patch, delete]
@@ -25,8 +25,8 @@ rules:
   - apiGroups: [""]
     resources: [configmaps]
     verbs: [get, list, watch, create, update]
-  # delete is for a job's pod that is stuck terminating, and get tells whose pod reports.
-  # patch sets activeDeadlineSeconds on one whose main container has ended beside another.
+  # delete is for a job's pod that is stuck terminating, and get verifies a pod that reports progress.
+  # patch sets activeDeadlineSeconds on a pod whose sidecar outlives its main container.
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch, patch, delete]
