@@ -1,6 +1,7 @@
 """A real S3 server on loopback."""
 
 import json
+import os
 import subprocess
 from contextlib import closing
 from dataclasses import dataclass
@@ -116,7 +117,9 @@ def s3(tmp_path_factory):
     command += ["-master.volumeSizeLimitMB=256", "-volume.max=32", "-master.electionTimeout=1s"]
     command += [f"-{name}={port}" for name, port in ports.items()]
     with (folder / "weed.log").open("w") as log:
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        # With the default of seven volumes, the first write waits 15 s for the other six.
+        env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
+        process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
     try:
         server = S3Server(ports["s3.port"])
         eventually(server.is_ready)
