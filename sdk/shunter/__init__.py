@@ -1,5 +1,6 @@
 """Shunter's SDK. A script for `kubeflow.trainer` needs only its import changed."""
 
+# ruff: noqa: F403, F405
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -10,34 +11,7 @@ from shunter.api.version import VERSION as __version__
 if TYPE_CHECKING:
     from shunter.client.reporting import update_trainjob_status
     from shunter.client.trainer_client import TrainerClient
-    from shunter.client.types import (
-        BuiltinTrainer,
-        CustomTrainer,
-        CustomTrainerContainer,
-        DataCacheInitializer,
-        DataFormat,
-        DataType,
-        Event,
-        FileInitializer,
-        HuggingFaceDatasetInitializer,
-        HuggingFaceModelInitializer,
-        Initializer,
-        KubernetesBackendConfig,
-        LocalProcessBackendConfig,
-        LoraConfig,
-        Loss,
-        Runtime,
-        RuntimeKind,
-        RuntimeTrainer,
-        S3DatasetInitializer,
-        S3ModelInitializer,
-        Step,
-        TorchTuneConfig,
-        TorchTuneInstructDataset,
-        TrainerType,
-        TrainJob,
-        TrainJobTemplate,
-    )
+    from shunter.client.types import *
 
 __all__ = [
     "DATASET_PATH",

@@ -33,7 +33,8 @@ def test_two_nodes_recover_from_a_kill_and_equal_one_local_process(
     workspace = namespace.volume("initializer-job")
     results = workspace / "output"
     rank = eventually(lambda: worker(f"shunter resume job -n {namespace.name}", 1), 200)
-    eventually(lambda: any(workspace.glob("checkpoints/step-*")), 200)
+    eventually(lambda: any(workspace.glob("checkpoints/step-*")) or not rank.is_running(), 200)
+    assert rank.is_running(), namespace.status()
     rank.kill()
     speeds = read_metrics(results, "tokens_per_second")[:10]
 

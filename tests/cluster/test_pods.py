@@ -35,10 +35,12 @@ def test_two_jobs_share_an_admins_pvc_and_their_directories_are_pruned(namespace
         assert (namespace.volume("initializer") / folder / "mine").read_text() == f"{name}\n"
 
     namespace.kubectl("apply", "-f", ROOT / "runtimes/generated/finetune.yaml")  # for its image
+    for directory in (top := namespace.volume("initializer"), top / folders["one"]):
+        directory.chmod(0o777)  # busybox wrote as root, and the helper pod is not root
     backend = KubernetesBackend(namespace.cluster.api, namespace.name)
     (removed,) = backend.cache_entries(None, [folders["one"], "$(HOME)"])
     assert removed.label == "one"
-    assert [path.name for path in namespace.volume("initializer").iterdir()] == [folders["two"]]
+    assert [path.name for path in top.iterdir()] == [folders["two"]]
 
 
 def test_steps_on_a_read_write_once_pvc_stay_on_one_node(namespace):

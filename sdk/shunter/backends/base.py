@@ -17,7 +17,7 @@ from shunter.api.trainjob import RuntimeRef, TrainJob
 from shunter.backends.results import Output
 from shunter.backends.volume import Volume
 from shunter.lifecycle.observed import PodState
-from shunter.planning.plan import Plan, Step, helper_plan
+from shunter.planning.plan import Plan, Step, helper_plan, plan
 from shunter.protocol.cache import Holding
 from shunter.protocol.history import History
 from shunter.training import catalogue
@@ -262,12 +262,17 @@ class Backend(RuntimeSource, ABC):
                 raise
         return job
 
-    def plan_of(self, job: StoredJob) -> Plan | None:
-        """Return the plan for the job's helper pods, or None if the job cannot be planned."""
+    def plan_of(self, job: StoredJob, *, for_helper: bool = False) -> Plan | None:
+        """Return the job's plan, or None if it has none. `for_helper` suits it to helper pods."""
         with contextlib.suppress(InvalidInput):
             if runtime := self.runtime_of(job):
-                return helper_plan(parse(TrainJob, job.body), runtime)
+                return (helper_plan if for_helper else plan)(parse(TrainJob, job.body), runtime)
         return None
+
+    def _sharing(self, job: StoredJob, pvc: str) -> Sequence[StoredJob]:
+        """Return the other jobs, deleted or not, that use a PVC of that name."""
+        others = (j for j in [*self.list(), *self.deleted_jobs()] if j.uid != job.uid)
+        return [j for j in others if j.status.claim and j.status.claim.name == pvc]
 
     def require_volume(self, job: StoredJob) -> Volume:
         if not (volume := self.volume(job)):

@@ -1,7 +1,6 @@
 """The commands and their flags. Each imports its code when it runs, so that start-up is fast."""
 
 import logging
-import signal
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -17,6 +16,7 @@ from shunter.cli.output import (
     Format,
     complain,
     escape_unencodable_output,
+    exit_on_signals,
     print_manifest,
     print_table,
     say,
@@ -174,7 +174,7 @@ def logs(
     from shunter.cli.logs import print_logs
 
     backend = chosen_backend(local, namespace)
-    _clean_up_on_signals()
+    exit_on_signals()
     print_logs(backend, name, step, rank, every=every, earlier=earlier, follow=follow)
 
 
@@ -196,7 +196,7 @@ def results(
     from shunter.cli.results import fetch_results, job_on_pvc
 
     backend = chosen_backend(local, namespace)
-    _clean_up_on_signals()
+    exit_on_signals()
     job = job_on_pvc(backend, name, pvc) if pvc else backend.find(name)
     fetch_results(backend, job, directory, replace)
 
@@ -213,6 +213,7 @@ def ui(
     from shunter.ui.server import serve
 
     first = chosen_backend(local, namespace)
+    exit_on_signals(0)
     serve([first] if first.name == "local" else [first, open_backend("local")], port)
 
 
@@ -338,13 +339,6 @@ def runtimes(local: Local = False, namespace: Namespace = None) -> None:
     views = map(runtime_view, chosen_backend(local, namespace).runtimes())
     rows = [(v.name, v.trainer and v.trainer.framework, v.pretrained_model or "-") for v in views]
     print_table([("NAME", "FRAMEWORK", "DEFAULT MODEL"), *rows])
-
-
-def _clean_up_on_signals() -> None:
-    """Exit through `finally` blocks on a signal, which delete helper pods and partial files."""
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, lambda received, _: sys.exit(128 + received))
 
 
 def main() -> None:

@@ -1,9 +1,10 @@
-"""Terminal output. Control characters in names, messages and logs are escaped."""
+"""Terminal input, output and signals. Control characters in users' text are escaped."""
 
 import io
 import json
+import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import Any
@@ -62,3 +63,15 @@ def confirm(question: str) -> bool:
     if not answer.endswith("\n") or not sys.stdin.isatty():
         complain("")
     return answer.strip().lower() in ("y", "yes")
+
+
+def on_signals(handler: Callable[[int], object], *others: int) -> None:
+    """Handle SIGTERM, `others`, and SIGHUP unless nohup ignores it."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    for number in (signal.SIGTERM, *hangup, *others):
+        signal.signal(number, lambda received, _: handler(received))
+
+
+def exit_on_signals(status: int | None = None) -> None:
+    """Exit through `finally` blocks on a signal, which delete helper pods and partial files."""
+    on_signals(lambda number: sys.exit(128 + number if status is None else status))

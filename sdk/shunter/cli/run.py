@@ -17,7 +17,7 @@ from shunter.api.status import Phase, Reason
 from shunter.backends.base import Backend, NotFound, Pod, StoredJob, Submission
 from shunter.backends.results import Output, check_destination, output_to, write_output
 from shunter.cli.delete import say_kept
-from shunter.cli.output import complain, say
+from shunter.cli.output import complain, on_signals, say
 from shunter.cli.progress import ProgressDisplay
 from shunter.cli.status import history_of, step_state, training_metrics
 from shunter.client.deletion_guard import replace_job
@@ -32,7 +32,6 @@ from shunter.protocol.logs import (
 )
 from shunter.protocol.termination import resume_command
 
-_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _POLL_SECONDS, _HISTORY_SECONDS = 0.5, 2
 _OUTAGE_SECONDS = 120
 _SILENCE_SECONDS = 15
@@ -82,9 +81,7 @@ def checked_output(backend: Backend, directory: Path | None, replace: bool) -> O
 def follow_job(backend: Backend, name: str, start: Callable[[], None]) -> int:
     # Signals are only recorded, so that a second Ctrl-C cannot interrupt the clean-up.
     stops: list[int] = []
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, lambda received, _: stops.append(received))
+    on_signals(stops.append, signal.SIGINT)
     start()
     job = backend.get(name)
     try:

@@ -16,15 +16,7 @@ from shunter.protocol.history import History, Point
 
 BAR_WIDTH, _CURVE_WIDTH = 20, 40
 _LEVELS = "▁▂▃▄▅▆▇█"
-_BUILT_IN_METRICS = {
-    "step",
-    "steps",
-    "loss",
-    "held_out_loss",
-    "lr",
-    "grad_norm",
-    "tokens_per_second",
-}
+_BUILT_IN = {"step", "steps", "loss", "held_out_loss", "lr", "grad_norm", "tokens_per_second"}
 _MAX_OTHER_METRICS = 8
 
 
@@ -34,15 +26,11 @@ def print_jobs(backend: Backend, form: Format | None) -> None:
         print_manifest({"apiVersion": "v1", "kind": "List", "items": [j.body for j in jobs]}, form)
         return
     deleted = backend.deleted_jobs()
-    names = Counter(job.name for job in [*jobs, *deleted])
+    jobs = [*jobs, *deleted]
+    uses = Counter(job.name for job in jobs)
     rows = [
-        (
-            job.name if names[job.name] == 1 else job.reference,
-            job.runtime_ref.name,
-            job.phase,
-            age(job.created),
-        )
-        for job in [*jobs, *deleted]
+        (j.reference if uses[j.name] > 1 else j.name, j.runtime_ref.name, j.phase, age(j.created))
+        for j in jobs
     ]
     if rows:
         print_table([("NAME", "RUNTIME", "PHASE", "AGE"), *rows])
@@ -136,7 +124,7 @@ def training_metrics(status: TrainJobStatus, history: History, *, drawn: bool) -
         first, last = f"{points[0][1]:.4f}", f"{points[-1][1]:.4f}"
         loss = f"{first} {curve(points)} {last}" if drawn else f"{last}, from {first}"
     speed = _number(latest.get("tokens_per_second"), ",.0f") if status.is_training else None
-    others = [f"{name} {value}" for name, value in latest.items() if name not in _BUILT_IN_METRICS]
+    others = [f"{name} {value}" for name, value in latest.items() if name not in _BUILT_IN]
     rows = {
         "Loss": loss,
         "Held-out loss": _number(latest.get("held_out_loss"), ".4f"),

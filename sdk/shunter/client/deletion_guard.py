@@ -74,7 +74,7 @@ def _has_no_copy(backend: Backend, job: StoredJob, volume: Volume) -> bool:
 
 
 def _export_is_intact(backend: Backend, job: StoredJob) -> bool:
-    planned = backend.plan_of(job)
+    planned = backend.plan_of(job, for_helper=True)
     if not planned or not (exporter := planned.step(Role.EXPORTER)):
         return False
     exporter.main.update(command=list(VERIFY_COMMAND), args=[])

@@ -35,6 +35,8 @@ from shunter.planning.tune_command import TUNE_RUN
 
 Option = Callable[[Manifest], None]
 _RESOURCE_NAMES = {"gpu": "nvidia.com/gpu", "storage": "ephemeral-storage"}
+MAX_BYTES = 120_000  # Linux refuses a longer argument or variable
+ARGUMENTS_VARIABLE = "SHUNTER_FUNC_ARGS"
 
 
 def build_submission(
@@ -128,7 +130,7 @@ def _move_secrets(body: Manifest) -> dict[str, dict[str, str]]:
     secret = f"{body['metadata']['name']}-credentials-{token_hex(3)}"
     keys = {}
     body["spec"] = deepcopy(body["spec"])  # a patch's variables still belong to the caller
-    for number, variable in enumerate(_variables(body["spec"])):
+    for number, variable in enumerate(env_entries(body["spec"])):
         if _is_secret(variable.get("name", ""), variable.get("value") or ""):
             key = re.sub(r"[^\w.-]", "_", f"{number}.{variable['name']}", flags=re.ASCII)
             keys[key] = variable.pop("value")
@@ -136,13 +138,14 @@ def _move_secrets(body: Manifest) -> dict[str, dict[str, str]]:
     return {secret: keys} if keys else {}
 
 
-def _variables(value: Any) -> Iterator[Manifest]:
+def env_entries(value: Any) -> Iterator[Manifest]:
+    """Yield the entries of every `env` list in a manifest."""
     if isinstance(value, dict):
         if isinstance(value.get("env"), list):
             yield from value["env"]
         value = [item for key, item in value.items() if key != "env"]
     for item in value if isinstance(value, list) else []:
-        yield from _variables(item)
+        yield from env_entries(item)
 
 
 def _is_secret(name: str, value: object) -> bool:
@@ -171,10 +174,6 @@ def setting_arguments(config: TorchTuneConfig, initializer: Initializer | None) 
         for key, value in values.items()
         if value is not None
     ]
-
-
-MAX_BYTES = 120_000  # Linux refuses a longer argument or variable
-ARGUMENTS_VARIABLE = "SHUNTER_FUNC_ARGS"
 
 
 def function_command(trainer: CustomTrainer, *, distributed: bool) -> list[str]:

@@ -1,14 +1,12 @@
 """A job's effective configuration, with the runtime's and Shunter's defaults filled in."""
 
-from collections.abc import Iterator
-from typing import Any
-
 from shunter.api.annotations import RESUME_FROM
 from shunter.api.base import Manifest
 from shunter.api.names import Role
 from shunter.api.redaction import redact
 from shunter.api.runtime import Runtime
 from shunter.backends.base import Backend, StoredJob
+from shunter.client.submission import env_entries
 from shunter.planning.draft import env_value
 from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.plan import Plan, job_annotations
@@ -43,7 +41,7 @@ def configuration(
         resources = container.get("resources", {})
         settings = _settings(backend, planned.training, container)
         # Leave out the variables that Shunter adds, which differ for every job.
-        written = set(_variable_names([spec, runtime.manifest()]))
+        written = {entry["name"] for entry in env_entries([spec, runtime.manifest()])}
         variables = [entry for entry in container.get("env", []) if entry["name"] in written]
     else:  # the runtime is gone, or the job is invalid
         container = shown(spec.get("trainer", {}), secrets)
@@ -122,15 +120,6 @@ def _quantities(resources: Manifest) -> Manifest:
     sides = {"request": limits | resources.get("requests", {}), "limit": limits}
     names = sorted(sides["request"])
     return {f"{name} {side}": values.get(name) for name in names for side, values in sides.items()}
-
-
-def _variable_names(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        if isinstance(value.get("env"), list):
-            yield from (entry["name"] for entry in value["env"])
-        value = list(value.values())
-    for item in value if isinstance(value, list) else []:
-        yield from _variable_names(item)
 
 
 def _environment(variables: list[Manifest]) -> dict[str, str]:

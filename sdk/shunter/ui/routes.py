@@ -1,7 +1,7 @@
 """The page's JSON API, under /api."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from pydantic import Field
 
@@ -15,6 +15,8 @@ from shunter.ui import views
 from shunter.ui.logs import Logs
 from shunter.ui.run_again import check_destinations, editable, edited
 from shunter.ui.sanitize import secrets_of, shown
+
+_ACTIONS = ("suspend", "resume", "delete", "run-again")
 
 
 class Request(Model):
@@ -30,37 +32,25 @@ class Request(Model):
     text: str = ""
 
 
-def _suspend(backend: Backend, job: StoredJob, request: Request) -> Manifest:
-    set_suspended(backend, job.name, True)
-    return {"name": job.name}
-
-
-def _resume(backend: Backend, job: StoredJob, request: Request) -> Manifest:
-    resumed = resumption(backend, job, request.settings, request.nodes)
-    resumed.start()
-    return {"name": resumed.name}
-
-
-def _delete(backend: Backend, job: StoredJob, request: Request) -> Manifest:
-    if request.discard_results is None and (place := only_copy(backend, job)):
-        return {"onlyCopy": place}
-    delete_job(backend, job, request.discard_results)
-    return {}
-
-
-def _run_again(backend: Backend, job: StoredJob, request: Request) -> Manifest:
+def _act(backend: Backend, job: StoredJob, action: str, request: Request) -> Manifest:
+    """Carry out a button's action. Return the job to show next, or a question for the user."""
+    match action:
+        case "suspend":
+            set_suspended(backend, job.name, True)
+            return {"name": job.name}
+        case "resume":
+            resumed = resumption(backend, job, request.settings, request.nodes)
+            resumed.start()
+            return {"name": resumed.name}
+        case "delete":
+            if request.discard_results is None and (location := only_copy(backend, job)):
+                return {"onlyCopy": location}
+            delete_job(backend, job, request.discard_results)
+            return {}
     submission = backend.successor(job, edited(job, request.name, request.text))
     check_destinations(backend, job, submission)
     backend.submit(submission)
     return {"name": submission.job.name}
-
-
-ACTIONS: dict[str, Callable[[Backend, StoredJob, Request], Manifest]] = {
-    "suspend": _suspend,
-    "resume": _resume,
-    "delete": _delete,
-    "run-again": _run_again,
-}
 
 
 class Routes:
@@ -92,14 +82,14 @@ class Routes:
 
     def post(self, path: Sequence[str], body: object) -> object:
         match path:
-            case ["api", "jobs", place, name, action] if action in ACTIONS:
+            case ["api", "jobs", place, name, action] if action in _ACTIONS:
                 backend, request = self._backend(place), parse(Request, body)
                 with self._acting[place]:
                     job = _find(backend, name, request.uid)
                     if job.uid != request.uid:
                         raise Refused("", f'"{name}" was replaced by another job; reload the page')
                     try:
-                        return ACTIONS[action](backend, job, request)
+                        return _act(backend, job, action, request)
                     except InvalidInput as error:  # the message may quote a secret
                         raise InvalidInput("", shown(str(error), secrets_of(job))) from None
         raise NotFound("", "there is no such action")

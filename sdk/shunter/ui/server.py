@@ -4,7 +4,6 @@ import contextlib
 import json
 import re
 import secrets
-import signal
 import sys
 import traceback
 from collections.abc import Sequence
@@ -174,9 +173,6 @@ class _Handler(BaseHTTPRequestHandler):
 
 def serve(backends: Sequence[Backend], port: int | None) -> None:
     """Serve until Ctrl-C, on a free port unless one is given."""
-    for number in (signal.SIGTERM, signal.SIGHUP):  # so that helper pods are deleted
-        if signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, signal.default_int_handler)
     with Server(backends, port) as server, contextlib.suppress(KeyboardInterrupt):
         # No browser is started: other users can read a command line, and so the key.
         places = " and ".join(backend.place for backend in backends)

@@ -91,7 +91,7 @@ def _row(job: StoredJob) -> Manifest:
         "deleted": job.is_deleted,
         "labels": [f"{key}={value}" for key, value in metadata.get("labels", {}).items()],
         "runtime": job.body["spec"]["runtimeRef"]["name"],
-        "created": metadata["creationTimestamp"],
+        "created": job.created,
         "ended": ending and ending.last_transition_time,
         "phase": ending.type if ending else status.phase or Phase.PENDING,
         "warning": status.warning,

@@ -47,7 +47,7 @@ class Contract:
         eventually(lambda: "AllJobsCompleted" in [event["reason"] for event in backend.events(job)])
         assert only_copy(backend, job) == backend.volume(job).location
 
-        failing = backend.plan_of(job).steps[0]
+        failing = backend.plan_of(job, for_helper=True).steps[0]
         failing.main["command"] = ["sh", "-c", "cat /workspace/output/logs/rank-0.log; exit 1"]
         printed = []
         with pytest.raises(BackendError):

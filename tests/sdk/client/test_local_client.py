@@ -12,7 +12,7 @@ from shunter import CustomTrainer, Runtime, TrainerClient, options
 from shunter.client.submission import build_submission, setting_arguments
 from shunter.training.catalogue import shipped_runtime
 from tests.support.builders import pod_patch
-from tests.support.commands import BIN, run
+from tests.support.commands import BIN, eventually, run
 
 
 # examples/function.py runs two nodes in `make test`.
@@ -75,12 +75,16 @@ def test_packages_are_installed_beside_the_environment_and_an_error_is_reported(
     assert run(BIN / "python", "-c", "import greeting").returncode == 1
 
 
-def test_running_and_a_timeout():
+def test_running_a_timeout_and_a_suspension():
     client = TrainerClient()
     name = client.train(options=[options.Name("nap"), options.TrainerCommand(["sleep", "600"])])
     assert client.wait_for_job_status(name, {"Running"}, polling_interval=0.1).name == "nap"
     with pytest.raises(TimeoutError, match="TrainJob nap"):
         client.wait_for_job_status(name, timeout=0.2)
+    client.suspend_job(name)
+    eventually(lambda: client.get_job(name).phase == "Suspended")
+    client.resume_job(name)
+    client.wait_for_job_status(name, {"Running"}, polling_interval=0.1)
 
 
 def test_runtimes(capsys):

@@ -195,9 +195,7 @@ class KubernetesBackend(Backend):
             record = {"annotations": {RECORD_PREFIX + job.uid: None}}
             self.api.patch(PVC, pvc.name, pvc.uid, {"metadata": record})
             return
-        jobs = [*self.list(), *self.deleted_jobs()]
-        users = [j for j in jobs if j.status.claim and j.status.claim.name == pvc.name]
-        others = {j.reference for j in users if j.uid != job.uid}
+        others = {other.reference for other in self._sharing(job, pvc.name)}
         if not others and pvc.labels.keys() & {SHARED_LABEL, KEPT_LABEL}:
             # Some jobs leave a directory but no record.
             found = (entry.name for entry in self.cache_entries(pvc.name) if entry.kind == "job")

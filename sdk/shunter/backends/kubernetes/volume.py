@@ -85,7 +85,8 @@ class KubernetesVolume(Volume):
 
     def _reader_template(self) -> Manifest:
         """Return an initializer's pod, for its small image, with the trainer's security context."""
-        steps = planned.steps if (planned := self._backend.plan_of(self._job)) else []
+        planned = self._backend.plan_of(self._job, for_helper=True)
+        steps = planned.steps if planned else []
         pods = {step.role: step.jobs[0]["spec"]["template"] for step in steps if step.jobs}
         trainer = pods.get(names.Role.TRAINER, {}).get("spec", {})
         context = {key: trainer[key] for key in ("securityContext",) if key in trainer}

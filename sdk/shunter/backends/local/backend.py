@@ -220,11 +220,10 @@ class LocalBackend(ShippedRuntimes, Backend):
         if choice and choice.folder:
             shutil.rmtree(run.volume(choice.name) / choice.folder)
         elif choice and not run.own_volume(choice.name).is_dir():
-            jobs = [*self.list(), *self.deleted_jobs()]
-            users = [j for j in jobs if j.status.claim and j.status.claim.name == choice.name]
-            volume = run.volume(choice.name)
-            shared = (j for j in users if self._run_of(j).volume(choice.name) == volume)
-            if others := {j.reference for j in shared if j.uid != job.uid}:
+            volume, users = run.volume(choice.name), self._sharing(job, choice.name)
+            if others := {
+                j.reference for j in users if self._run_of(j).volume(choice.name) == volume
+            }:
                 raise in_use(job, choice.name, others)
             volume.unlink() if volume.is_symlink() else shutil.rmtree(volume)
         shutil.rmtree(run.path)

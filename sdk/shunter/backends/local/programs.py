@@ -41,13 +41,17 @@ _URI_VARIABLES = (
 )
 _OWN_MODULE = re.compile(r"shunter_steps(\.\w+)+")
 _INITIALIZERS = {Role.DATASET.container: names.DATASET_PATH, Role.MODEL.container: names.MODEL_PATH}
+_LAUNCH = ["torchrun", "-m", TRAINING_LOOP_MODULE]
+_SINGLE_RANK = {
+    **dict.fromkeys(["RANK", "LOCAL_RANK", "GROUP_RANK"], "0"),
+    **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"], "1"),
+}
 
 
 @dataclass(frozen=True)
 class Program:
     """A container's command, environment and working directory on this machine."""
 
-    container: str
     command: list[str]
     environment: dict[str, str]
     directory: Path
@@ -117,7 +121,7 @@ class ContainerTranslator:
         command, environment = without_torchrun(command, _environment(variables))
         marked = container_variables(self.run, metadata, with_secret_copies(container))
         secrets = secret_values(marked | environment)
-        return Program(container["name"], command, environment, directory, secrets, linked)
+        return Program(command, environment, directory, secrets, linked)
 
     def _progress_variables(self, variables: dict[str, str]) -> dict[str, str]:
         if not variables.get(progress.URL_VARIABLE, "").startswith(f"http://{LOOPBACK}:"):
@@ -225,13 +229,6 @@ def _gpus() -> list[str]:
     query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
     answer = subprocess.run(query, capture_output=True, text=True, check=False)
     return answer.stdout.split() if answer.returncode == 0 else []
-
-
-_LAUNCH = ["torchrun", "-m", TRAINING_LOOP_MODULE]
-_SINGLE_RANK = {
-    **dict.fromkeys(["RANK", "LOCAL_RANK", "GROUP_RANK"], "0"),
-    **dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"], "1"),
-}
 
 
 def without_torchrun(

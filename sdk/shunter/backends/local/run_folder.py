@@ -5,7 +5,6 @@ import fcntl
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO
@@ -22,31 +21,15 @@ def shunter_home() -> Path:
     return Path(os.environ.get("SHUNTER_HOME") or "~/.shunter").expanduser().absolute()
 
 
-@dataclass(frozen=True)
 class RunFolder:
     """One run's directory under $SHUNTER_HOME."""
 
-    path: Path
-
-    @property
-    def request(self) -> Path:
-        """The TrainJob and its runtime. Only the client writes it."""
-        return self.path / "run.json"
-
-    @property
-    def state(self) -> Path:
-        """Status, pods and events. Only the runner writes it."""
-        return self.path / "state.json"
-
-    @property
-    def history(self) -> Path:
-        """The metrics that the job has reported. Only the runner writes it."""
-        return self.path / "history.json"
-
-    @property
-    def token(self) -> Path:
-        """The bearer token with which the job's processes report progress."""
-        return self.path / "progress-token"
+    def __init__(self, path: Path) -> None:
+        self.path, self.home = path, path.parent.parent
+        self.request = path / "run.json"  # the TrainJob and its runtime, written by the client
+        self.state = path / "state.json"  # status, pods and events, written by the runner
+        self.history = path / "history.json"  # reported metrics, written by the runner
+        self.token = path / "progress-token"  # with which the job's processes report progress
 
     def stored_history(self) -> History:
         stored = read_stored(self.history)
@@ -75,10 +58,6 @@ class RunFolder:
     def last_write(self) -> datetime:
         written = [path.stat().st_mtime for path in (self.state, self.history) if path.exists()]
         return datetime.fromtimestamp(max(written, default=0), UTC)
-
-    @property
-    def home(self) -> Path:
-        return self.path.parent.parent
 
     def log(self, pod: str) -> Path:
         return self.path / "logs" / f"{pod}.log"

@@ -17,6 +17,7 @@ from socketserver import ThreadingTCPServer
 from shunter.api.base import Manifest, parse
 from shunter.api.errors import BackendError, InvalidInput
 from shunter.api.status import Phase, TrainJobStatus, timestamp
+from shunter.backends.base import Pod
 from shunter.backends.local.pods import LocalJob, LocalPod
 from shunter.backends.local.processes import end_marked
 from shunter.backends.local.programs import LOOPBACK, ContainerTranslator
@@ -44,6 +45,8 @@ from shunter.protocol.progress import (
 )
 
 _PAUSE_SECONDS = 0.5
+_TICK_SECONDS = 0.05
+_MAX_KEPT = 200  # how many pods and events the state keeps
 
 
 class LocalEndpoint(ThreadingTCPServer):
@@ -116,10 +119,6 @@ class _Handler(BaseHTTPRequestHandler):
 
     def log_message(self, format: str, *args: object) -> None:
         pass
-
-
-_TICK_SECONDS = 0.05
-_MAX_KEPT = 200  # how many pods and events the state keeps
 
 
 class Runner:
@@ -203,6 +202,9 @@ class Runner:
         self._request = request
         return plan_of_run(request)
 
+    def _pods(self) -> list[LocalPod]:
+        return [pod for job in self._jobs.values() for pod in job.pods]
+
     def _observe(self) -> Observed:
         plan = self._plan
         pvcs = {name: ClaimState(name=name) for name in plan.mounted_claims}
@@ -213,7 +215,7 @@ class Runner:
         return Observed(
             status=self._status,
             jobs={name: job.observe() for name, job in self._jobs.items()},
-            pods=[pod.state for job in self._jobs.values() for pod in job.pods],
+            pods=[pod.state for pod in self._pods()],
             is_local=True,
             claims=pvcs,
             services={service: Child(name=service)},
@@ -225,8 +227,7 @@ class Runner:
                 manifest = with_reporting(manifest, self._endpoint.address)
                 self._jobs[name] = LocalJob(manifest, self._uid, self._translator)
             case StopPod(name):
-                pods = (pod for job in self._jobs.values() for pod in job.pods)
-                next(pod for pod in pods if pod.state.name == name).expire()
+                next(pod for pod in self._pods() if pod.state.name == name).expire()
             case SuspendJob(name):
                 self._jobs[name].suspend()
             case Delete("Job", name):
@@ -244,22 +245,19 @@ class Runner:
             }
             for update in announcements(self._status, status)
         ]
-        pods = [pod.state for job in self._jobs.values() for pod in job.pods]
-        activities = {pod.step: pod.report.activity for pod in pods if pod.report}
+        states = (pod.state for pod in self._pods())
+        activities = {state.step: state.report.activity for state in states if state.report}
         self._status = stamped(self._status, status, activities, datetime.now(UTC))
 
     def _write_state(self) -> None:
-        pods = [*self._past_pods, *(pod for job in self._jobs.values() for pod in job.pods)]
+        pods = [*self._past_pods, *self._pods()]
+        states = (replace(pod.state, log="", report=None, lingering=None) for pod in pods)
+        stored = [
+            asdict(Pod(state, pod.resources)) for state, pod in zip(states, pods, strict=True)
+        ]
         state = {
             "status": self._status.manifest(),
-            "pods": self._earlier_pods
-            + [
-                {
-                    "state": asdict(replace(pod.state, log="", report=None, lingering=None)),
-                    "resources": pod.resources,
-                }
-                for pod in pods
-            ],
+            "pods": self._earlier_pods + stored,
             "events": self._events[-_MAX_KEPT:],
         }
         if state != self._written and self._run.path.exists():
