@@ -18,6 +18,7 @@ from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.preparation import Preparation, report
 from shunter_steps.data.store import TokenStore
 from shunter_steps.storage.download import download
+from shunter_steps.trainer.objectives import OBJECTIVES
 
 
 def preview(data: str, model: str, entries: list[str]) -> None:
@@ -31,7 +32,9 @@ def preview(data: str, model: str, entries: list[str]) -> None:
             raise StepError("--model has no config.json; give the URI of the model's directory")
         shape = Shape.of(json.loads((tokenizer / "config.json").read_bytes()))
         directory, only = (dataset.parent, dataset) if dataset.is_file() else (dataset, None)
-        Preparation(directory, tokenizer, shape, settings, only).write(workspace.prepared)
+        encoder = OBJECTIVES[settings.objective].encode
+        preparation = Preparation(directory, tokenizer, shape, settings, only, encoder=encoder)
+        preparation.write(workspace.prepared)
         log.info("%s", report(TokenStore(workspace.prepared).record))
 
 
