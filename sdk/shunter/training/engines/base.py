@@ -1,6 +1,6 @@
 """What `plan` and `prepare` know about a training engine."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import ClassVar
 
 from shunter.api.errors import InvalidInput
@@ -23,6 +23,8 @@ class EngineSpec:
     """The Python modules that only its vendor's image has."""
     objectives: ClassVar[tuple[str, ...] | None] = None
     """None for all."""
+    efa_variables: ClassVar[Mapping[str, str]] = {}
+    """What its image needs in order to use EFA."""
     memory_model: ClassVar[type[Workload]] = Workload
 
     def parse_settings(self, entries: Iterable[str], field: str = "trainer.args") -> Settings:

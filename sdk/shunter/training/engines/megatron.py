@@ -1,6 +1,7 @@
 """The rules and the memory model of the Megatron-Bridge engine."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import ClassVar
 
 from shunter.training.engines.base import EngineSpec
 from shunter.training.families import Config, has_common_rope
@@ -38,6 +39,8 @@ class MegatronSpec(EngineSpec):
     module = "shunter_steps.megatron"
     requirements = ("megatron.bridge",)
     objectives = ("pretrain",)
+    # NVIDIA's image selects the plugin for its own network.
+    efa_variables: ClassVar[Mapping[str, str]] = {"NCCL_NET_PLUGIN": "ofi"}
     memory_model = MegatronWorkload
 
     def setting_problems(self, settings: Settings, shape: Shape | None) -> Iterator[str]:
