@@ -7,7 +7,7 @@ from shunter.api.names import EFA_VARIABLE, OUTPUT_PATH, STEP_LABEL, TRAINJOB_LA
 from shunter.api.trainjob import Trainer
 from shunter.planning.draft import StepDraft, env_names, keep_together, set_defaults
 from shunter.planning.resources import count_of, gpu_count, instance_of, own_resources, set_resource
-from shunter.training.engines.megatron import MegatronSpec
+from shunter.training.engines import ENGINES
 from shunter.training.hardware import CHIPS, EFA, HUGE_PAGES, NEURON, NEURON_CORE
 from shunter.training.topology import Topology
 
@@ -51,8 +51,8 @@ def configure_efa(job_name: str, step: StepDraft, topology: Topology) -> None:
         settings["FI_EFA_FORK_SAFE"] = "1"
     if topology.on_gpus:
         settings |= _NCCL | _nccl_logging(step, topology, interfaces)
-    if topology.engine == MegatronSpec.name:
-        settings["NCCL_NET_PLUGIN"] = "ofi"  # NVIDIA's image chooses the one for its own network
+    if engine := ENGINES.get(topology.engine):
+        settings |= engine.efa_variables
     set_defaults(step.main, settings)
     if topology.nodes > 1:
         # EFA's traffic does not cross zones.
