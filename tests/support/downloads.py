@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -27,6 +28,14 @@ class Download:
         return {str(p): (self.directory / p).read_bytes() for p in paths if "/." not in f"/{p}"}
 
 
+class JoinedPool(ThreadPool):
+    """After a failure an initializer exits, but here its threads would reach the next test."""
+
+    def terminate(self):
+        super().terminate()
+        self.join()
+
+
 @pytest.fixture
 def waits(monkeypatch):
     """The seconds that retries have asked to sleep. They do not sleep."""
@@ -45,6 +54,7 @@ def no_hub_login(monkeypatch):
 @pytest.fixture
 def fetch(tmp_path, monkeypatch, caplog, waits, no_hub_login):
     monkeypatch.setattr(log, "propagate", True)
+    monkeypatch.setattr("shunter_steps.storage.download.ThreadPool", JoinedPool)
     monkeypatch.setenv("DOWNLOAD_RETRIES", "1")
     caplog.set_level(logging.INFO, log.name)
 
