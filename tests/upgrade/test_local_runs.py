@@ -42,7 +42,7 @@ def test_only_a_run_whose_results_were_delivered_goes_without_a_question(top):
     assert cli("delete", "full", input="").returncode == 2
     assert (volume_of(top, "full") / "output/model/model.safetensors").exists()
     cli("delete", "lora", input="", check=True)
-    assert "lora" not in [job.name for job in LocalBackend().jobs()]
+    assert "lora" not in [job.name for job in LocalBackend().list()]
 
 
 def test_a_job_exports_again_over_its_own_export(top):
