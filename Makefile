@@ -9,7 +9,7 @@ COMPONENTS ?=
 # Their bases are tens of gigabytes, so they are built only on request: "megatron trainium".
 VENDOR_IMAGES ?=
 BUILDER ?= docker
-# For `make acceptance` and `make bench`: a folder of public data. See docs/benchmarks.md.
+# For `make acceptance` and `make bench`: a directory of public data. See docs/benchmarks.md.
 export SAMPLE_DATA ?= ../shared/data
 
 VERSION := $(shell sed -n 's/^VERSION = "\(.*\)"/\1/p' sdk/shunter/api/version.py)
@@ -18,9 +18,9 @@ PIP := $(BIN)/python -m pip --disable-pip-version-check
 KUBECTL := PATH="$$PATH:$(CURDIR)/.tools/bin" kubectl
 CRDS := $(foreach kind,trainjobs trainingruntimes clustertrainingruntimes,crd/$(kind).trainer.kubeflow.org)
 PARALLEL := --numprocesses 2 --dist loadgroup
-# Less those that need kustomize or the command line.
+# The tests of the rules, less the one that runs the command line.
 UNIT := tests/sdk/api tests/sdk/training tests/sdk/planning tests/sdk/lifecycle tests/operator/test_cache.py \
-	-k "not test_efa and not test_vendors and not test_the_command"
+	-k "not test_the_command"
 IMAGES := operator initializer trainer trainer-cpu torchtune torchtune-cpu $(VENDOR_IMAGES)
 
 .DEFAULT_GOAL := help
@@ -121,7 +121,7 @@ deploy: ## Install OVERLAY on the current cluster, with the images of REGISTRY
 	done; } >build/deploy/kustomization.yaml
 	$(KUBECTL) apply --server-side --force-conflicts -k build/deploy
 
-undeploy: ## Remove the operator. CRDs, runtimes, jobs and claims stay
+undeploy: ## Remove the operator. CRDs, runtimes, jobs and PVCs stay
 	$(KUBECTL) delete --all-namespaces -l app.kubernetes.io/part-of=shunter \
 		deployments,serviceaccounts,configmaps,roles,rolebindings,clusterroles,clusterrolebindings
 

@@ -49,7 +49,7 @@ _JOB_RULES = cel(
         # Check only changes: the trainer may not mount that PVC, and status writes must still pass.
         f"{_nodes('self.spec')} <= 1 || {_nodes('self.spec')} == {_nodes('oldSelf.spec')}"
         f" || !({_ON_ONE_NODE})",
-        "several nodes need a ReadWriteMany claim, and this job's is not one; keep numNodes at 1",
+        "several nodes need a ReadWriteMany PVC, and this job's is not one; keep numNodes at 1",
     ),
 )
 _SPEC_RULES = cel(

@@ -61,14 +61,14 @@ def record_local(out: Path) -> None:
     command = [BIN / "shunter", "run", "--local", _job_file("suspended", rows)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as client:
         eventually(lambda: steps_done(volume), 600)
-        backend.set_suspended("suspended", True)
-        eventually(lambda: backend.job("suspended").status.checkpoint, 600)
+        backend.patch(backend.get("suspended"), {"spec": {"suspend": True}})
+        eventually(lambda: backend.get("suspended").status.checkpoint, 600)
         eventually(
-            lambda: not any(s.active for s in backend.job("suspended").status.jobs_status or [])
+            lambda: not any(s.active for s in backend.get("suspended").status.jobs_status or [])
         )
-        assert backend.job("suspended").status.phase == "Suspended"
+        assert backend.get("suspended").status.phase == "Suspended"
         _pack(TOP, out / "local.tar.xz")
-        backend.set_suspended("suspended", False)
+        backend.patch(backend.get("suspended"), {"spec": {"suspend": False}})
     assert client.returncode == 0
     runs = {name: _golden(args, _volume(name)) for name, args in _SETTINGS.items()}
     (out / "losses.json").write_text(_json(runs))

@@ -30,4 +30,4 @@ print(find_spec("megatron.core").submodule_search_locations[0])')/datasets"
 
 USER 1000:1000
 WORKDIR /home/shunter
-RUN python -c 'import shunter_steps.megatron.__main__, shunter_steps.checkpoint.sending'
+RUN python -c 'import shunter_steps.megatron.__main__, shunter_steps.checkpoint.mirror'

@@ -24,7 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m hack.bench", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--data", type=Path, default=Path(), help=f"the folder of {_SEED_TASKS}")
+    parser.add_argument("--data", type=Path, default=Path(), help=f"the directory of {_SEED_TASKS}")
     peer = "the binaries, Kubeflow Trainer's manifests/ and JobSet's config/"
     parser.add_argument("--kubeflow", type=Path, nargs=4, metavar=_PEER_PATHS, help=peer)
     options = parser.parse_args()

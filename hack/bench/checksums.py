@@ -21,28 +21,28 @@ Writer = Callable[[Path, list[Blocks]], Iterator[Path]]
 _ROUNDS = 5
 
 
-def safetensors(folder: Path, files: list[Blocks]) -> Iterator[Path]:
+def safetensors(directory: Path, files: list[Blocks]) -> Iterator[Path]:
     for number, blocks in enumerate(files):
-        yield write_blocks(blocks, folder / f"{number}.safetensors")
+        yield write_blocks(blocks, directory / f"{number}.safetensors")
 
 
-def torch_save(folder: Path, files: list[Blocks]) -> Iterator[Path]:
-    torch.save(files, folder / "state.pt")
-    yield folder / "state.pt"
+def torch_save(directory: Path, files: list[Blocks]) -> Iterator[Path]:
+    torch.save(files, directory / "state.pt")
+    yield directory / "state.pt"
 
 
 def measure(write: Writer, files: list[Blocks], top: Path) -> tuple[float, float, float]:
     """The seconds of the save, of its wait for checksums, and of a check from the page cache."""
     with tempfile.TemporaryDirectory(dir=top) as name:
-        folder, began = Path(name), time.perf_counter()
-        with hashing(folder, 0) as flush:
-            for path in write(folder, files):
+        directory, began = Path(name), time.perf_counter()
+        with hashing(directory, 0) as flush:
+            for path in write(directory, files):
                 flush(path)
             flushed = time.perf_counter()
         hashed = time.perf_counter()
-        seal(folder, {"step": 1, "fingerprint": {}})
+        seal(directory, {"step": 1, "fingerprint": {}})
         saved = time.perf_counter()
-        Checkpoint.open(folder)
+        Checkpoint.open(directory)
         return saved - began, hashed - flushed, time.perf_counter() - saved
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from statistics import median
 
 OURS = "Shunter"
-Figures = Mapping[str, float]
+Metrics = Mapping[str, float]
 """What one run measured, by the label of each row."""
-Runs = Mapping[str, Sequence[Figures]]
+Runs = Mapping[str, Sequence[Metrics]]
 """By contender."""
 
 
@@ -19,9 +19,9 @@ class Row:
     digits: int = 0
 
 
-def in_turn(contenders: Mapping[str, Callable[[], Figures]], rounds: int) -> Runs:
+def in_turn(contenders: Mapping[str, Callable[[], Metrics]], rounds: int) -> Runs:
     """Alternating spreads a drift in the machine's speed over all of them."""
-    runs: dict[str, list[Figures]] = {name: [] for name in contenders}
+    runs: dict[str, list[Metrics]] = {name: [] for name in contenders}
     for number in range(1, rounds + 1):
         for name, measure in contenders.items():
             runs[name].append(figures := measure())

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from hack.bench import training_contenders as contenders
-from hack.bench.report import OURS, Figures, Row, in_turn, table
+from hack.bench.report import OURS, Metrics, Row, in_turn, table
 from hack.bench.training_inputs import Batches, random_llama
 from hack.bench.training_limit import best_rate, operations
 from hack.bench.workload import FineTuning, downloaded_model
@@ -38,9 +38,9 @@ def run(data: Path, rounds: int) -> str:
             title = "LoRA on SmolLM2-135M, fp32"
         batches, rate = Batches.prepare(job, top / "inputs"), best_rate(job.on_gpu)
 
-        def measure(contender: Contender) -> Figures:
-            with tempfile.TemporaryDirectory(dir=top) as folder:
-                outcome = contender(job, batches, Path(folder))
+        def measure(contender: Contender) -> Metrics:
+            with tempfile.TemporaryDirectory(dir=top) as directory:
+                outcome = contender(job, batches, Path(directory))
             assert len(outcome.seconds) == len(outcome.steps), outcome.seconds
             timed, seconds = list(chain(*outcome.steps[skipped:])), sum(outcome.seconds[skipped:])
             figures = {

@@ -25,11 +25,11 @@ class Outcome:
     """In bytes: the GPU's, or else that of all the command's processes together."""
 
 
-def shunter(job: FineTuning, batches: Batches, folder: Path) -> Outcome:
-    results = folder / "results"
+def shunter(job: FineTuning, batches: Batches, directory: Path) -> Outcome:
+    results = directory / "results"
     resident = _run(
-        [BIN / "shunter", "run", "--local", job.train_job(folder), "--output", results],
-        SHUNTER_HOME=str(folder / "home"),
+        [BIN / "shunter", "run", "--local", job.train_job(directory), "--output", results],
+        SHUNTER_HOME=str(directory / "home"),
     )
     steps = [json.loads(line) for line in (results / "metrics.jsonl").read_text().splitlines()]
     expected = [count_tokens(step) for step in batches.steps]
@@ -39,7 +39,7 @@ def shunter(job: FineTuning, batches: Batches, folder: Path) -> Outcome:
     return Outcome(batches.steps, seconds, steps[0]["loss"], on_device if job.on_gpu else resident)
 
 
-def torchtune(job: FineTuning, batches: Batches, folder: Path) -> Outcome:
+def torchtune(job: FineTuning, batches: Batches, directory: Path) -> Outcome:
     """The stock recipe, with our tokens, packed and compiled. A pack holds about four examples.
 
     On a CPU, these were no faster and held more: no compilation, the chunked loss, and unpacked
@@ -57,10 +57,10 @@ def torchtune(job: FineTuning, batches: Batches, folder: Path) -> Outcome:
     }
     if not job.on_gpu:
         changes["loss"] = {"_component_": "torch.nn.CrossEntropyLoss"}
-    resident = _run(job.tune_command(folder, changes))
+    resident = _run(job.tune_command(directory, changes))
     steps = [
         {name: float(value) for name, value in re.findall(r"(\w+):(\S+)", line)}
-        for line in next(folder.glob("logs/log_*.txt")).read_text().splitlines()
+        for line in next(directory.glob("logs/log_*.txt")).read_text().splitlines()
     ]
     # Its rate counts the answers' tokens alone.
     seconds = [
@@ -81,10 +81,10 @@ def _packs(batches: Batches) -> list[list[Example]]:
     return packs
 
 
-def trl(job: FineTuning, batches: Batches, folder: Path) -> Outcome:
+def trl(job: FineTuning, batches: Batches, directory: Path) -> Outcome:
     script = [sys.executable, "-m", "hack.bench.training_trl"]
-    resident = _run([*script, job.model, batches.store, str(job.examples_per_step), folder])
-    said = json.loads((folder / "outcome.json").read_bytes())
+    resident = _run([*script, job.model, batches.store, str(job.examples_per_step), directory])
+    said = json.loads((directory / "outcome.json").read_bytes())
     return Outcome(
         batches.steps, said["seconds"], said["first_loss"], said["gpu_memory"] or resident
     )

@@ -36,31 +36,31 @@ class Batches:
     """The same examples in that order, for the peers."""
 
     @classmethod
-    def prepare(cls, job: FineTuning, folder: Path) -> "Batches":
-        workspace = Workspace(folder)
+    def prepare(cls, job: FineTuning, directory: Path) -> "Batches":
+        workspace = Workspace(directory)
         workspace.dataset.mkdir(parents=True)
         workspace.model.symlink_to(job.model.resolve())
         shutil.copy(job.data, workspace.dataset)
         subprocess.run(
             [sys.executable, "-m", "shunter_steps.prepare", *job.settings],
-            env=environment() | {"SHUNTER_WORKSPACE": str(folder)},
+            env=environment() | {"SHUNTER_WORKSPACE": str(directory)},
             stdout=subprocess.DEVNULL,
             check=True,
         )
         store = TokenStore(workspace.prepared)
         order = DataOrder(len(store), parse_settings(job.settings))
         steps = [[store[index] for index in order.batch(n + 1)] for n in range(job.steps)]
-        counts = write_examples(folder / "ordered", (each for step in steps for each in step))
-        finish_store(folder / "ordered", store.record | counts)
-        return cls(steps, folder / "ordered")
+        counts = write_examples(directory / "ordered", (each for step in steps for each in step))
+        finish_store(directory / "ordered", store.record | counts)
+        return cls(steps, directory / "ordered")
 
 
-def random_llama(folder: Path, tokenizer: Path) -> Path:
+def random_llama(directory: Path, tokenizer: Path) -> Path:
     """Speed depends on the shape alone, and the real weights are gated."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     torch.manual_seed(0)
     config = AutoConfig.for_model("llama", **_LLAMA_3_2_1B)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-    return folder
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(directory)
+    AutoTokenizer.from_pretrained(tokenizer).save_pretrained(directory)
+    return directory

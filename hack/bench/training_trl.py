@@ -30,7 +30,7 @@ class _Clock(TrainerCallback):  # type: ignore[misc]
         self.marks.append(time.perf_counter())
 
 
-def main(model: str, store: TokenStore, examples_per_step: int, folder: Path) -> None:
+def main(model: str, store: TokenStore, examples_per_step: int, directory: Path) -> None:
     on_gpu, rows = torch.cuda.is_available(), []
     for example in (store[index] for index in range(len(store))):
         tokens = example.tokens.astype(np.int64)
@@ -38,7 +38,7 @@ def main(model: str, store: TokenStore, examples_per_step: int, folder: Path) ->
     # On a CPU, padding costs more than a larger batch saves.
     batch_size = examples_per_step if on_gpu else 1
     config = SFTConfig(
-        output_dir=str(folder),
+        output_dir=str(directory),
         model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32"},
         per_device_train_batch_size=batch_size,
         gradient_accumulation_steps=examples_per_step // batch_size,
@@ -67,7 +67,7 @@ def main(model: str, store: TokenStore, examples_per_step: int, folder: Path) ->
         "first_loss": trainer.state.log_history[0]["loss"],
         "gpu_memory": torch.cuda.max_memory_allocated() if on_gpu else None,
     }
-    (folder / "outcome.json").write_text(json.dumps(outcome))
+    (directory / "outcome.json").write_text(json.dumps(outcome))
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def environment() -> dict[str, str]:
 
 @dataclass(frozen=True)
 class FineTuning:
-    """LoRA on q, v, o and the MLP. Each method that takes a folder writes a file into it."""
+    """LoRA on q, v, o and the MLP. Each method that takes a directory writes a file into it."""
 
     model: Path
     data: Path
@@ -58,13 +58,13 @@ class FineTuning:
             *(["dtype=bf16", "compile=true"] if self.on_gpu else ["dtype=fp32"]),
         ]
 
-    def train_job(self, folder: Path, model_address: str | None = None) -> Path:
-        """For `shunter run --local`. The model is read from its folder unless it has an address."""
+    def train_job(self, directory: Path, model_uri: str | None = None) -> Path:
+        """For `shunter run --local`. The model is read in place unless it has a URI."""
         limits = {"cpu": THREADS} | ({"nvidia.com/gpu": 1} if self.on_gpu else {})
         spec = {
             "runtimeRef": {"name": "finetune"},
             "initializer": {
-                "model": {"storageUri": model_address or f"file://{self.model.resolve()}"},
+                "model": {"storageUri": model_uri or f"file://{self.model.resolve()}"},
                 "dataset": {"storageUri": f"file://{self.data.resolve()}"},
             },
             "trainer": {
@@ -74,16 +74,20 @@ class FineTuning:
             },
         }
         head = {"apiVersion": "trainer.kubeflow.org/v1alpha1", "kind": "TrainJob"}
-        return _written(folder / "job.yaml", head | {"metadata": {"name": "bench"}, "spec": spec})
+        return _written(
+            directory / "job.yaml", head | {"metadata": {"name": "bench"}, "spec": spec}
+        )
 
-    def tune_command(self, folder: Path, changes: Mapping[str, Any] | None = None) -> list[str]:
+    def tune_command(self, directory: Path, changes: Mapping[str, Any] | None = None) -> list[str]:
         """`changes` replace whole keys of the config. Each step adds a line to logs/log_*.txt."""
-        config = _written(folder / "tune.yaml", self._tune_config(folder) | dict(changes or {}))
+        config = _written(
+            directory / "tune.yaml", self._tune_config(directory) | dict(changes or {})
+        )
         return [str(BIN / "tune"), "run", "lora_finetune_single_device", "--config", str(config)]
 
-    def _tune_config(self, folder: Path) -> dict[str, Any]:
+    def _tune_config(self, directory: Path) -> dict[str, Any]:
         return {
-            "output_dir": str(folder),
+            "output_dir": str(directory),
             "model": self._tune_model(),
             # It reads SmolLM2's vocabulary, and writes the same markers around each turn.
             "tokenizer": _component(
@@ -97,7 +101,7 @@ class FineTuning:
                 "training.FullModelHFCheckpointer",
                 checkpoint_dir=str(self.model),
                 checkpoint_files=["model.safetensors"],
-                output_dir=str(folder),
+                output_dir=str(directory),
                 model_type="LLAMA3_2",
             ),
             "dataset": _component(
@@ -114,7 +118,7 @@ class FineTuning:
             ),
             "loss": _component("modules.loss.CEWithChunkedOutputLoss"),
             "metric_logger": _component(
-                "training.metric_logging.DiskLogger", log_dir=str(folder / "logs")
+                "training.metric_logging.DiskLogger", log_dir=str(directory / "logs")
             ),
             "batch_size": 1,
             "gradient_accumulation_steps": self.examples_per_step,

@@ -61,10 +61,12 @@ def write_container_base(path: Path, stand_ins: bool) -> None:
     spec["mounts"] = [mount for mount in spec["mounts"] if mount["destination"] != "/run"]
     spec["process"].pop("rlimits", None)
     source = [ROOT / name for name in ("sdk", "operator", "images", "runtimes")]
-    folders = sorted({"/usr", sys.base_prefix, sys.prefix, *map(str, source)}) if stand_ins else []
+    directories = (
+        sorted({"/usr", sys.base_prefix, sys.prefix, *map(str, source)}) if stand_ins else []
+    )
     spec["mounts"] += [
-        {"destination": folder, "source": folder, "type": "bind", "options": ["rbind", "ro"]}
-        for folder in folders
+        {"destination": directory, "source": directory, "type": "bind", "options": ["rbind", "ro"]}
+        for directory in directories
     ]
     path.write_text(json.dumps(spec))
 

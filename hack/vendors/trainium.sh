@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the Trainium engine's tests on torch_xla's CPU device. Arguments go to pytest.
-# With NXD_FOLDER, a folder that holds neuronx_distributed 0.15, they also run on several ranks.
+# With NXD_FOLDER, a directory that holds neuronx_distributed 0.15, they also run on several ranks.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 

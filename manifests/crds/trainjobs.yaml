@@ -1172,7 +1172,7 @@ spec:
             : -1) <= 1 || (has(self.spec.trainer) && has(self.spec.trainer.numNodes) ? self.spec.trainer.numNodes
             : -1) == (has(oldSelf.spec.trainer) && has(oldSelf.spec.trainer.numNodes) ? oldSelf.spec.trainer.numNodes
             : -1) || !(has(oldSelf.status) && has(oldSelf.status.claim) && oldSelf.status.claim.singleNode)'
-          message: several nodes need a ReadWriteMany claim, and this job's is not one; keep numNodes
-            at 1
+          message: several nodes need a ReadWriteMany PVC, and this job's is not one; keep numNodes at
+            1
     subresources:
       status: {}

@@ -8,8 +8,9 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from shunter.api.base import Manifest, read_answer
+from shunter.api.base import Manifest
 from shunter.api.errors import BackendError
+from shunter.api.limits import parse_response
 from shunter.kubeconfig import ClusterAccess
 
 PAGE_SIZE = 500
@@ -104,7 +105,7 @@ class ApiServer:
     async def request(
         self, method: str, path: str, body: Manifest | None = None, **query: str
     ) -> Manifest:
-        return read_answer(await self.send(method, path, body, query))
+        return parse_response(await self.send(method, path, body, query))
 
     async def patch(self, path: str, changes: Manifest) -> Manifest:
         return await self.request("PATCH", path, changes)

@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from shunter.api.base import Manifest, read_answer
+from shunter.api.base import Manifest
+from shunter.api.limits import parse_response
 from shunter.api.names import TRAINJOB_LABEL
 from shunter_operator.kinds import TRAINJOB, Kind
 
@@ -89,7 +90,7 @@ class Cache:
 
     def put_response(self, kind: Kind, response: bytes) -> None:
         """Stores the response to one of the operator's writes, and remembers it for `has`."""
-        self.put(kind, body := read_answer(response))
+        self.put(kind, body := parse_response(response))
         version = int(body["metadata"]["resourceVersion"])
         self._writes[hash(response.rstrip())] = _key_of(kind, body), version
         if len(self._writes) > _REMEMBERED_WRITES:

@@ -69,7 +69,7 @@ JOB = Kind("batch/v1", "Job", observed.job_state, labels=TRAINJOB_LABEL)
 POD = Kind("v1", "Pod", observed.pod_state, labels=TRAINJOB_LABEL)
 SERVICE = Kind("v1", "Service", observed.child_state, labels=TRAINJOB_LABEL)
 SNAPSHOT = Kind("v1", "ConfigMap", observed.snapshot_state, labels=TRAINJOB_LABEL)
-PVC = Kind("v1", "PersistentVolumeClaim", observed.claim_state, labels=TRAINJOB_LABEL)
+PVC = Kind("v1", "PersistentVolumeClaim", observed.pvc_state, labels=TRAINJOB_LABEL)
 EVENT = Kind("v1", "Event")
 RUNTIMES = [
     Kind(API_VERSION, n, _generation) for n in ("TrainingRuntime", "ClusterTrainingRuntime")

@@ -97,7 +97,7 @@ class Observer:
             pods=self._cache.children(POD, key),
             claims=Lookup(lambda name: self._read(PVC, key, name)),
             services=Lookup(lambda name: self._read(SERVICE, key, name)),
-            own_claims=self._cache.children(PVC, key),
+            own_pvcs=self._cache.children(PVC, key),
             own_services=self._cache.children(SERVICE, key),
             snapshot=self._read(SNAPSHOT, key, snapshot_name(key.name)),
             warnings=Lookup(lambda uid: self._events.read(uid, key)),

@@ -15,7 +15,8 @@ from typing import Any, NoReturn
 
 import aiohttp
 
-from shunter.api.base import Manifest, read_answer, shallow
+from shunter.api.base import Manifest
+from shunter.api.limits import parse_response, truncate_deep_json
 from shunter.api.names import TRAINJOB_LABEL
 from shunter_operator.api_server import API_FAILURES, ApiError, ApiServer
 from shunter_operator.cache import Cache, JobKey, ObjectKey
@@ -159,7 +160,7 @@ class _WatchStream:
             # Most events repeat the response to one of our writes, and kopf takes 1 ms for each.
             head, _, rest = line.partition(b',"object":')
             if head not in _UPDATES or not self._cache.has(rest.removesuffix(b"}\n")):
-                yield shallow(line)
+                yield truncate_deep_json(line)
 
 
 def kopf_session(api: ApiServer, watches: Watches, cache: Cache) -> aiohttp.ClientSession:
@@ -192,7 +193,7 @@ def kopf_session(api: ApiServer, watches: Watches, cache: Cache) -> aiohttp.Clie
             await watches.begin_list(kind)
         async with asyncio.timeout(_PAGE_SECONDS):
             response = await checked(kind, request, send)
-            page = read_answer(await response.read())
+            page = parse_response(await response.read())
         await watches.take_page(kind, page)
         assert isinstance(response, _Response)
         response.page = page | {"items": []}  # or kopf would start a task for each item

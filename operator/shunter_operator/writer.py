@@ -21,9 +21,13 @@ from shunter.lifecycle.actions import (
 )
 from shunter.lifecycle.observed import STOPPED_ANNOTATION, child_state
 from shunter.lifecycle.status import Event, public_message
-from shunter.planning.pod_user import wants_default_user, with_default_user
-from shunter.planning.progress import is_trainer, with_reporting
-from shunter.protocol.history import stamped
+from shunter.planning.injection import (
+    is_trainer,
+    wants_default_user,
+    with_default_user,
+    with_reporting,
+)
+from shunter.protocol.history import with_step_times
 from shunter_operator.api_server import API_FAILURES, ApiError, ApiServer, Query
 from shunter_operator.cache import Cache, JobKey
 from shunter_operator.kinds import BY_NAME, EVENT, JOB, POD, PVC, TRAINJOB, Kind
@@ -53,7 +57,7 @@ class Writer:
             for pod in pods
             if pod.report and pod.trainjob_uid == metadata["uid"]
         }
-        status = stamped(before, status, activities, datetime.now(UTC))
+        status = with_step_times(before, status, activities, datetime.now(UTC))
         body = {"apiVersion": API_VERSION, "kind": "TrainJob", "metadata": metadata}
         path = f"{TRAINJOB.path(job['metadata']['namespace'], metadata['name'])}/status"
         await self._write(TRAINJOB, "PUT", path, body | {"status": status.manifest()})

@@ -13,10 +13,10 @@ pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(1800)]
 
 @pytest.fixture(scope="module")
 def clone(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("clone")
-    run("git", "clone", ROOT, folder, check=True)
-    run("make", "install", cwd=folder, check=True)
-    return folder
+    directory = tmp_path_factory.mktemp("clone")
+    run("git", "clone", ROOT, directory, check=True)
+    run("make", "install", cwd=directory, check=True)
+    return directory
 
 
 def test_make_run_teaches_a_fact_and_prints_no_warning(clone):

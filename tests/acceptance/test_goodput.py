@@ -51,15 +51,15 @@ def test_goodput(tmp_path, seed_tasks, shunter_home):
             [BIN / "shunter", "run", write_yaml(tmp_path, job)], stdout=printed
         )
     eventually(lambda: (workspace / "prepared/dataset.json").exists(), 300)
-    eventually(lambda: backend.job(name).phase == "Training")
+    eventually(lambda: backend.get(name).phase == "Training")
     began, restarts = time.monotonic(), []
     for attempt in range(1, MINUTES * 60 // KILL_EVERY):
         time.sleep(began + attempt * KILL_EVERY - time.monotonic())
         restarts.append(phases_after_a_kill(command, workspace, attempt))
     time.sleep(began + MINUTES * 60 - time.monotonic())
     shunter("suspend", name, check=True)
-    eventually(lambda: not backend.job(name).status.jobs_status[3].active)
-    elapsed, status = time.monotonic() - began, backend.job(name).status
+    eventually(lambda: not backend.get(name).status.jobs_status[3].active)
+    elapsed, status = time.monotonic() - began, backend.get(name).status
     client.terminate()
     client.wait()
 

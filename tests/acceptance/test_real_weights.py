@@ -30,9 +30,11 @@ def test_two_epochs_of_the_seed_tasks(tmp_path, seed_tasks, base):
     with torch.no_grad():
         before, after = (
             plain_loss(
-                AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), tokenizer, first
+                AutoModelForCausalLM.from_pretrained(directory, dtype=torch.float32),
+                tokenizer,
+                first,
             ).item()
-            for folder in (base, results / "model")
+            for directory in (base, results / "model")
         )
     gap, change = assert_adapter_matches_model(base, results)
     print(f"step 1: {losses[0]:.7f}, transformers: {before:.7f}, after training: {after:.4f}")

@@ -33,9 +33,9 @@ def older(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("job")
-    data = save_rows(folder / "rows.jsonl", ROWS)
-    return run_job(job_file(folder, data, ["model.lora_rank=8", "max_steps=2"]))[0]
+    directory = tmp_path_factory.mktemp("job")
+    data = save_rows(directory / "rows.jsonl", ROWS)
+    return run_job(job_file(directory, data, ["model.lora_rank=8", "max_steps=2"]))[0]
 
 
 def test_the_default_model_in_transformers_4(results, base, older):
@@ -63,7 +63,7 @@ def test_the_default_model_in_ollama(results, base, tmp_path):
     assert reply["done_reason"] == "stop"
 
 
-def save_llama_2s_kind_of_tokenizer(folder):
+def save_llama_2s_kind_of_tokenizer(directory):
     """It adds BOS and a space, and transformers 5 rebuilds it by its class."""
     pieces = ["<unk>", "<s>", "</s>", "▁", "▁a", *(f"<0x{n:02X}>" for n in range(256)), "a"]
     vocabulary = {piece: n for n, piece in enumerate(pieces)}
@@ -74,8 +74,8 @@ def save_llama_2s_kind_of_tokenizer(folder):
     core.decoder = decoders.ByteFallback()
     core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
-    PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
-    config = folder / "tokenizer_config.json"
+    PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(directory)
+    config = directory / "tokenizer_config.json"
     config.write_text(config.read_text().replace("TokenizersBackend", "LlamaTokenizer"))
 
 

@@ -18,17 +18,17 @@ pytestmark = pytest.mark.acceptance
 mlflow = pytest.fixture(running_mlflow)
 
 
-def job_file(folder, name, model, mlflow, args, annotations=None, runtime="finetune"):
-    data = save_rows(folder / "rows.jsonl")
+def job_file(directory, name, model, mlflow, args, annotations=None, runtime="finetune"):
+    data = save_rows(directory / "rows.jsonl")
     sources = {
         "model": {"storageUri": f"file://{model}"},
         "dataset": {"storageUri": f"file://{data}"},
     }
     variables = QUIET | {"MLFLOW_TRACKING_URI": mlflow.address, "WANDB_MODE": "offline"}
-    variables |= {"SHUNTER_LOG_FORMAT": "json", "WANDB_CACHE_DIR": str(folder / "cache")}
+    variables |= {"SHUNTER_LOG_FORMAT": "json", "WANDB_CACHE_DIR": str(directory / "cache")}
     trainer = {"args": args, "env": [{"name": n, "value": v} for n, v in variables.items()]}
     return write_yaml(
-        folder, train_job(name, runtime, annotations, initializer=sources, trainer=trainer)
+        directory, train_job(name, runtime, annotations, initializer=sources, trainer=trainer)
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import urllib3
 
 from shunter.api import names
-from shunter.backends.base import BackendError
+from shunter.api.errors import BackendError
 from shunter.backends.kubernetes.connection import ApiError
 from tests.support.builders import runtime, step, train_job
 from tests.support.pods import EVICTED, ended_pod, report

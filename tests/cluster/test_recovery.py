@@ -134,7 +134,7 @@ def test_a_failed_job_goes_on_from_its_claim_and_a_deleted_one_from_s3(
     status = eventually(lambda: (s := namespace.status())["phase"] == "Failed" and s)
     command = f"shunter resume job -n {namespace.name}"
     assert status["message"].endswith(
-        f"of step {status['checkpoint']}. To go on from it: {command}"
+        f"of step {status['checkpoint']}. To resume from it: {command}"
     )
 
     user = {"KUBECONFIG": str(namespace.user_kubeconfig())}

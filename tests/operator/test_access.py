@@ -13,8 +13,7 @@ from kubernetes import client, config
 
 from shunter.api.errors import BackendError
 from shunter.backends.kubernetes.connection import ApiError, Connection
-from shunter.backends.kubernetes.pod_exec import python_in
-from shunter.backends.kubernetes.pod_logs import pod_log
+from shunter.backends.kubernetes.streams import pod_log, python_in
 from shunter.kubeconfig import ClusterAccess
 from shunter_operator.api_server import API_FAILURES, ApiServer
 from tests.chaos.ground import Replica

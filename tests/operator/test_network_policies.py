@@ -110,7 +110,9 @@ def test_each_step_reaches_what_it_needs_and_no_neighbour(runtime, operator_pod)
 def test_the_helper_pod_of_an_export_reaches_its_destination(namespace, monkeypatch):
     monkeypatch.setattr(helper_pod, "_wait_for_start", lambda *_: None)
     template = plan_of("finetune").step(Role.EXPORTER).jobs[0]["spec"]["template"]
-    with helper_pod.errand(namespace.cluster.api, namespace.path("Pod"), template) as path:
+    with helper_pod.running_helper_pod(
+        namespace.cluster.api, namespace.path("Pod"), template
+    ) as path:
         labels = namespace.cluster.api.find(path)["metadata"].get("labels", {})
     for needed in NEEDED:
         assert reaches(Endpoint("team", labels), *needed), needed

@@ -27,7 +27,7 @@ def test_a_suspended_job_takes_another_number_of_nodes(namespace):
 def test_a_read_write_once_claim_keeps_a_job_on_one_node(namespace):
     namespace.apply(runtime(step("node", pod=NO_NODE, claim=True)), train_job(suspend=True))
     assert namespace.wait(phase="Suspended")["claim"]["singleNode"]
-    with pytest.raises(RuntimeError, match="several nodes need a ReadWriteMany claim"):
+    with pytest.raises(RuntimeError, match="several nodes need a ReadWriteMany PVC"):
         namespace.patch("job", **nodes(2))
 
 

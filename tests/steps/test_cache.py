@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from shunter.protocol.cache import holdings, locked, remove
+from shunter.protocol.cache import locked, remove, stored_entries
 from shunter.training.objectives import parse_settings
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.data import preparation
@@ -95,11 +95,11 @@ def test_s3_objects_are_cached_by_their_content(initialize, s3):
 
 def test_pruning_spares_jobs_files_and_an_entry_in_use(initialize, hub, tmp_path):
     job = initialize("a")
-    (entry,) = holdings(tmp_path)
+    (entry,) = stored_entries(tmp_path)
     with locked(tmp_path / "cache", entry.name.rpartition("/")[2]):
         assert remove(tmp_path, [entry.name]) == []
     assert remove(tmp_path, [entry.name, "a", ".."]) == [entry]
-    assert holdings(tmp_path) == []
+    assert stored_entries(tmp_path) == []
     assert job.path.read_bytes() == b"one"
 
 

@@ -17,10 +17,10 @@ from shunter.training.objectives import parse_settings
 from shunter_steps.checkpoint.fingerprint import data_digest
 from shunter_steps.core.step import StepError
 from shunter_steps.data.chat_template import ChatTemplate
-from shunter_steps.data.conversations import parse_row
+from shunter_steps.data.formats import parse_row
+from shunter_steps.data.readers import Row
 from shunter_steps.data.store import TokenStore
-from shunter_steps.data.text_files import Row
-from shunter_steps.data.tokenizing import tokenize
+from shunter_steps.data.tokenize import tokenize
 from shunter_steps.prepare.__main__ import prepare
 from tests.steps.test_prepare import chat, preparation_of, prepared, stored_texts
 from tests.support.tiny import CHATML, save_rows, save_tokenizer
@@ -52,8 +52,8 @@ def real_template(name):
     return (Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text()
 
 
-def tokenizer_with(name, folder):
-    tokenizer = save_tokenizer(folder, real_template(name))
+def tokenizer_with(name, directory):
+    tokenizer = save_tokenizer(directory, real_template(name))
     tokenizer.add_special_tokens({"bos_token": "<s>"})
     return tokenizer
 
@@ -240,9 +240,9 @@ def test_the_date_is_fixed_unless_a_resumed_checkpoint_has_another(
     replace(preparation_of(workspace), today=day).write(tmp_path / "earlier")
     digest = data_digest(TokenStore(tmp_path / "earlier"))
     (checkpoint := tmp_path / "mirror/step-00000002").mkdir(parents=True)
-    (checkpoint / "checkpoint.json").write_text(
-        json.dumps({"identity": {"the data's digest": digest}})
-    )
+    record = {"format_version": 1, "step": 2, "files": {"metrics.jsonl": 0}, "samples": {}}
+    record["identity"] = {"the data's digest": digest}
+    (checkpoint / "checkpoint.json").write_text(json.dumps(record))
     monkeypatch.setenv(RESUME_VARIABLE, f"file://{checkpoint.parent}")
     prepare(workspace, parse_settings([]))
     assert f"Today Date: {day:%d %b %Y}\n" in stored_texts(workspace)[0]

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from shunter.training.objectives import parse_settings
-from shunter_steps.core.cache_use import cache_use
+from shunter_steps.core.cache import cache_use
 from shunter_steps.core.step import StepError
 from shunter_steps.data import documents
 from shunter_steps.data import store as corpus_store
@@ -61,13 +61,13 @@ def test_each_format_across_small_shards(stream, tmp_path, monkeypatch, name):
 
 def test_a_text_file_is_one_document(stream, tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "_PIECE_CHARACTERS", 3)
-    (folder := tmp_path / "texts").mkdir()
+    (directory := tmp_path / "texts").mkdir()
     for number, text in enumerate(TEXTS):
-        (folder / f"{number}.txt").write_text(text)
-    assert stream(f"file://{folder}") == WHOLE
-    assert stream(f"file://{folder}", "dataset.data_files=1.*") == "007<|im_end|>"
+        (directory / f"{number}.txt").write_text(text)
+    assert stream(f"file://{directory}") == WHOLE
+    assert stream(f"file://{directory}", "dataset.data_files=1.*") == "007<|im_end|>"
     assert (
-        stream(f"file://{folder}", "max_steps=2", "global_batch_size=2", "dataset.held_out=1")
+        stream(f"file://{directory}", "max_steps=2", "global_batch_size=2", "dataset.held_out=1")
         == WHOLE[:10]
     )
 

@@ -12,15 +12,13 @@ import pytest
 import torch
 
 from shunter.protocol.termination import read_report
-from shunter_steps.checkpoint.checkpoints import Checkpoint, Damaged, checkpoint_folders, seal
+from shunter_steps.checkpoint.checkpoints import Checkpoint, Damaged, checkpoint_directories, seal
 from shunter_steps.checkpoint.manager import CheckpointManager
-from shunter_steps.checkpoint.remote import connected
-from shunter_steps.checkpoint.sending import send_latest
+from shunter_steps.checkpoint.mirror import Remote, open_remote, send_latest
 from shunter_steps.core.checksums import check_weights, hashing
-from shunter_steps.core.fence import AttemptFolder
+from shunter_steps.core.fence import AttemptDirectory
 from shunter_steps.core.step import StepError
 from shunter_steps.models.world import World
-from shunter_steps.storage.to_folder import FolderDestination
 from tests.support.commands import BIN, run
 from tests.support.loop_job import STEPS, mirrored
 
@@ -39,8 +37,8 @@ def blot(path, byte=0):
     path.write_bytes(blotted(path.read_bytes(), byte))
 
 
-def contents(folder):
-    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+def contents(directory):
+    return {p.relative_to(directory): p.read_bytes() for p in directory.rglob("*") if p.is_file()}
 
 
 def raise_lost_steps(record):
@@ -61,7 +59,7 @@ HARMS = {
 @pytest.mark.parametrize("harm", HARMS)
 def test_a_damaged_checkpoint_is_set_aside_and_the_one_before_is_taken(job, caplog, harm):
     broken, (name, damage) = job().crash(at=8), HARMS[harm]
-    damage((newest := checkpoint_folders(broken.workspace.checkpoints)[0]) / name)
+    damage((newest := checkpoint_directories(broken.workspace.checkpoints)[0]) / name)
     left = contents(newest)
     torch.testing.assert_close(broken.run().weights, job().run().weights, rtol=0, atol=0)
     (aside,) = broken.workspace.checkpoints.glob("damaged/step-000000006-*")
@@ -90,7 +88,7 @@ def test_when_none_can_be_read_it_fails_and_goes_on_once_they_are_back(job, monk
 def test_the_report_of_unreadable_or_earlier_checkpoints_is_not_that_of_none(job, tmp_path):
     broken, path = job().crash(at=4), tmp_path / "report"
     root = broken.workspace.root
-    blot(checkpoint_folders(broken.workspace.checkpoints)[0] / TENSORS)
+    blot(checkpoint_directories(broken.workspace.checkpoints)[0] / TENSORS)
 
     def report_of(attempt, *changes):
         path.unlink(missing_ok=True)
@@ -113,7 +111,7 @@ def test_the_report_of_unreadable_or_earlier_checkpoints_is_not_that_of_none(job
 
 @pytest.fixture
 def manager(tmp_path):
-    (own := AttemptFolder(tmp_path, 0)).take_over()
+    (own := AttemptDirectory(tmp_path, 0)).take_over()
     return CheckpointManager(tmp_path, own)
 
 
@@ -128,7 +126,7 @@ def add(manager, step, keep=9, ranks=3):
 
 
 def steps_in(root):
-    return [int(folder.name[5:14]) for folder in checkpoint_folders(root)]
+    return [int(directory.name[5:14]) for directory in checkpoint_directories(root)]
 
 
 @pytest.mark.parametrize("part", range(3))
@@ -199,26 +197,26 @@ def test_trained_weights_that_lack_their_record_are_set_aside(job):
 
 
 def names_in(address, workspace, step):
-    with connected(address, "", workspace) as remote:
+    with open_remote(address, "") as remote:
         return sorted(name for name in remote.sizes() if name.startswith(f"step-{step:09}"))
 
 
 @pytest.mark.parametrize("harm", ["zeros", "no record"])
 def test_damage_in_the_mirror_is_passed_over_and_never_pruned(job, address, monkeypatch, harm):
     first = mirrored(job, address, monkeypatch, 4, 7)
-    folder = names_in(address, first.workspace, 6)[0].partition("/")[0]
-    with connected(address, "", first.workspace) as remote:
+    directory = names_in(address, first.workspace, 6)[0].partition("/")[0]
+    with open_remote(address, "") as remote:
         if harm == "zeros":
-            remote.write(name := f"{folder}/{TENSORS}", blotted(remote.read(name)))
+            remote.write(name := f"{directory}/{TENSORS}", blotted(remote.read(name)))
         else:
-            remote.upload({}, [f"{folder}/checkpoint.json"])
+            remote.upload({}, [f"{directory}/checkpoint.json"])
     left = names_in(address, first.workspace, 6)
 
     monkeypatch.setenv("SHUNTER_RESUME_FROM", address)
     second = job(*STEPS, "keep_last_n_checkpoints=1")
     assert second.checkpoints == [3]
     assert send_latest(second.run().workspace)
-    assert names_in(address, first.workspace, 6) == sorted([*left, f"{folder}/damaged"])
+    assert names_in(address, first.workspace, 6) == sorted([*left, f"{directory}/damaged"])
     assert not names_in(address, first.workspace, 3)
     assert job().checkpoints == [9]
 
@@ -239,7 +237,7 @@ def test_a_mirror_whose_records_are_away_is_not_taken_for_empty(job, tmp_path, m
 def test_a_half_sent_checkpoint_does_not_count_and_is_pruned(job, tmp_path, monkeypatch):
     for variable in ("SHUNTER_CHECKPOINTS_TO", "SHUNTER_RESUME_FROM"):
         monkeypatch.setenv(variable, f"file://{tmp_path}/mirror")
-    first, upload = job().crash(at=4), FolderDestination.upload
+    first, upload = job().crash(at=4), Remote.upload
 
     def lose_the_record(remote, files, stale):
         if any(name.endswith("checkpoint.json") for name in files):
@@ -247,7 +245,7 @@ def test_a_half_sent_checkpoint_does_not_count_and_is_pruned(job, tmp_path, monk
         upload(remote, files, stale)
 
     with monkeypatch.context() as patch:
-        patch.setattr(FolderDestination, "upload", lose_the_record)
+        patch.setattr(Remote, "upload", lose_the_record)
         assert not send_latest(first.workspace)
     assert steps_in(tmp_path / "mirror") == [3]
     second = job()
@@ -259,7 +257,7 @@ def test_a_half_sent_checkpoint_does_not_count_and_is_pruned(job, tmp_path, monk
 def test_a_damaged_checkpoint_is_not_mirrored(job, tmp_path, monkeypatch):
     monkeypatch.setenv("SHUNTER_CHECKPOINTS_TO", f"file://{tmp_path}/mirror")
     broken = job().crash(at=8)
-    blot(checkpoint_folders(broken.workspace.checkpoints)[0] / TENSORS)
+    blot(checkpoint_directories(broken.workspace.checkpoints)[0] / TENSORS)
     assert send_latest(broken.workspace)
     assert steps_in(tmp_path / "mirror") == [3]
 
@@ -271,24 +269,26 @@ def test_a_volume_that_was_moved_can_be_resumed_from(job, tmp_path, monkeypatch)
     assert job().run(at=6, then=pytest.fail).losses == expected
 
 
-def without_checksums(folder):
+def without_checksums(directory):
     """As checkpoints were before they had checksums of whole files and a history of settings."""
-    record = json.loads((folder / "checkpoint.json").read_text())
+    record = json.loads((directory / "checkpoint.json").read_text())
     for key in ("checksums", "record_checksum", "settings_history"):
         del record[key]
     del record["fingerprint"]["data.checksum"]
-    (folder / "checkpoint.json").write_text(json.dumps(record))
-    return folder
+    (directory / "checkpoint.json").write_text(json.dumps(record))
+    return directory
 
 
 def test_an_older_checkpoint_gets_the_checks_that_it_allows(job, monkeypatch):
     entries = [*STEPS, "max_steps=3"]
-    folder = without_checksums(checkpoint_folders(job(*entries).run().workspace.checkpoints)[0])
-    monkeypatch.setenv("SHUNTER_RESUME_FROM", f"file://{folder}")
+    directory = without_checksums(
+        checkpoint_directories(job(*entries).run().workspace.checkpoints)[0]
+    )
+    monkeypatch.setenv("SHUNTER_RESUME_FROM", f"file://{directory}")
     unknown = {"first_step": 1, "last_step": 3, "settings": None}
     assert job(*entries).run().summary["settings_history"] == [unknown]
     with pytest.raises(StepError, match=r"no step.*optimizer\.lr"):
         job(*entries, "optimizer.lr=1e-3")
-    blot(folder / TENSORS, 0xFF)
+    blot(directory / TENSORS, 0xFF)
     with pytest.raises(StepError, match="step 3 is damaged"):
         job().run()

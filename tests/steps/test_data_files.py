@@ -8,13 +8,13 @@ from shunter_steps.core.workspace import write_record
 from shunter_steps.data.data_files import find_data_files
 
 
-def chosen(folder, names, *entries, split="train"):
+def chosen(directory, names, *entries, split="train"):
     for name in names.split():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_bytes(gzip.compress(b"") if name.endswith(".gz") else b"")
+        (directory / name).parent.mkdir(exist_ok=True)
+        (directory / name).write_bytes(gzip.compress(b"") if name.endswith(".gz") else b"")
     return " ".join(
-        str(path.relative_to(folder))
-        for path in find_data_files(folder, parse_settings(entries), split)
+        str(path.relative_to(directory))
+        for path in find_data_files(directory, parse_settings(entries), split)
     )
 
 

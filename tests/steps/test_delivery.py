@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import pytest
 
-from shunter.protocol.export import VERIFY_COMMAND
+from shunter.api.names import VERIFY_COMMAND
 from shunter_steps.core.step import StepError
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.export.verify import verify

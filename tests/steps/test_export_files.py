@@ -48,15 +48,15 @@ def test_both_directories_have_what_older_loaders_read(workspace):
     (workspace.model / "special_tokens_map.json").write_text('{"eos_token": "<|im_end|>"}')
     trained_and_exported(workspace, *LORA, "model.lora_alpha=16")
 
-    for folder in (workspace.output / "model", workspace.output / "adapter"):
-        config = read(folder / "tokenizer_config.json")
+    for directory in (workspace.output / "model", workspace.output / "adapter"):
+        config = read(directory / "tokenizer_config.json")
         assert config["chat_template"] == CHATML
         assert config["tokenizer_class"] == "PreTrainedTokenizerFast"
         assert config["additional_special_tokens"] == ["<|im_start|>"]
         assert "extra_special_tokens" not in config
-        assert (folder / "special_tokens_map.json").exists()
-        assert AutoTokenizer.from_pretrained(folder).encode("<|im_start|>!") == [256, 0]
-        assert GenerationConfig.from_pretrained(folder).eos_token_id == [257]
+        assert (directory / "special_tokens_map.json").exists()
+        assert AutoTokenizer.from_pretrained(directory).encode("<|im_start|>!") == [256, 0]
+        assert GenerationConfig.from_pretrained(directory).eos_token_id == [257]
     assert repr(read(workspace.output / "adapter/adapter_config.json")["lora_alpha"]) == "16"
     config = read(workspace.output / "model/config.json")
     assert config["rope_theta"] == 300

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from shunter_steps.core.downloads import require_whole
+from shunter_steps.core.downloads import require_complete
 from shunter_steps.core.step import StepError
 from tests.support.commands import run
 from tests.support.s3 import BUCKET
@@ -136,10 +136,10 @@ def test_half_a_download_does_not_look_whole(fetch, hub, tmp_path):
     hub.broken = {"tokenizer.json"}
     assert fetch("model", "hf://org/name").files == {}
     with pytest.raises(StepError, match="did not finish"):
-        require_whole(tmp_path / "model")
+        require_complete(tmp_path / "model")
     hub.broken = set()
     assert fetch("model", "hf://org/name").files == MODEL
-    require_whole(tmp_path / "model")
+    require_complete(tmp_path / "model")
 
 
 @pytest.mark.parametrize(

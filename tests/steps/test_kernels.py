@@ -67,12 +67,12 @@ def test_lean_gating_is_swiglu_and_keeps_one_tensor_fewer(tiny_model):
     ["model.lora_alpha=5", "model.lora_dropout=0.3", "model.apply_lora_to_output=true"],
 )
 def test_adapters_are_pefts_in_names_loss_and_gradients(tmp_path, entry):
-    folder = with_random_biases(save_model(tmp_path, "qwen2", tie_word_embeddings=False))
-    ours = load_model(folder, settings := parse_settings([entry]), ALONE)
+    directory = with_random_biases(save_model(tmp_path, "qwen2", tie_word_embeddings=False))
+    ours = load_model(directory, settings := parse_settings([entry]), ALONE)
     trained = {name: p for name, p in ours.named_parameters() if p.requires_grad}
     for parameter in trained.values():
         torch.nn.init.normal_(parameter, std=0.1)  # at zero, B would hide A
-    theirs = AutoModelForCausalLM.from_pretrained(folder)
+    theirs = AutoModelForCausalLM.from_pretrained(directory)
     inject_adapter_in_model(LoraConfig(**settings.adapter_config), theirs)
     theirs.load_state_dict(ours.state_dict())
     expected = {name: p for name, p in theirs.named_parameters() if p.requires_grad}
@@ -108,8 +108,8 @@ def example(text, first_target):
 )
 def test_a_shared_prefix_is_computed_once_and_changes_nothing(tmp_path, examples, packed, device):
     world, examples = World(0, 1, torch.device(device)), [example(*each) for each in examples]
-    folder = save_model(tmp_path, "mistral", sliding_window=6)
-    model = load_model(folder, parse_settings(["dtype=fp32"]), world)
+    directory = save_model(tmp_path, "mistral", sliding_window=6)
+    model = load_model(directory, parse_settings(["dtype=fp32"]), world)
     together = PackedBatch.of(examples, world.device)
     assert bytes(together.tokens[0].tolist()).decode() == packed
     apart = [PackedBatch.of([each], world.device) for each in examples]

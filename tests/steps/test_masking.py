@@ -4,8 +4,8 @@ import json
 import sys
 
 from shunter.api.redaction import HIDDEN, secret_values
-from shunter.backends.local.run_folder import RunFolder
-from shunter.backends.local.variables import container_variables
+from shunter.backends.local.containers import container_variables
+from shunter.backends.local.run_directory import RunDirectory
 from tests.support.builders import container_of, planned, runtime, step, train_job
 from tests.support.commands import run
 
@@ -42,7 +42,7 @@ def variables_of(plan, name, home):
         (home / "secrets" / secret).mkdir(parents=True, exist_ok=True)
         for key, value in keys.items():
             (home / "secrets" / secret / key).write_text(value)
-    return container_variables(RunFolder(home / "runs/job"), {}, container_of(plan, name))
+    return container_variables(RunDirectory(home / "runs/job"), {}, container_of(plan, name))
 
 
 def test_a_step_masks_what_comes_from_a_secret_under_any_name(tmp_path):

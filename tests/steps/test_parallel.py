@@ -99,8 +99,8 @@ def launched(sources, top, cases, gpus=False):
         workspaces[key] = Workspace(shutil.copytree(sources / name, top / str(len(workspaces))))
         layout = [f"parallel.tensor={tensor}", f"parallel.pipeline={pipeline}"]
         work.setdefault(processes, {})[workspaces[key].root] = [*JOBS[name][2], *layout, *extra]
-    for processes, folders in work.items():
-        train_all(folders, processes, gpus)
+    for processes, directories in work.items():
+        train_all(directories, processes, gpus)
     return workspaces
 
 
@@ -121,9 +121,9 @@ def resumed(runs, tmp_path_factory):
     """From the checkpoint of step 6 that each layout left, on another and on the same."""
     top, work, workspaces = tmp_path_factory.mktemp("resumed"), {}, {}
     for name, before, after in MOVES:
-        folder = shutil.copytree(runs[name, before].root, top / str(len(workspaces)))
-        workspaces[name, before, after] = Workspace(folder)
-        work[folder] = [
+        directory = shutil.copytree(runs[name, before].root, top / str(len(workspaces)))
+        workspaces[name, before, after] = Workspace(directory)
+        work[directory] = [
             *JOBS[name][2],
             f"parallel.tensor={after[1]}",
             f"parallel.pipeline={after[2]}",
@@ -138,7 +138,7 @@ def test_a_checkpoint_resumes_on_any_layout(runs, resumed, name, before, after):
     for key in ("loss", "grad_norm"):
         expected = pytest.approx(read_metrics(unbroken, key), abs=1e-5 * (before != after), rel=0)
         assert read_metrics(ours, key) == expected
-    kept, again = (read_metrics(folder, "seconds") for folder in (unbroken, ours))
+    kept, again = (read_metrics(directory, "seconds") for directory in (unbroken, ours))
     assert (again[:6] == kept[:6], again[6:] == kept[6:]) == (True, False)
 
 

@@ -16,9 +16,9 @@ from shunter_steps.core.step import StepError
 from shunter_steps.core.workspace import write_record
 from shunter_steps.data.chat_template import Rendered
 from shunter_steps.data.preparation import EncodedRow, Preparation
-from shunter_steps.data.rows import rows_of
+from shunter_steps.data.readers import rows_of
 from shunter_steps.data.store import TokenStore
-from shunter_steps.data.tokenizing import marked_text
+from shunter_steps.data.tokenize import marked_text
 from shunter_steps.prepare.__main__ import prepare
 from tests.support.tiny import save_rows, save_tokenizer
 
@@ -223,7 +223,7 @@ def test_an_array_reads_the_same_through_any_window(monkeypatch, options):
     rows = [{}, {'"],': 'a\\"\n\0½🌊' * 3, "": None}, {"a": [True, False], "b": {"c": " "}}] * 2
     text, settings = json.dumps(rows, **options), parse_settings([])
     for size in range(1, len(text)):
-        monkeypatch.setattr("shunter_steps.data.rows._CHUNK", size)
+        monkeypatch.setattr("shunter_steps.data.readers._CHUNK", size)
         read = rows_of(io.BytesIO(text.encode()), "a", "json", settings)
         assert [row.value for row in read] == rows, size
 

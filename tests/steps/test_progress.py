@@ -5,7 +5,7 @@ import math
 from shunter.protocol import progress
 from shunter.protocol.history import MAX_POINTS, History, read_history
 from shunter.protocol.progress import PendingProgress
-from shunter_steps.telemetry.progress import Reporter, Usage
+from shunter_steps.telemetry.progress import ProgressReporter, Usage
 from tests.support.cluster import free_port
 
 
@@ -19,14 +19,14 @@ def report(**metrics):
 
 
 def test_a_run_of_100_000_steps_stays_small_and_keeps_its_ends_and_its_spike():
-    reporter, history = Reporter(100_000, is_first=True, on_gpus=False), History()
+    reporter, history = ProgressReporter(100_000, is_first=True, on_gpus=False), History()
     for step in range(1, 100_001):
         noise = math.sin(step) / 7
         metrics = dict.fromkeys(["held_out_loss", "grad_norm", "tokens_per_second"], 1e4 + noise)
         loss = 99.0 if step == 31_337 else 2 + noise
         reporter.record({"step": step, "loss": loss, "lr": 1e-5 * (1 + noise), **metrics})
         if step % 100 == 0:
-            reporter.account(step, 0, 1.0)
+            reporter.record_goodput(step, 0, 1.0)
         if step % 4000 == 0:
             history = stored(history, reporter.compose(), step)
     points = history.series["loss"].points
@@ -60,7 +60,7 @@ def test_training_goes_on_without_its_endpoint_token_or_ca(monkeypatch, tmp_path
     monkeypatch.setenv(progress.URL_VARIABLE, f"https://127.0.0.1:{free_port()}/")
     for name in (progress.CA_VARIABLE, progress.TOKEN_VARIABLE):
         monkeypatch.setenv(name, str(tmp_path / "missing"))
-    reporter = Reporter(2, is_first=True, on_gpus=False)
+    reporter = ProgressReporter(2, is_first=True, on_gpus=False)
     with reporter.running():
         reporter.record({"step": 1, "loss": 1.0})
     assert capfd.readouterr() == ("", "")

@@ -13,11 +13,11 @@ import torch
 
 from shunter.protocol.termination import read_report
 from shunter.training.objectives import parse_settings
-from shunter_steps.checkpoint.checkpoints import checkpoint_folders
+from shunter_steps.checkpoint.checkpoints import checkpoint_directories
 from shunter_steps.checkpoint.fingerprint import differences
+from shunter_steps.checkpoint.mirror import send_latest
 from shunter_steps.checkpoint.restore import prepare_recovery
-from shunter_steps.checkpoint.sending import send_latest
-from shunter_steps.core.fence import AttemptFolder, Superseded
+from shunter_steps.core.fence import AttemptDirectory, Superseded
 from shunter_steps.core.report_file import update_report
 from shunter_steps.core.step import StepError, explain
 from shunter_steps.prepare.__main__ import prepare
@@ -139,9 +139,9 @@ def test_a_disk_that_really_fills_up(job, tmp_path):
 def test_an_attempt_that_was_given_up_can_neither_publish_nor_prune(job):
     run = job().crash(at=8)
     root = run.workspace.checkpoints
-    old = AttemptFolder(root, 0)
+    old = AttemptDirectory(root, 0)
     (staged := old.path / "step-000000009").mkdir()
-    AttemptFolder(root, 2).take_over()
+    AttemptDirectory(root, 2).take_over()
     for act in (
         lambda: old.publish(staged, root / staged.name),
         lambda: old.publish(staged, root / "step-000000006"),
@@ -160,7 +160,7 @@ def test_an_attempt_that_was_given_up_can_neither_publish_nor_prune(job):
 def test_an_attempt_ends_at_its_next_save_once_a_later_one_has_begun(job):
     run = job()
     with pytest.raises(Superseded):
-        run.run(at=2, then=AttemptFolder(run.workspace.checkpoints, 1).take_over)
+        run.run(at=2, then=AttemptDirectory(run.workspace.checkpoints, 1).take_over)
     assert run.checkpoints == []
 
 
@@ -172,7 +172,7 @@ def test_a_new_job_goes_on_from_the_mirror_with_the_whole_history(job, address, 
     (first.workspace.compile_cache / "a/graph.neff").write_text("compiled")
     for step in (4, 7, 10):
         assert send_latest(first.crash(at=step).workspace)
-    with pytest.raises(StepError, match="holds checkpoints already; to go on from them"):
+    with pytest.raises(StepError, match="shunter/resume-from"):
         job()
 
     monkeypatch.setenv("SHUNTER_RESUME_FROM", address)
@@ -225,7 +225,7 @@ def test_another_runs_checkpoint_is_refused_with_what_differs(job, tmp_path, mon
     with pytest.raises(StepError, match=r"step 3, .* 2; raise max_steps"):
         job(*STEPS, "max_steps=2")
     monkeypatch.setenv("SHUNTER_RESUME_FROM", f"file://{tmp_path}/nothing")
-    with pytest.raises(StepError, match="holds no whole checkpoint"):
+    with pytest.raises(StepError, match="holds no complete checkpoint"):
         job()
 
 
@@ -358,7 +358,7 @@ def test_a_new_job_on_an_old_claim_starts_afresh_and_destroys_nothing(job):
 
 def test_a_newer_format_is_refused_and_kept(job):
     run = job().crash(at=4)
-    record = checkpoint_folders(run.workspace.checkpoints)[0] / "checkpoint.json"
+    record = checkpoint_directories(run.workspace.checkpoints)[0] / "checkpoint.json"
     record.write_text(json.dumps(json.loads(record.read_text()) | {"format_version": 3}))
     with pytest.raises(StepError, match="from a newer Shunter"):
         run.run()

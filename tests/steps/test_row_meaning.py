@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, processors
 
 from shunter.training.objectives import parse_settings
 from shunter_steps.core.step import StepError
-from shunter_steps.data.conversations import parse_row
+from shunter_steps.data.formats import parse_row
 from shunter_steps.data.messages import Conversation, Message, ToolCall
+from shunter_steps.data.readers import Row
 from shunter_steps.data.store import TokenStore
-from shunter_steps.data.text_files import Row
 from tests.steps.test_chat_templates import TOOL, TOOLS, real_template
 from tests.steps.test_prepare import chat, prepared
 from tests.support.tiny import save_rows, save_tokenizer

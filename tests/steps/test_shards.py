@@ -32,23 +32,23 @@ def shards(pretrain, workspace, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("in_place", [True, False])
 def test_shards_are_used_as_they_are(shards, pretrain, workspace, monkeypatch, in_place):
-    folder, sequences = shards
-    before = (folder / "dataset.json").read_text()
+    directory, sequences = shards
+    before = (directory / "dataset.json").read_text()
     monkeypatch.setenv("SHUNTER_CORPUS_SHUNTER_IN_PLACE", str(in_place).lower())
-    assert pretrain(folder) == sequences
+    assert pretrain(directory) == sequences
     assert (workspace.prepared / "shard-00002.u32").is_symlink() == in_place
-    assert pretrain(folder, "dataset.max_tokens=8") == sequences[:4]
-    assert (folder / "dataset.json").read_text() == before
+    assert pretrain(directory, "dataset.max_tokens=8") == sequences[:4]
+    assert (directory / "dataset.json").read_text() == before
 
 
 def test_shards_that_are_cut_short_or_of_another_tokenizer(shards, pretrain):
-    folder, _ = shards
-    os.truncate(folder / "shard-00001.u32", 8)
+    directory, _ = shards
+    os.truncate(directory / "shard-00001.u32", 8)
     with pytest.raises(StepError, match=r"shard-00001\.u32 is missing or truncated"):
-        pretrain(folder)
-    tokenizer = json.loads((path := folder / "tokenizer/tokenizer.json").read_text())
+        pretrain(directory)
+    tokenizer = json.loads((path := directory / "tokenizer/tokenizer.json").read_text())
     ids = tokenizer["model"]["vocab"]
     ids["a"], ids["b"] = ids["b"], ids["a"]
     path.write_text(json.dumps(tokenizer))
     with pytest.raises(StepError, match="tokenizer other than"):
-        pretrain(folder)
+        pretrain(directory)

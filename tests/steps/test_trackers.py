@@ -16,7 +16,7 @@ import os, sys
 from pathlib import Path
 from shunter_steps.telemetry.metrics import MetricsLog
 from shunter_steps.core.step import run_step
-from shunter_steps.telemetry.trackers.senders import Outcome, end_senders, send_the_rest
+from shunter_steps.telemetry.trackers.senders import Outcome, end_senders, send_remaining_metrics
 from shunter_steps.core.workspace import Workspace
 
 def train(first, last, ending):
@@ -31,17 +31,17 @@ def train(first, last, ending):
     end_senders(Outcome.STOPPED, float(ending))
 
 if sys.argv[1] == "export":
-    run_step(lambda: send_the_rest(Workspace.from_environment()))
+    run_step(lambda: send_remaining_metrics(Workspace.from_environment()))
 run_step(lambda: train(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]))
 """
 KEY = "0123456789abcdef0123456789abcdef01234567"
 
 
-def step_of(folder, job, *arguments, **variables):
-    homes = {f"WANDB_{name}_DIR": folder / "home" for name in ("CACHE", "CONFIG", "DATA")}
-    env = QUIET | homes | {"SHUNTER_WORKSPACE": folder / job, "SHUNTER_SCRATCH": folder}
+def step_of(directory, job, *arguments, **variables):
+    homes = {f"WANDB_{name}_DIR": directory / "home" for name in ("CACHE", "CONFIG", "DATA")}
+    env = QUIET | homes | {"SHUNTER_WORKSPACE": directory / job, "SHUNTER_SCRATCH": directory}
     env |= {"SHUNTER_JOB": f"team/{job}", "MLFLOW_HTTP_REQUEST_MAX_RETRIES": 0} | variables
-    return run(sys.executable, "-c", TRAINER, *arguments, env=env, cwd=folder, check=True).output
+    return run(sys.executable, "-c", TRAINER, *arguments, env=env, cwd=directory, check=True).output
 
 
 def curve(first, last, attempt_from):

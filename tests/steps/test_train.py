@@ -49,14 +49,14 @@ CASES = {
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def launch(folder, model, processes, batch_size, gpus=False):
-    workspaces = {name: Workspace(folder / name) for name in CASES}
+def launch(directory, model, processes, batch_size, gpus=False):
+    workspaces = {name: Workspace(directory / name) for name in CASES}
     for workspace in workspaces.values():
         shutil.copytree(model, workspace.model)
         save_rows(workspace.dataset / "rows.jsonl")
         workspace.output.mkdir()
         prepare(workspace, parse_settings([]))
-    work = {folder / name: [*COMMON, f"batch_size={batch_size}", *CASES[name]] for name in CASES}
+    work = {directory / name: [*COMMON, f"batch_size={batch_size}", *CASES[name]] for name in CASES}
     train_all(work, processes, gpus)
     return workspaces
 
@@ -119,7 +119,7 @@ def test_a_traced_adapter_in_bf16_follows_the_plain_one(tmp_path, qwen3):
         save_rows(workspace.dataset / "rows.jsonl")
         prepare(workspace, parse_settings([]))
     train_all(work, 1, torch.cuda.is_available())
-    traced, plain = (read_metrics(Workspace(folder).output) for folder in work)
+    traced, plain = (read_metrics(Workspace(directory).output) for directory in work)
     assert (len(traced), traced) == (10, pytest.approx(plain, abs=0.05))
 
 
@@ -203,8 +203,8 @@ def test_the_held_out_loss_is_transformers_on_rows_never_trained_on(one, two, qw
     )
     with torch.no_grad():
         expected = [
-            plain_loss(AutoModelForCausalLM.from_pretrained(folder), tokenizer, rows).item()
-            for folder in (qwen3, workspace.output / "model")
+            plain_loss(AutoModelForCausalLM.from_pretrained(directory), tokenizer, rows).item()
+            for directory in (qwen3, workspace.output / "model")
         ]
     summary = json.loads(workspace.summary.read_text())
     assert [summary["held_out_loss_before"], summary["held_out_loss"]] == pytest.approx(
@@ -224,10 +224,13 @@ def test_the_model_is_ready_to_serve(one):
     origin = {"repository": "org/base", "revision": "abc"}
     write_record(workspace.model / ".shunter-download.json", origin)
     export(workspace)
-    folder = workspace.output / "model"
-    assert AutoModelForCausalLM.from_pretrained(folder).generation_config.eos_token_id == [257, 7]
-    assert AutoTokenizer.from_pretrained(folder).chat_template == CHATML
-    card = ModelCard.load(folder / "README.md")
+    directory = workspace.output / "model"
+    assert AutoModelForCausalLM.from_pretrained(directory).generation_config.eos_token_id == [
+        257,
+        7,
+    ]
+    assert AutoTokenizer.from_pretrained(directory).chat_template == CHATML
+    card = ModelCard.load(directory / "README.md")
     assert (card.data.base_model, "| Steps | 10 |" in card.text) == ("org/base", True)
     assert (
         PeftConfig.from_pretrained(workspace.output / "adapter").base_model_name_or_path

@@ -19,15 +19,15 @@ NOTE = 'kind=real; [ "$NEURON_EXTRACT_GRAPHS_ONLY" ] && kind=trial; echo $kind >
 
 
 class Node:
-    def __init__(self, folder, **variables):
-        folder.mkdir(exist_ok=True)
-        self.folder, self.workspace = folder, Workspace(folder / "workspace")
-        self.variables = os.environ | with_a_compiler(folder) | variables
+    def __init__(self, directory, **variables):
+        directory.mkdir(exist_ok=True)
+        self.directory, self.workspace = directory, Workspace(directory / "workspace")
+        self.variables = os.environ | with_a_compiler(directory) | variables
         self.variables["SHUNTER_WORKSPACE"] = str(self.workspace.root)
         self.variables["NEURON_COMPILE_CACHE_URL"] = str(self.workspace.compile_cache)
 
     def start(self, *command, **variables):
-        (self.folder / "runs").write_text("")
+        (self.directory / "runs").write_text("")
         # Forked, since importing the SDK each time would take longer than all the rest.
         self.process = get_context("fork").Process(target=self._launch, args=(command, variables))
         self.process.start()
@@ -35,18 +35,18 @@ class Node:
 
     def _launch(self, command, variables):
         os.environ.update(self.variables | variables)
-        os.chdir(self.folder)
+        os.chdir(self.directory)
         log.handlers.clear()
-        sys.stdout, sys.argv = (self.folder / "log").open("w"), ["launch", *command]
+        sys.stdout, sys.argv = (self.directory / "log").open("w"), ["launch", *command]
         runpy.run_path(launch.__file__, run_name="__main__")
 
     def end(self):
         eventually(lambda: self.process.exitcode is not None, 30)
-        self.output = (self.folder / "log").read_text()
-        return self.process.exitcode, (self.folder / "runs").read_text().split()
+        self.output = (self.directory / "log").read_text()
+        return self.process.exitcode, (self.directory / "runs").read_text().split()
 
     def run(self, script, **variables):
-        (self.folder / "job.sh").write_text(script)
+        (self.directory / "job.sh").write_text(script)
         return self.start("sh", "job.sh", **variables).end()
 
 
@@ -67,8 +67,10 @@ def together(nodes, *command):
     return [node.end() for node in [node.start(*command) for node in reversed(nodes)]][::-1]
 
 
-def files_in(folder):
-    return {str(p.relative_to(folder)): p.read_text() for p in folder.rglob("*") if p.is_file()}
+def files_in(directory):
+    return {
+        str(p.relative_to(directory)): p.read_text() for p in directory.rglob("*") if p.is_file()
+    }
 
 
 def write(path, text):
@@ -117,7 +119,7 @@ def test_a_failed_trial_fails_the_pod_and_leaves_the_cache_cold(node):
 def test_the_words_of_the_command_reach_both_runs_unchanged(node):
     words = ["--world_size", "a b", "$HOME", "it's"]
     node.start("sh", "-c", 'printf "%s\\n" "$@" >>words', "sh", *words).end()
-    assert (node.folder / "words").read_text().splitlines() == words * 2
+    assert (node.directory / "words").read_text().splitlines() == words * 2
 
 
 def test_all_nodes_compile_if_one_of_them_must(two_nodes):
@@ -150,16 +152,16 @@ AGENT = "trap 'echo hurried >>runs' TERM; TORCHELASTIC_RUN_ID=1 sh job.sh"
     ids=["alone", "behind-a-shell", "behind-torchrun"],
 )
 def test_sigterm_reaches_the_script_which_has_time_to_save(node, command):
-    (node.folder / "job.sh").write_text(SAVER)
+    (node.directory / "job.sh").write_text(SAVER)
     node.start(*command, SHUNTER_PRECOMPILE="false")
-    eventually((node.folder / "ready").exists)
+    eventually((node.directory / "ready").exists)
     node.process.terminate()
     assert node.end() == (128 + signal.SIGTERM, ["real", "saved"])
 
 
 def test_sigterm_ends_a_trial_for_good(node):
     node.start("sh", "-c", f"{NOTE}; touch ready; exec sleep 60")
-    eventually((node.folder / "ready").exists)
+    eventually((node.directory / "ready").exists)
     node.process.terminate()
     assert node.end() == (128 + signal.SIGTERM, ["trial"])
 

@@ -21,7 +21,7 @@ from torchtune.models.convert_weights import hf_to_tune, tune_to_hf
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shunter.api.errors import InvalidInput
-from shunter.planning.tune_configs import CONFIGS
+from shunter.planning.frameworks.torchtune import CONFIGS
 from shunter.training.catalogue import shipped_names
 from shunter.training.engines.torchtune import TorchtuneSpec, tune_settings
 from shunter_steps.checkpoint.checkpoints import METRICS, Checkpoint, seal
@@ -133,16 +133,16 @@ def models(tmp_path_factory):
     }
 
 
-def furnished(folder, model, args, processes=1):
+def furnished(directory, model, args, processes=1):
     """A prepared workspace, the trainer's command for it, and the plan."""
-    workspace = Workspace(folder)
+    workspace = Workspace(directory)
     shutil.copytree(model, workspace.model, dirs_exist_ok=True)
     save_rows(workspace.dataset / "rows.jsonl")
     plan = plan_of("torchtune-llama3.2-1b", args, processes=processes)
     prepare(
         workspace, TorchtuneSpec().parse_settings(plan.training.settings), plan.training.topology
     )
-    return workspace, [word.replace("/workspace", str(folder)) for word in words_of(plan)], plan
+    return workspace, [word.replace("/workspace", str(directory)) for word in words_of(plan)], plan
 
 
 @pytest.fixture
@@ -169,9 +169,9 @@ def train_here(monkeypatch):
     return train
 
 
-def base_as_trained(folder, method):
+def base_as_trained(directory, method):
     """For QLoRA, with the weights that torchtune's NF4 makes of it."""
-    base = AutoModelForCausalLM.from_pretrained(folder)
+    base = AutoModelForCausalLM.from_pretrained(directory)
     if method[0] == "q":
         heads = {"num_heads": 4, "num_kv_heads": 2, "dim": 256}
         is_llama = base.config.model_type == "llama"
@@ -246,7 +246,7 @@ def stop_here(train_here, monkeypatch):
 
 
 def saved_steps(workspace):
-    return sorted(int(folder.name[5:]) for folder in workspace.checkpoints.glob("step-*"))
+    return sorted(int(directory.name[5:]) for directory in workspace.checkpoints.glob("step-*"))
 
 
 def start_over(workspace):
@@ -338,14 +338,14 @@ def test_a_checkpoint_between_epochs_of_0_1_0_opens(
     monkeypatch.setattr(StepLoader, "__init__", lambda *a: recipes.append(a[1]) or make(*a))
     stop_here(workspace, command, 2)
 
-    folder, recipe = workspace.checkpoints / "step-000000002", recipes[0]
-    record = Checkpoint.open(folder).record
-    for path in [path for path in folder.iterdir() if path.name != METRICS]:
+    directory, recipe = workspace.checkpoints / "step-000000002", recipes[0]
+    record = Checkpoint.open(directory).record
+    for path in [path for path in directory.iterdir() if path.name != METRICS]:
         path.unlink()
     optimizer = recipe._optim_ckpt_wrapper if method == "full" else recipe._optimizer
     weights = {"model" if method == "full" else "adapter": recipe._model.state_dict()}
-    torch.save(weights | {"optimizer": optimizer.state_dict()}, folder / "state.pt")
-    seal(folder, record)
+    torch.save(weights | {"optimizer": optimizer.state_dict()}, directory / "state.pt")
+    seal(directory, record)
     resumed = train_here(workspace, command).state_dict()
     torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
 

@@ -28,8 +28,8 @@ def s3_secret(cluster, s3):
     return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "s3"}, "stringData": keys}
 
 
-def local_losses(folder, s3, sources, args):
-    path = write_yaml(folder, s3_job(sources, args, nodes=1))
-    env = s3.env | {"SHUNTER_HOME": folder / "home"}
-    cli("run", "--local", path, "--output", folder / "out", env=env, check=True)
-    return read_metrics(folder / "out")
+def local_losses(directory, s3, sources, args):
+    path = write_yaml(directory, s3_job(sources, args, nodes=1))
+    env = s3.env | {"SHUNTER_HOME": directory / "home"}
+    cli("run", "--local", path, "--output", directory / "out", env=env, check=True)
+    return read_metrics(directory / "out")

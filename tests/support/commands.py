@@ -61,8 +61,8 @@ def cli(*arguments, env=None, cwd=".", input="", check=False):
     return done
 
 
-def write_yaml(folder, *documents):
-    path = folder / "job.yaml"
+def write_yaml(directory, *documents):
+    path = directory / "job.yaml"
     path.write_text(yaml.safe_dump_all(documents))
     return path
 

@@ -3,7 +3,7 @@
 import json
 import shutil
 
-from shunter_steps.checkpoint.checkpoints import Checkpoint, checkpoint_folders
+from shunter_steps.checkpoint.checkpoints import Checkpoint, checkpoint_directories
 from shunter_steps.checkpoint.trained_weights import training_summary
 from shunter_steps.core.checksums import check_weights
 
@@ -24,12 +24,12 @@ def check_engine_contract(engine, workspace, train):
     assert summary["steps"] == steps
     check_weights(workspace.trained)
 
-    newest, older = map(Checkpoint.open, checkpoint_folders(workspace.checkpoints))
+    newest, older = map(Checkpoint.open, checkpoint_directories(workspace.checkpoints))
     assert [older.step, newest.step] == list(range(2, steps + 1, 2))[-2:]
     assert older.fingerprint["engine"] == engine
 
     # As if the pod had been lost soon after the older checkpoint.
-    for directory in (newest.folder, workspace.trained):
+    for directory in (newest.directory, workspace.trained):
         shutil.rmtree(directory)
     train(*SAVING)
     resumed = _lines(workspace)

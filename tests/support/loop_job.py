@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from shunter.training.objectives import parse_settings
-from shunter_steps.checkpoint.checkpoints import Checkpoint, checkpoint_folders
+from shunter_steps.checkpoint.checkpoints import Checkpoint, checkpoint_directories
+from shunter_steps.checkpoint.mirror import send_latest
 from shunter_steps.checkpoint.restore import prepare_recovery
-from shunter_steps.checkpoint.sending import send_latest
 from shunter_steps.checkpoint.trained_weights import training_summary
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.models.tensor_files import Shards
@@ -28,8 +28,8 @@ LORA = ["model.lora_dropout=0.2", "model.use_dora=true"]
 
 
 class Job:
-    def __init__(self, folder, model, monkeypatch, *entries, rows=ROWS):
-        self.workspace, self.entries, self._patch = Workspace(folder), entries, monkeypatch
+    def __init__(self, directory, model, monkeypatch, *entries, rows=ROWS):
+        self.workspace, self.entries, self._patch = Workspace(directory), entries, monkeypatch
         shutil.copytree(model, self.workspace.model)
         save_rows(self.workspace.dataset / "rows.jsonl", rows)
         self.attempts = 0
@@ -68,7 +68,7 @@ class Job:
 
     @property
     def checkpoints(self):
-        return [Checkpoint.open(f).step for f in checkpoint_folders(self.workspace.checkpoints)]
+        return [Checkpoint.open(f).step for f in checkpoint_directories(self.workspace.checkpoints)]
 
     @property
     def summary(self):

@@ -14,8 +14,8 @@ def overlaid(overlay, name):
 
 @functools.cache
 def _runtimes(overlay):
-    folder = ROOT / "manifests/overlays" / overlay
-    text = run(TOOLS / "kubectl", "kustomize", folder, check=True).stdout
+    directory = ROOT / "manifests/overlays" / overlay
+    text = run(TOOLS / "kubectl", "kustomize", directory, check=True).stdout
     return {
         item["metadata"]["name"]: item
         for item in yaml.load_all(text, yaml.CSafeLoader)

@@ -8,12 +8,14 @@ from tests.support.commands import shunter, write_yaml
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def job_file(folder, data, args, runtime="finetune", name="job"):
+def job_file(directory, data, args, runtime="finetune", name="job"):
     sources = {
         "model": {"storageUri": f"hf://{MODEL}"},
         "dataset": {"storageUri": f"file://{data}"},
     }
-    return write_yaml(folder, train_job(name, runtime, initializer=sources, trainer={"args": args}))
+    return write_yaml(
+        directory, train_job(name, runtime, initializer=sources, trainer={"args": args})
+    )
 
 
 def run_job(path):

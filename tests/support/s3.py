@@ -45,8 +45,8 @@ class S3Server:
         self.client.put_object(Bucket=BUCKET, Key=key, Body=content)
         return f"s3://{BUCKET}/{key}"
 
-    def put_folder(self, prefix, folder):
-        for path in filter(lambda path: path.is_file(), folder.iterdir()):
+    def put_folder(self, prefix, directory):
+        for path in filter(lambda path: path.is_file(), directory.iterdir()):
             self.put(f"{prefix}/{path.name}", path.read_bytes())
         return f"s3://{BUCKET}/{prefix}"
 
@@ -93,21 +93,27 @@ def faulty_proxy(server, fault):
 
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("s3")
+    directory = tmp_path_factory.mktemp("s3")
     credentials = [{"accessKey": KEY_ID, "secretKey": SECRET_KEY}]
     identity = {
         "name": "test",
         "credentials": credentials,
         "actions": ["Admin", "Read", "Write", "List"],
     }
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    (directory / "s3.json").write_text(json.dumps({"identities": [identity]}))
     names = [
         f"{part}.port{grpc}"
         for part in ("s3", "master", "volume", "filer")
         for grpc in ("", ".grpc")
     ]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
-    command = [TOOLS / "weed", "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json"]
+    command = [
+        TOOLS / "weed",
+        "server",
+        "-s3",
+        f"-dir={directory}",
+        f"-s3.config={directory}/s3.json",
+    ]
     command += [
         "-ip=127.0.0.1",
         "-ip.bind=127.0.0.1",
@@ -116,10 +122,10 @@ def s3(tmp_path_factory):
     ]
     command += ["-master.volumeSizeLimitMB=256", "-volume.max=32", "-master.electionTimeout=1s"]
     command += [f"-{name}={port}" for name, port in ports.items()]
-    with (folder / "weed.log").open("w") as log:
+    with (directory / "weed.log").open("w") as log:
         # With the default of seven volumes, the first write waits 15 s for the other six.
         env = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
-        process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=directory, env=env, stdout=log, stderr=log)
     try:
         server = S3Server(ports["s3.port"])
         eventually(server.is_ready)

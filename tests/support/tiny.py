@@ -15,7 +15,7 @@ ROWS = [
 ]
 
 
-def save_tokenizer(folder, template=CHATML):
+def save_tokenizer(directory, template=CHATML):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -26,11 +26,11 @@ def save_tokenizer(folder, template=CHATML):
     core.add_special_tokens(["<|im_start|>", "<|im_end|>"])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>")
     tokenizer.chat_template = template
-    tokenizer.save_pretrained(folder)
+    tokenizer.save_pretrained(directory)
     return tokenizer
 
 
-def save_model(folder, family="llama", **changes):
+def save_model(directory, family="llama", **changes):
     """The vocabulary is odd, so that two ranks hold shards of unequal size."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
@@ -41,57 +41,57 @@ def save_model(folder, family="llama", **changes):
     shape |= {"pad_token_id": None, "bos_token_id": None, "eos_token_id": 257}
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
-    model.save_pretrained(folder)
-    save_tokenizer(folder)
-    return folder
+    model.save_pretrained(directory)
+    save_tokenizer(directory)
+    return directory
 
 
-def without_weights(folder):
-    (folder / "model.safetensors").unlink()
-    return folder
+def without_weights(directory):
+    (directory / "model.safetensors").unlink()
+    return directory
 
 
-def with_random_biases(folder):
+def with_random_biases(directory):
     """transformers starts them at zero, which would hide a fault in how they are scaled."""
     import torch
     from safetensors.torch import load_file, save_file
 
-    tensors = load_file(folder / "model.safetensors")
+    tensors = load_file(directory / "model.safetensors")
     tensors = {
         n: torch.randn_like(t) if n.endswith(".bias") else t.clone() for n, t in tensors.items()
     }
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    return folder
+    save_file(tensors, directory / "model.safetensors", metadata={"format": "pt"})
+    return directory
 
 
-def with_tensors(folder, change):
+def with_tensors(directory, change):
     """`change` edits the model's tensors, by name, in place."""
     from safetensors.torch import load_file, save_file
 
-    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    tensors = {name: t.clone() for name, t in load_file(directory / "model.safetensors").items()}
     change(tensors)
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    return folder
+    save_file(tensors, directory / "model.safetensors", metadata={"format": "pt"})
+    return directory
 
 
-def with_own_head(folder):
+def with_own_head(directory):
     """An output layer of its own, though config.json says that it is tied."""
 
     def add(tensors):
         tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].flip(0)
 
-    return with_tensors(folder, add)
+    return with_tensors(directory, add)
 
 
-def with_untrained_closing_token(folder):
+def with_untrained_closing_token(directory):
     """As in a base model: the template's tokens and an unused one share a row. 0 ends a text."""
 
     def share(tensors):
         head = tensors.get("lm_head.weight", tensors["model.embed_tokens.weight"])
         head[256:258] = head[258]
 
-    (folder / "generation_config.json").write_text('{"eos_token_id": 0}')
-    return with_tensors(folder, share)
+    (directory / "generation_config.json").write_text('{"eos_token_id": 0}')
+    return with_tensors(directory, share)
 
 
 def save_rows(path, rows=ROWS):

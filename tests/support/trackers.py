@@ -25,17 +25,17 @@ def unused_address():
 
 
 class MlflowServer:
-    def __init__(self, folder):
-        self._folder, self.address, self._process = folder, unused_address(), None
+    def __init__(self, directory):
+        self._directory, self.address, self._process = directory, unused_address(), None
 
     def start(self):
         command = [BIN / "mlflow", "server", "--workers=1", "--host=127.0.0.1"]
         command += ["--port", self.address.rpartition(":")[2]]
-        command += ["--backend-store-uri", f"sqlite:///{self._folder}/mlflow.db"]
+        command += ["--backend-store-uri", f"sqlite:///{self._directory}/mlflow.db"]
         env = os.environ | QUIET | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-        with (log := self._folder / "mlflow.log").open("a") as file:
+        with (log := self._directory / "mlflow.log").open("a") as file:
             self._process = subprocess.Popen(
-                command, env=env, cwd=self._folder, stdout=file, stderr=file
+                command, env=env, cwd=self._directory, stdout=file, stderr=file
             )
 
         def answers():

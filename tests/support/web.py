@@ -56,12 +56,12 @@ class OneObject(Handler):
     do_HEAD = do_GET
 
 
-def private_ca(folder):
+def private_ca(directory):
     """Return a new CA's bundle, and a server's TLS context with a certificate that it signed."""
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
-    authority.cert_pem.write_to_path(folder / "ca.pem")
-    return folder / "ca.pem", tls
+    authority.cert_pem.write_to_path(directory / "ca.pem")
+    return directory / "ca.pem", tls
 
 
 @dataclass
@@ -115,9 +115,9 @@ class Hub:
             return self.outage
         if "/org/name" not in path:
             return 401, b"", {"X-Error-Code": "RepoNotFound"}
-        if folder := unquote(path.partition(f"/tree/{COMMIT}/")[2]):
+        if directory := unquote(path.partition(f"/tree/{COMMIT}/")[2]):
             return 200, json.dumps(
-                [self.entry(n) for n in self.files if n.startswith(f"{folder}/")]
+                [self.entry(n) for n in self.files if n.startswith(f"{directory}/")]
             ).encode()
         if path.startswith("/api/"):
             revision = unquote(path.partition("/revision/")[2]) or "main"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from playwright.sync_api import expect
 
-from shunter.backends.local.run_folder import RunFolder
+from shunter.backends.local.run_directory import RunDirectory
 from shunter.backends.results import copy_results
 from shunter.backends.state_files import read_stored, write_stored
 from shunter.client.deletion_guard import delete_job
@@ -188,7 +188,7 @@ def test_a_finished_job_says_where_its_model_is_until_it_is_deleted(page, serve,
     output = Path(backend.volume(job).results)
     copy_results(output, copy, job.uid, replace=False)
     backend.volume(job).record_copy(copy)
-    state = read_stored(path := RunFolder(output.parents[2]).state)
+    state = read_stored(path := RunDirectory(output.parents[2]).state)
     state["status"] |= {"warning": "from 4.3 to 86", "lostSteps": 0, "goodput": 0.0}
     write_stored(path, state)
 
@@ -200,7 +200,7 @@ def test_a_finished_job_says_where_its_model_is_until_it_is_deleted(page, serve,
     (copy / "model/config.json").unlink()
     expect(paths).to_have_text([str(output / "model")])
 
-    RunFolder(output.parents[2]).request.write_text("{")
+    RunDirectory(output.parents[2]).request.write_text("{")
     reaches(page, "Failed")
     expect(page.locator(".title button")).to_have_text(["Delete"])
     expect(paths).to_have_text([str(output / "model")])

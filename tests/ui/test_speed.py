@@ -7,7 +7,7 @@ import time
 import pytest
 from playwright.sync_api import expect
 
-from shunter.backends.local.run_folder import RunFolder
+from shunter.backends.local.run_directory import RunDirectory
 from shunter.backends.state_files import read_stored, write_stored
 from shunter.protocol.history import HISTORY_KEY, History, Series
 from shunter.protocol.progress import Extras, PendingProgress, Update
@@ -51,7 +51,7 @@ def long_history():
 def test_a_job_of_100_000_steps(page, serve, shunter_home):
     backend = run_script("long", f"seq -f '[%.0f/{STEPS} steps] loss 1.5' {STEPS}")
     eventually(lambda: backend.get("long").status.ending)
-    stored = RunFolder(shunter_home / "runs/long").history
+    stored = RunDirectory(shunter_home / "runs/long").history
     write_stored(stored, {HISTORY_KEY: long_history().model_dump()})
     site = serve()
     site.open(page)
@@ -68,7 +68,7 @@ def test_a_list_of_1_000_local_jobs(page, serve, shunter_home, tmp_path):
     backend = submit(train_job("job-0", "finetune", initializer=missing))
     eventually(lambda: backend.get("job-0").status.ending)
     for number in range(1, JOBS):
-        copy = RunFolder(shunter_home / f"runs/job-{number}")
+        copy = RunDirectory(shunter_home / f"runs/job-{number}")
         shutil.copytree(shunter_home / "runs/job-0", copy.path)
         request = read_stored(copy.request)
         request["job"]["metadata"]["name"] = copy.path.name

@@ -12,7 +12,7 @@ import psutil
 from hack.bench.operator.contenders import Processes
 from hack.bench.operator.control_plane import ControlPlane, empty_control_plane
 from hack.bench.operator.driver import DRIVERS_WRITES, driving
-from hack.bench.report import Figures, Row
+from hack.bench.report import Metrics, Row
 
 JOBS = 1000
 _JOBS_ALONE, _PAUSE_SECONDS, _SETTLING_SECONDS = 21, 0.15, 1
@@ -27,12 +27,12 @@ ROWS = [ALL, ALONE, WRITES, MEMORY, OWN_CPU, SERVER_CPU]
 Contender = Callable[[ControlPlane], AbstractContextManager[Processes]]
 
 
-def measure(contender: Contender) -> Figures:
+def measure(contender: Contender) -> Metrics:
     with empty_control_plane() as plane, contender(plane) as processes:
         return asyncio.run(_measure(plane, processes))
 
 
-async def _measure(plane: ControlPlane, processes: Processes) -> Figures:
+async def _measure(plane: ControlPlane, processes: Processes) -> Metrics:
     async with driving(plane) as driver:
         alone = []
         for _ in range(_JOBS_ALONE):

@@ -9,7 +9,7 @@ from hack.bench.operator.contenders import log_of, operator
 from hack.bench.operator.control_plane import ROOT, ControlPlane, empty_control_plane
 from hack.bench.operator.driver import Driver, driving
 from hack.bench.operator.load import JOBS, peak_mebibytes
-from hack.bench.report import Figures, Row
+from hack.bench.report import Metrics, Row
 from shunter_operator.kinds import POD, Kind
 
 MANY_JOBS, _PODS, _IDLE_SECONDS = 10 * JOBS, 2000, 15
@@ -27,7 +27,7 @@ ROWS = [TIME_FEW, TIME_MANY, MEMORY_FEW, MEMORY_MANY, PEAK, IDLE_WRITES, IDLE_CP
 ROWS += [READY, RESTART_WRITES]
 
 
-def measure() -> Figures:
+def measure() -> Metrics:
     with empty_control_plane() as plane:
         plane.install_definitions("-k", ROOT / "manifests/crds")
         with operator(plane) as process:

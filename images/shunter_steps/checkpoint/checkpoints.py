@@ -52,7 +52,7 @@ class Damaged(Exception):
 class Checkpoint:
     """A checkpoint's directory and its record, migrated to the current format."""
 
-    folder: Path
+    directory: Path
     record: Mapping[str, Any]
 
     @property
@@ -69,19 +69,19 @@ class Checkpoint:
         return dict(self.record["fingerprint"])
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
+    def open(cls, directory: Path) -> "Checkpoint":
         """Verify every file's checksum. Raises Damaged."""
-        checkpoint = cls.skim(folder)
+        checkpoint = cls.skim(directory)
         if name := checkpoint.changed_file():
             raise Damaged.in_file(name)
         return checkpoint
 
     @classmethod
-    def skim(cls, folder: Path) -> "Checkpoint":
+    def skim(cls, directory: Path) -> "Checkpoint":
         """Verify only the record, and each file's size and ends. Raises Damaged."""
-        checkpoint = cls.described_in(folder)
+        checkpoint = cls.described_in(directory)
         try:
-            paths = {name: folder / name for name in checkpoint.files}
+            paths = {name: directory / name for name in checkpoint.files}
             checkpoint.check_sizes({n: p.stat().st_size for n, p in paths.items() if p.is_file()})
             for name, size in checkpoint.files.items():
                 if size and _sample(paths[name]) != checkpoint.record["samples"].get(name):
@@ -91,29 +91,29 @@ class Checkpoint:
         return checkpoint
 
     @classmethod
-    def described_in(cls, folder: Path) -> "Checkpoint":
+    def described_in(cls, directory: Path) -> "Checkpoint":
         try:
-            return cls.from_record(folder, (folder / RECORD).read_bytes())
+            return cls.from_record(directory, (directory / RECORD).read_bytes())
         except FileNotFoundError:
-            return cls.from_record(folder, None)
+            return cls.from_record(directory, None)
         except OSError as error:
             raise Damaged(f"its {RECORD} cannot be read ({error.strerror})") from None
 
     @classmethod
-    def from_record(cls, folder: Path, content: bytes | None) -> "Checkpoint":
+    def from_record(cls, directory: Path, content: bytes | None) -> "Checkpoint":
         if content is None:
             raise Damaged(f"it has no {RECORD}")
         try:
             record = json.loads(content)
             if (version := record.pop("format_version")) > _FORMAT_VERSION:
-                problem = f"{folder / RECORD} has format {version}, from a newer Shunter"
+                problem = f"{directory / RECORD} has format {version}, from a newer Shunter"
                 raise StepError(f"{problem}; upgrade this image")
             if record.pop("record_checksum", None) not in (None, _record_checksum(record)):
                 raise Damaged.in_file(RECORD)
             if version == 1:
                 old = record.pop("identity")
                 record["fingerprint"] = {_FORMAT_1_KEYS.get(key, key): old[key] for key in old}
-            checkpoint = cls(folder, record)
+            checkpoint = cls(directory, record)
             if checkpoint.step and checkpoint.files and {"fingerprint", "samples"} <= record.keys():
                 return checkpoint
         except (ValueError, KeyError, TypeError, AttributeError):
@@ -131,18 +131,18 @@ class Checkpoint:
         """The first changed file in that rank's share. Checkpoints of 0.1.0 have no checksums."""
         checksums = self.record.get("checksums", {})
         largest_first = sorted(checksums, key=self.files.__getitem__, reverse=True)
-        return first_changed(self.folder, checksums, largest_first[rank::ranks])
+        return first_changed(self.directory, checksums, largest_first[rank::ranks])
 
 
 def describe_damage(causes: Iterable[str]) -> str:
     return f"are damaged ({'; '.join(islice(causes, _CAUSES_SHOWN))}). None was deleted"
 
 
-def folder_name(step: int) -> str:
+def checkpoint_name(step: int) -> str:
     return f"step-{step:09}"
 
 
-def checkpoint_folders(root: Path) -> list[Path]:
+def checkpoint_directories(root: Path) -> list[Path]:
     """All checkpoints, newest first. Unlike a glob, this raises if the listing fails."""
     try:
         return sorted((p for p in root.iterdir() if p.name.startswith("step-")), reverse=True)
@@ -150,19 +150,19 @@ def checkpoint_folders(root: Path) -> list[Path]:
         return []
 
 
-def seal(folder: Path, fields: Mapping[str, Any]) -> None:
+def seal(directory: Path, fields: Mapping[str, Any]) -> None:
     """Write the record and flush everything, so that older checkpoints can be deleted."""
-    checksums = collect(folder)
+    checksums = collect(directory)
     record = {
         **fields,
         "id": uuid.uuid4().hex[:8],
-        "files": {name: (folder / name).stat().st_size for name in checksums},
-        "samples": {name: _sample(folder / name) for name in checksums},
+        "files": {name: (directory / name).stat().st_size for name in checksums},
+        "samples": {name: _sample(directory / name) for name in checksums},
         "checksums": checksums,
     }
     checked = {"format_version": _FORMAT_VERSION, "record_checksum": _record_checksum(record)}
-    write_record(folder / RECORD, record | checked)
-    fsync(folder / RECORD)
+    write_record(directory / RECORD, record | checked)
+    fsync(directory / RECORD)
 
 
 def _record_checksum(record: Mapping[str, Any]) -> int:

@@ -14,12 +14,12 @@ from shunter_steps.checkpoint.checkpoints import (
     IN_TRANSIT,
     Checkpoint,
     Damaged,
-    checkpoint_folders,
+    checkpoint_directories,
+    checkpoint_name,
     describe_damage,
-    folder_name,
     seal,
 )
-from shunter_steps.core.fence import AttemptFolder
+from shunter_steps.core.fence import AttemptDirectory
 from shunter_steps.core.step import StepError, log
 
 
@@ -43,43 +43,45 @@ class CheckpointManager:
     """The checkpoints under `root`. Every rank calls `newest_whole`, and rank 0 all the rest."""
 
     root: Path
-    own: AttemptFolder
+    own: AttemptDirectory
 
     def newest_whole(self, peers: Peers, last_saved: int | None = None) -> Checkpoint | None:
         """The newest valid checkpoint, or None if there never was one. Ranks share the check."""
-        candidates = checkpoint_folders(self.root) if peers.rank == 0 else []
+        candidates = checkpoint_directories(self.root) if peers.rank == 0 else []
         damage: dict[Path, Damaged] = {}
         while step := peers.largest(self._next_step(candidates, damage)):
-            checkpoint = Checkpoint.described_in(self.root / folder_name(step))
+            checkpoint = Checkpoint.described_in(self.root / checkpoint_name(step))
             names = [None, *checkpoint.files]
             changed = names.index(checkpoint.changed_file(peers.rank, peers.size))
             if name := names[peers.largest(changed)]:
-                damage[checkpoint.folder] = Damaged.in_file(name)
+                damage[checkpoint.directory] = Damaged.in_file(name)
                 continue
-            for folder, cause in damage.items() if peers.rank == 0 else ():
-                self.set_aside(folder, cause)
+            for directory, cause in damage.items() if peers.rank == 0 else ():
+                self.set_aside(directory, cause)
             return checkpoint
         if last_saved:
-            damage.setdefault(self.root / folder_name(last_saved), Damaged("it is missing"))
+            damage.setdefault(self.root / checkpoint_name(last_saved), Damaged("it is missing"))
         if peers.rank == 0:
             self._refuse_to_start_over(damage)
         return None
 
     def _next_step(self, candidates: list[Path], damage: dict[Path, Damaged]) -> int:
-        for folder in (folder for folder in candidates if folder not in damage):
+        for directory in (directory for directory in candidates if directory not in damage):
             try:
-                if folder.name != folder_name(step := Checkpoint.skim(folder).step):
-                    raise Damaged(f"it holds step {step}, so its name must be {folder_name(step)}")
+                if directory.name != checkpoint_name(step := Checkpoint.skim(directory).step):
+                    raise Damaged(
+                        f"it holds step {step}, so its name must be {checkpoint_name(step)}"
+                    )
                 return step
             except Damaged as cause:
-                damage[folder] = cause
+                damage[directory] = cause
         return 0
 
     def _refuse_to_start_over(self, damage: Mapping[Path, Damaged]) -> None:
         """Fail if checkpoints are damaged. They stay in place, so that the user can repair them."""
-        causes = [f"{folder.name}: {cause}" for folder, cause in damage.items()]
+        causes = [f"{directory.name}: {cause}" for directory, cause in damage.items()]
         causes += [
-            f"{DAMAGED}/{f.name} was set aside" for f in checkpoint_folders(self.root / DAMAGED)
+            f"{DAMAGED}/{f.name} was set aside" for f in checkpoint_directories(self.root / DAMAGED)
         ]
         if not causes:
             return
@@ -91,9 +93,9 @@ class CheckpointManager:
             f"Put the files back in {self.root} and run {command}, or start a new job {instead}"
         )
 
-    def set_aside(self, folder: Path, cause: object) -> None:
-        place = self.own.move_into(folder, DAMAGED)
-        log.warning("Warning: %s is damaged: %s. It was moved to %s", folder.name, cause, place)
+    def set_aside(self, directory: Path, cause: object) -> None:
+        place = self.own.move_into(directory, DAMAGED)
+        log.warning("Warning: %s is damaged: %s. It was moved to %s", directory.name, cause, place)
 
     def add(self, staged: Path, fields: Mapping[str, Any], keep: int) -> None:
         seal(staged, {**fields, "keep": keep})
@@ -102,30 +104,32 @@ class CheckpointManager:
         self.own.publish(staged, target)
         mark = self.root / IN_TRANSIT
         in_transit = mark.read_text() if mark.exists() else None
-        earlier = [folder for folder in checkpoint_folders(self.root) if folder < target]
-        for folder in [f for f in earlier if self._passes(Checkpoint.skim, f)][keep - 1 :]:
-            if folder.name != in_transit:
-                self.own.discard(folder)
+        earlier = [
+            directory for directory in checkpoint_directories(self.root) if directory < target
+        ]
+        for directory in [f for f in earlier if self._passes(Checkpoint.skim, f)][keep - 1 :]:
+            if directory.name != in_transit:
+                self.own.discard(directory)
 
     def make_room(self, size: float) -> bool:
         """Delete old checkpoints, never the newest valid one. True if `size` bytes are free."""
         if self._has_room(size):
             return True
-        folders = checkpoint_folders(self.root)
-        while len(folders) > 1 and not self._passes(Checkpoint.open, folders[0]):
-            del folders[0]
-        for folder in reversed(folders[1:]):
-            if not self._has_room(size) and self._passes(Checkpoint.skim, folder):
-                log.warning("Warning: low disk space: deleting checkpoint %s", folder.name)
-                self.own.discard(folder)
+        directories = checkpoint_directories(self.root)
+        while len(directories) > 1 and not self._passes(Checkpoint.open, directories[0]):
+            del directories[0]
+        for directory in reversed(directories[1:]):
+            if not self._has_room(size) and self._passes(Checkpoint.skim, directory):
+                log.warning("Warning: low disk space: deleting checkpoint %s", directory.name)
+                self.own.discard(directory)
         return self._has_room(size)
 
-    def _passes(self, check: Callable[[Path], Checkpoint], folder: Path) -> bool:
+    def _passes(self, check: Callable[[Path], Checkpoint], directory: Path) -> bool:
         """True if the checkpoint passes the check. One that fails is moved to `damaged`."""
         try:
-            check(folder)
+            check(directory)
         except Damaged as cause:
-            self.set_aside(folder, cause)
+            self.set_aside(directory, cause)
             return False
         return True
 

@@ -1,16 +1,15 @@
-"""What `prepare` does for recovery: it fetches `shunter/resume-from`, and claims the mirror."""
+"""`prepare`'s part in recovery: it fetches `shunter/resume-from`, and takes over the mirror."""
 
 import os
 import shutil
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from shunter.api.annotations import CHECKPOINTS_TO, RESUME_FROM
-from shunter.api.names import COMPILE_CACHE_FOLDER, LINKABLE_WORKSPACE_VARIABLE
+from shunter.api.names import COMPILE_CACHE_DIR, LINKABLE_WORKSPACE_VARIABLE
 from shunter.api.uris import FileUri, parse_uri
 from shunter.protocol.termination import MIRROR_VARIABLE, RESUME_VARIABLE
 from shunter.training.engines.torchtune import TuneSettings
@@ -21,20 +20,19 @@ from shunter_steps.checkpoint.checkpoints import (
     RECORD,
     Checkpoint,
     Damaged,
-    checkpoint_folders,
+    checkpoint_directories,
+    checkpoint_name,
     describe_damage,
-    folder_name,
 )
 from shunter_steps.checkpoint.fingerprint import check_same, differences, fingerprint_of
-from shunter_steps.checkpoint.remote import (
+from shunter_steps.checkpoint.mirror import (
     Remote,
-    claim,
-    connected,
-    described_at,
-    held_checkpoints,
-    is_set_aside,
-    occupied,
-    patiently,
+    is_marked_damaged,
+    occupied_error,
+    open_remote,
+    read_checkpoint,
+    take_ownership,
+    uploaded_checkpoints,
 )
 from shunter_steps.checkpoint.settings_history import check_steps_left, continues, loop_settings
 from shunter_steps.core.fence import ATTEMPTS
@@ -46,15 +44,15 @@ from shunter_steps.data.store import TokenStore, open_store
 
 
 def prepare_recovery(workspace: Workspace, workload: Workload | None) -> None:
-    """Without a workload, the job runs code of its own, and only the compile cache concerns us."""
+    """Stage the checkpoint to resume from. Own code has no workload, and gets the compile cache."""
     source, mirror = (os.environ.get(name, "") for name in (RESUME_VARIABLE, MIRROR_VARIABLE))
-    goes_on_in_place = source.rstrip("/") == mirror.rstrip("/")
+    in_place = source.rstrip("/") == mirror.rstrip("/")
     root = Workspace(Path(os.environ.get(LINKABLE_WORKSPACE_VARIABLE, workspace.root))).checkpoints
     fetched: Checkpoint | None = None
     damage: dict[str, Damaged] = {}
     if source:
-        with connected(source, RESUME_FROM, workspace) as remote:
-            sizes = patiently(remote.sizes)
+        with open_remote(source, RESUME_FROM) as remote:
+            sizes = remote.sizes()
             _fetch_compile_cache(remote, sizes, root)
             if workload:
                 fingerprint = fingerprint_of(workspace, workload)
@@ -63,16 +61,16 @@ def prepare_recovery(workspace: Workspace, workload: Workload | None) -> None:
                     follow_checkpoint(workspace.prepared, fetched.fingerprint)
                     _check_steps_left(fetched, workspace, workload)
                 else:
-                    _check_may_start_over(source, damage, goes_on_in_place)
+                    _check_may_start_over(source, damage, in_place)
     if mirror:
-        _claim_mirror(mirror, workspace, goes_on_in_place, fetched, damage)
+        _take_mirror(mirror, workspace, in_place, fetched, damage)
     if workload:
         _clear_earlier_job(workspace)
     if source and workload and not fetched:
         log.info("%s has no checkpoint yet, so training starts at step 1", source)
     if fetched:
-        fetched.folder.rename(root / folder_name(fetched.step))
-        log.info("Training will go on from step %d, from %s", fetched.step, source)
+        fetched.directory.rename(root / checkpoint_name(fetched.step))
+        log.info("Training will resume from step %d, from %s", fetched.step, source)
 
 
 def _check_steps_left(start: Checkpoint, workspace: Workspace, workload: Workload) -> None:
@@ -90,102 +88,102 @@ def _check_steps_left(start: Checkpoint, workspace: Workspace, workload: Workloa
 
 
 def _check_may_start_over(source: str, damage: Mapping[str, Damaged], in_place: bool) -> None:
-    if causes := [f"{_name(folder)}: {cause}" for folder, cause in damage.items()]:
+    if causes := [f"{_name(directory)}: {cause}" for directory, cause in damage.items()]:
         raise StepError(
             f"the checkpoints at {source} {describe_damage(causes)}. "
             "Put the files back and try again, or name another URI"
         )
-    if not in_place and not _is_another_jobs_folder(source):
+    if not in_place and not _is_another_jobs_directory(source):
         fix = f"name what an earlier job had as {CHECKPOINTS_TO}"
-        raise StepError(f"{source} holds no whole checkpoint; {fix}")
+        raise StepError(f"{source} holds no complete checkpoint; {fix}")
 
 
-def _name(folder: str) -> str:
-    return folder.rstrip("/") or "the checkpoint"
+def _name(directory: str) -> str:
+    return directory.rstrip("/") or "the checkpoint"
 
 
-def _is_another_jobs_folder(source: str) -> bool:
-    """`shunter resume` names one without knowing whether that job came as far as a checkpoint."""
-    if not isinstance(address := parse_uri(source, RESUME_FROM), FileUri):
+def _is_another_jobs_directory(source: str) -> bool:
+    """True for another job's directory, which `shunter resume` names even if it is empty."""
+    if not isinstance(uri := parse_uri(source, RESUME_FROM), FileUri):
         return False
-    other = Workspace(address.path.parent)
-    return other.checkpoints == address.path and other.model.is_dir()
+    other = Workspace(uri.path.parent)
+    return other.checkpoints == uri.path and other.model.is_dir()
 
 
 def _fetch_newest(
     remote: Remote, sizes: Mapping[str, int], fingerprint: Mapping[str, Any], root: Path
 ) -> tuple[Checkpoint | None, dict[str, Damaged]]:
-    """The newest whole one, and what is wrong with each that was passed over."""
+    """Fetch the newest valid checkpoint. Also returns the damage of each that was skipped."""
     stage = root / "arriving"
     damage: dict[str, Damaged] = {}
-    for folder in held_checkpoints(sizes):
+    for directory in uploaded_checkpoints(sizes):
         shutil.rmtree(stage, ignore_errors=True)
         try:
-            described = patiently(partial(described_at, remote, folder, sizes))
+            described = read_checkpoint(remote, directory, sizes)
             fix = "Use its model, data and settings, or remove the annotation"
             check_same(described.fingerprint, fingerprint, "the checkpoint", fix)
-            _fetch(remote, folder, [RECORD, *described.files], stage)
+            _fetch(remote, directory, [RECORD, *described.files], stage)
             return Checkpoint.open(stage), damage
         except Damaged as cause:
-            log.warning("Warning: %s is damaged, and is passed over: %s", _name(folder), cause)
-            damage[folder] = cause
+            log.warning("Warning: %s is damaged, and is skipped: %s", _name(directory), cause)
+            damage[directory] = cause
     shutil.rmtree(stage, ignore_errors=True)
     return None, damage
 
 
 def _fetch_compile_cache(remote: Remote, sizes: Mapping[str, int], root: Path) -> None:
-    prefix = f"{COMPILE_CACHE_FOLDER}/"
+    prefix = f"{COMPILE_CACHE_DIR}/"
     if names := [name for name in sizes if name.startswith(prefix) and not (root / name).exists()]:
         _fetch(remote, "", names, root)
         log.info("Fetched the compile cache")
 
 
-def _fetch(remote: Remote, prefix: str, names: list[str], folder: Path) -> None:
+def _fetch(remote: Remote, prefix: str, names: list[str], directory: Path) -> None:
     progress = ProgressLog(len(names), "files")
     for number, name in enumerate(names, 1):
         if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-            raise StepError(f'"{name}" would land outside the checkpoints\' folder; remove it')
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        patiently(partial(remote.download, prefix + name, folder / name))
+            raise StepError(f'"{name}" would land outside the checkpoints\' directory; remove it')
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        remote.download(prefix + name, directory / name)
         progress.report(number)
 
 
 def _clear_earlier_job(workspace: Workspace) -> None:
-    """A claim that was made for a job's name may serve several jobs in turn."""
+    """Move an earlier job's checkpoints aside, as one PVC may serve several jobs in turn."""
     shutil.rmtree(workspace.checkpoints / ATTEMPTS, ignore_errors=True)
     others = (workspace.checkpoints / DAMAGED, workspace.trained)
-    if earlier := [*checkpoint_folders(workspace.checkpoints), *filter(Path.exists, others)]:
+    if earlier := [*checkpoint_directories(workspace.checkpoints), *filter(Path.exists, others)]:
         (aside := workspace.root / f"{EARLIER}{uuid.uuid4().hex[:6]}").mkdir()
-        for folder in earlier:
-            folder.rename(aside / folder.name)
+        for directory in earlier:
+            directory.rename(aside / directory.name)
         log.warning("Warning: moved the checkpoints that were here already to %s", aside)
 
 
 def _leads_to(start: Checkpoint, remote: Remote, sizes: Mapping[str, int]) -> bool:
-    """Whether the newest readable checkpoint there is of the same run, and no further on."""
-    for folder in held_checkpoints(sizes):
+    """True if `start` continues the mirror's newest readable checkpoint."""
+    for directory in uploaded_checkpoints(sizes):
         with suppress(Damaged):
-            newest = patiently(partial(described_at, remote, folder, sizes))
+            newest = read_checkpoint(remote, directory, sizes)
             is_another = differences(newest.fingerprint, start.fingerprint)
             return not is_another and continues(start, newest)
     return False
 
 
-def _claim_mirror(
-    address: str,
+def _take_mirror(
+    uri: str,
     workspace: Workspace,
     in_place: bool,
     start: Checkpoint | None,
     damage: Mapping[str, Damaged],
 ) -> None:
-    with connected(address, CHECKPOINTS_TO, workspace) as remote:
-        sizes = patiently(remote.sizes)
-        is_free = in_place or not held_checkpoints(sizes)
+    with open_remote(uri, CHECKPOINTS_TO) as remote:
+        sizes = remote.sizes()
+        is_free = in_place or not uploaded_checkpoints(sizes)
         if not is_free and not (start and _leads_to(start, remote, sizes)):
-            raise occupied(address)
-        patiently(lambda: claim(remote, workspace))
-        for folder, cause in damage.items() if in_place else ():
-            if not is_set_aside(folder, sizes):
-                patiently(partial(remote.write, folder + DAMAGED, f"{cause}\n".encode()))
+            raise occupied_error(uri)
+        take_ownership(remote, workspace)
+        for directory, cause in damage.items() if in_place else ():
+            if not is_marked_damaged(directory, sizes):
+                remote.write(directory + DAMAGED, f"{cause}\n".encode())
         _fetch_compile_cache(remote, sizes, workspace.checkpoints)
-    log.info("Checkpoints will be mirrored to %s", address)
+    log.info("Checkpoints will be mirrored to %s", uri)

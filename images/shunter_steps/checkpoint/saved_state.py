@@ -102,7 +102,7 @@ class SavedState:
         # A checkpoint of 0.1.0 has checksums only of each file's ends.
         self._is_unchecked = "samples" in checkpoint.record and "checksums" not in checkpoint.record
         self._blocks: dict[str, list[tuple[Path, str, list[slice]]]] = {}
-        for path in checkpoint.folder.glob("*.safetensors"):
+        for path in checkpoint.directory.glob("*.safetensors"):
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     tensor, _, corner = key.partition("@")

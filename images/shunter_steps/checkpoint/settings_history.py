@@ -101,7 +101,7 @@ def _differences(
     if isinstance(workload.settings, TuneSettings):  # 0.1.0 saved none at the last step
         return ["the run was longer"]
     # A checkpoint of 0.1.0 records only each step's learning rate.
-    last = json.loads((start.folder / METRICS).read_text().splitlines()[-1])
+    last = json.loads((start.directory / METRICS).read_text().splitlines()[-1])
     rate = workload.settings.learning_rate_at(steps, steps)
     if math.isclose(last["lr"], rate):
         return []

@@ -8,8 +8,8 @@ from shunter_steps.core.workspace import read_record, write_record
 from shunter_steps.data.store import Store
 
 _RECORD = "training.json"
-TORCHTUNES_FOLDER = "epoch_last"
-VENDORS_FOLDER = "model"
+TORCHTUNE_DIR = "epoch_last"
+VENDOR_DIR = "model"
 
 
 def describe_run(workload: Workload, dtype: str, store: Store) -> dict[str, Any]:
@@ -32,18 +32,18 @@ def describe_run(workload: Workload, dtype: str, store: Store) -> dict[str, Any]
     }
 
 
-def finish_trained(folder: Path, summary: dict[str, Any]) -> None:
-    folder.mkdir(exist_ok=True)
-    write_record(folder / _RECORD, summary)
+def finish_trained(directory: Path, summary: dict[str, Any]) -> None:
+    directory.mkdir(exist_ok=True)
+    write_record(directory / _RECORD, summary)
 
 
-def is_trained(folder: Path) -> bool:
-    return (folder / _RECORD).exists()
+def is_trained(directory: Path) -> bool:
+    return (directory / _RECORD).exists()
 
 
-def training_summary(folder: Path) -> dict[str, Any]:
-    return read_record(folder / _RECORD, "the trainer")
+def training_summary(directory: Path) -> dict[str, Any]:
+    return read_record(directory / _RECORD, "the trainer")
 
 
-def trained_at(folder: Path) -> float:
-    return (folder / _RECORD).stat().st_mtime
+def trained_at(directory: Path) -> float:
+    return (directory / _RECORD).stat().st_mtime

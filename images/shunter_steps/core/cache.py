@@ -12,6 +12,8 @@ from typing import Any
 
 from shunter.api.names import CACHE_VARIABLE, LINKABLE_WORKSPACE_VARIABLE
 from shunter.protocol.cache import FORMAT_VERSION, RECORD, entry_record, locked
+from shunter.protocol.history import AFRESH, FROM_CACHE
+from shunter_steps.core.report_file import update_report
 from shunter_steps.core.step import log
 from shunter_steps.core.workspace import Workspace
 
@@ -111,3 +113,20 @@ def link_or_copy(source: Path, target: Path) -> None:
         target.hardlink_to(source)
     except OSError:  # another file system, or one without links
         shutil.copyfile(source, target)
+
+
+class CacheUse:
+    """Whether this step had a cache hit, for the job's timeline."""
+
+    def __init__(self) -> None:
+        self.was_hit: bool | None = None
+
+    @contextmanager
+    def reported(self) -> Iterator[None]:
+        """Report it on success only: after a failure, the termination message holds the cause."""
+        yield
+        if self.was_hit is not None:
+            update_report(activity=FROM_CACHE if self.was_hit else AFRESH)
+
+
+cache_use = CacheUse()

@@ -95,7 +95,7 @@ def first_changed(
         return next(filter(None, threads.map(changed, names)), None)
 
 
-def seal_weights(directory: Path) -> None:
+def write_weight_checksums(directory: Path) -> None:
     write_record(directory / _WEIGHTS_RECORD, {"checksums": collect(directory)})
     fsync(directory / _WEIGHTS_RECORD)
 

@@ -57,7 +57,7 @@ def download_record(directory: Path) -> dict[str, Any]:
     return read_record(path, "an initializer") if (path := directory / _RECORD).exists() else {}
 
 
-def require_whole(directory: Path) -> None:
+def require_complete(directory: Path) -> None:
     if (directory / _STAGING).exists():
         raise StepError(f"the download into {directory} did not finish; run its initializer again")
     if not directory.is_dir():

@@ -19,14 +19,14 @@ class Superseded(Exception):
     """A later attempt has replaced this one."""
 
 
-class AttemptFolder:
+class AttemptDirectory:
     """One attempt's directory under checkpoints/attempts."""
 
     def __init__(self, root: Path, number: int) -> None:
         self._number, self.path = number, root / ATTEMPTS / str(number)
 
     @property
-    def ledger(self) -> Path:
+    def progress_file(self) -> Path:
         """The file in which the watchdog records the attempt's step, lost steps and time."""
         return self.path / _PROGRESS_FILE
 
@@ -38,7 +38,7 @@ class AttemptFolder:
         paths = [self.path.with_name(str(n)) for n in self._numbers() if n <= self._number]
         last: dict[str, Any] = next(filter(None, map(_read_progress, reversed(paths))), {})
         with contextlib.suppress(OSError):  # a partial checkpoint may have filled the disk
-            self.ledger.write_text(json.dumps(last))
+            self.progress_file.write_text(json.dumps(last))
         for directory in paths[:-1]:
             while not directory.is_file():  # its attempt may recreate it
                 self.discard(directory)

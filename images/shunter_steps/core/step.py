@@ -88,7 +88,7 @@ def job_name() -> str | None:
 
 def run_step(work: Callable[[], object], log_file: Path | None = None) -> NoReturn:
     """Run `work` as the main function of a step, and exit the process."""
-    with failing_clearly():
+    with exit_on_error():
         start_step(log_file)
         work()
     exit_now(0)
@@ -121,7 +121,7 @@ def start_step(log_file: Path | None) -> None:
 
 
 @contextmanager
-def failing_clearly() -> Iterator[None]:
+def exit_on_error() -> Iterator[None]:
     """On an exception, exit with an error as the last log line, for the job's status."""
     try:
         yield

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from shunter.api.names import CHECKPOINTS_FOLDER, COMPILE_CACHE_FOLDER, WORKSPACE
+from shunter.api.names import CHECKPOINTS_DIR, COMPILE_CACHE_DIR, WORKSPACE
 from shunter_steps.core.step import StepError
 
 FORMAT_VERSION = 1
@@ -21,8 +21,8 @@ class Workspace:
         self.prepared = root / "prepared"
         self.tokenizer = self.prepared / "tokenizer"
         self.trained = root / "trained"
-        self.checkpoints = root / CHECKPOINTS_FOLDER
-        self.compile_cache = self.checkpoints / COMPILE_CACHE_FOLDER
+        self.checkpoints = root / CHECKPOINTS_DIR
+        self.compile_cache = self.checkpoints / COMPILE_CACHE_DIR
         self.output = root / "output"
         self.metrics = self.output / "metrics.jsonl"
         self.summary = self.output / "summary.json"

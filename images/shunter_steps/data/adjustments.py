@@ -58,15 +58,15 @@ def follow_checkpoint(prepared: Path, fingerprint: Mapping[str, Any]) -> None:
 
 def as_trained(store: TokenStore) -> TokenStore:
     """The store's examples as the engines train on them."""
-    token = Adjustments.read(store.folder).end_token
-    return store if token is None else _WithEndToken(store.folder, token)
+    token = Adjustments.read(store.directory).end_token
+    return store if token is None else _WithEndToken(store.directory, token)
 
 
 class _WithEndToken(TokenStore):
     """Appends a token to each example that ends with a closed answer, where there is room."""
 
-    def __init__(self, folder: Path, token: int) -> None:
-        super().__init__(folder)
+    def __init__(self, directory: Path, token: int) -> None:
+        super().__init__(directory)
         self._token = np.uint32(token)
 
     def __getitem__(self, index: int) -> Example:

@@ -20,18 +20,18 @@ _FORMATS = "instruction and output, prompt and completion, question and answer, 
 _MAP_HINT = "Name yours like dataset.column_map={input: q, output: a}"
 
 
-def normal(name: object) -> str:
+def normalize_name(name: object) -> str:
     return str(name).strip().lower().replace(" ", "_")
 
 
 def is_known_column(name: str) -> bool:
-    return normal(name) in _KNOWN
+    return normalize_name(name) in _KNOWN
 
 
 def fields_of(value: Any, place: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise StepError(f'{place} must be an object with named fields, like {{"name": ...}}')
-    fields = {normal(key): item for key, item in value.items()}
+    fields = {normalize_name(key): item for key, item in value.items()}
     if len(fields) < len(value):
         raise StepError(f"{place} has fields that differ only in case or spaces; keep one of each")
     return fields
@@ -56,7 +56,7 @@ def chosen_columns(
     fields: Mapping[str, Any], column_map: Mapping[Column, str], place: str
 ) -> dict[Column, str]:
     """Choose the columns of one format: a conversation, a question and answer, or plain text."""
-    mapped = {role: normal(name) for role, name in column_map.items()}
+    mapped = {role: normalize_name(name) for role, name in column_map.items()}
     listed = ", ".join(list(fields)[:20])
     for name in mapped.values():
         if name not in fields:

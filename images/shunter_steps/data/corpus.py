@@ -17,12 +17,11 @@ from shunter.protocol.cache import key_of
 from shunter.training.memory import max_length
 from shunter.training.settings import Settings
 from shunter.training.shape import Shape
-from shunter_steps.core.cache import Cache
-from shunter_steps.core.cache_use import cache_use
+from shunter_steps.core.cache import Cache, cache_use
 from shunter_steps.core.downloads import record_links, staging
 from shunter_steps.core.step import ProgressLog, StepError, log
 from shunter_steps.core.workspace import Workspace
-from shunter_steps.data.dataset_card import DatasetCard
+from shunter_steps.data.data_files import DatasetCard
 from shunter_steps.data.documents import Piece, card_of, corpus_files, pieces_of
 from shunter_steps.data.preparation import digests, tokenizer_files
 from shunter_steps.data.store import (
@@ -33,7 +32,7 @@ from shunter_steps.data.store import (
     write_shards,
 )
 from shunter_steps.data.token_cache import BucketCache, cached_tokens
-from shunter_steps.data.tokenizing import (
+from shunter_steps.data.tokenize import (
     RULES_VERSION,
     TextFrame,
     load_plain_tokenizer,

@@ -10,12 +10,16 @@ from shunter.protocol.cache import key_of
 from shunter.training.settings import Settings
 from shunter_steps.core.cache import Cache
 from shunter_steps.core.step import StepError
-from shunter_steps.data.columns import fields_of, is_blank, normal
-from shunter_steps.data.conversations import is_blank_row
-from shunter_steps.data.data_files import FileChoice
-from shunter_steps.data.dataset_card import CARD, MAX_CARD_BYTES, DatasetCard, matches_glob
-from shunter_steps.data.rows import FORMATS, format_of, rows_of
-from shunter_steps.data.text_files import as_text, lines_of
+from shunter_steps.data.columns import fields_of, is_blank, normalize_name
+from shunter_steps.data.data_files import (
+    CARD,
+    MAX_CARD_BYTES,
+    DatasetCard,
+    FileChoice,
+    matches_glob,
+)
+from shunter_steps.data.formats import is_blank_row
+from shunter_steps.data.readers import FORMATS, as_text, format_of, lines_of, rows_of
 from shunter_steps.storage.base import RemoteFile, Storage
 
 _PIECE_CHARACTERS = 100_000
@@ -69,7 +73,7 @@ def card_of(source: Storage, listed: list[RemoteFile], cache: Cache | None) -> D
 
 
 def pieces_of(source: Storage, file: RemoteFile, settings: Settings) -> Iterator[Piece]:
-    column = normal(settings.column_map.get("text", "text"))
+    column = normalize_name(settings.column_map.get("text", "text"))
     if not (form := settings.source or format_of(Path(file.path))):
         raise StepError(f"{file.path} is not {FORMATS} by its extension; set dataset.source")
     with source.open(file) as stream:

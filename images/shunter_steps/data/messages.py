@@ -10,7 +10,7 @@ from typing import Any
 
 from shunter_steps.core.step import StepError
 from shunter_steps.data.columns import as_flag, fields_of, is_blank
-from shunter_steps.data.rows import DECODER, with_numbers
+from shunter_steps.data.readers import DECODER, with_numbers
 
 MAX_MESSAGES = 1000
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

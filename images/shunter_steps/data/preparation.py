@@ -20,13 +20,12 @@ from shunter.training.shape import Shape
 from shunter_steps.core.downloads import download_record
 from shunter_steps.core.step import ProgressLog, StepError, log
 from shunter_steps.data.chat_template import TEMPLATE_DATE, ChatTemplate, Rendered
-from shunter_steps.data.conversations import NotForTraining, is_blank_row, parse_row
 from shunter_steps.data.data_files import find_data_files
+from shunter_steps.data.formats import NotForTraining, is_blank_row, parse_row
 from shunter_steps.data.messages import Unanswered
-from shunter_steps.data.rows import read_rows
+from shunter_steps.data.readers import Row, read_rows
 from shunter_steps.data.store import Example, clear_store, finish_store, write_examples
-from shunter_steps.data.text_files import Row
-from shunter_steps.data.tokenizing import (
+from shunter_steps.data.tokenize import (
     RULES_VERSION,
     Tokenized,
     load_tokenizer,

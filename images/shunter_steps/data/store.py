@@ -44,15 +44,15 @@ def count_targets(batch: Sequence[Example]) -> int:
     return sum(int(example.is_target.sum()) for example in batch)
 
 
-def write_examples(folder: Path, examples: Iterable[Example]) -> dict[str, int]:
+def write_examples(directory: Path, examples: Iterable[Example]) -> dict[str, int]:
     """Write the examples and return their counts. `finish_store` makes them readable."""
     counts = {"examples": 0, "tokens": 0, "target_tokens": 0}
-    folder.mkdir(parents=True, exist_ok=True)
+    directory.mkdir(parents=True, exist_ok=True)
     with (
-        (folder / _TOKENS).open("wb") as tokens,
-        (folder / _TARGETS).open("wb") as targets,
-        (folder / _ENDS).open("wb") as ends,
-        (folder / _ROW_STARTS).open("wb") as row_starts,
+        (directory / _TOKENS).open("wb") as tokens,
+        (directory / _TARGETS).open("wb") as targets,
+        (directory / _ENDS).open("wb") as ends,
+        (directory / _ROW_STARTS).open("wb") as row_starts,
     ):
         for example in examples:
             counts["examples"] += 1
@@ -65,17 +65,17 @@ def write_examples(folder: Path, examples: Iterable[Example]) -> dict[str, int]:
     return counts
 
 
-def clear_store(folder: Path) -> None:
+def clear_store(directory: Path) -> None:
     """Delete the store. Overwriting it could change the cache, to which its files may link."""
-    shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(directory, ignore_errors=True)
 
 
-def finish_store(folder: Path, record: dict[str, Any]) -> None:
-    write_record(folder / _RECORD, record)
+def finish_store(directory: Path, record: dict[str, Any]) -> None:
+    write_record(directory / _RECORD, record)
 
 
-def store_record(folder: Path) -> dict[str, Any]:
-    return read_record(folder / _RECORD, "prepare")
+def store_record(directory: Path) -> dict[str, Any]:
+    return read_record(directory / _RECORD, "prepare")
 
 
 class Store(ABC):
@@ -121,12 +121,12 @@ class Store(ABC):
 class TokenStore(Store):
     """The tokenized examples of a fine-tuning dataset."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.record = folder, store_record(folder)
+    def __init__(self, directory: Path) -> None:
+        self.directory, self.record = directory, store_record(directory)
         self.counts = {key: self.record[key] for key in _COUNTS}
-        self._tokens = np.memmap(folder / _TOKENS, "<u4", "r")
-        self._targets = np.memmap(folder / _TARGETS, np.bool_, "r")
-        self._ends = np.memmap(folder / _ENDS, "<u8", "r")
+        self._tokens = np.memmap(directory / _TOKENS, "<u4", "r")
+        self._targets = np.memmap(directory / _TARGETS, np.bool_, "r")
+        self._ends = np.memmap(directory / _ENDS, "<u8", "r")
 
     def __len__(self) -> int:
         return len(self._ends)
@@ -150,7 +150,7 @@ class TokenStore(Store):
     def _row_of_each(self, settings: Settings) -> NDArray[np.int64]:
         if not self.record.get("rows_split") or settings.held_out_split:
             return super()._row_of_each(settings)
-        return np.cumsum(np.fromfile(self.folder / _ROW_STARTS, np.bool_), dtype=np.int64) - 1
+        return np.cumsum(np.fromfile(self.directory / _ROW_STARTS, np.bool_), dtype=np.int64) - 1
 
     def _held_out_count(self, wanted: str, total: int) -> int:
         if wanted[0].isalpha():
@@ -185,13 +185,13 @@ class Examples:
 TOKENS_PER_SHARD = 2**28
 
 
-def open_store(folder: Path, settings: Settings, shape: Shape) -> Store:
+def open_store(directory: Path, settings: Settings, shape: Shape) -> Store:
     if settings.synthetic:
         return SyntheticStore(settings, shape)
     return (
-        CorpusStore(folder, max_length(settings, shape))
+        CorpusStore(directory, max_length(settings, shape))
         if settings.reads_corpus
-        else TokenStore(folder)
+        else TokenStore(directory)
     )
 
 
@@ -206,13 +206,13 @@ def windows_needed(settings: Settings) -> int:
     )
 
 
-def write_shards(folder: Path, runs: Iterable[NDArray[np.uint32]]) -> dict[str, int]:
+def write_shards(directory: Path, runs: Iterable[NDArray[np.uint32]]) -> dict[str, int]:
     total = 0
     for run in runs:
         while len(run):
             shard, filled = divmod(total, TOKENS_PER_SHARD)
             part, run = np.split(run, [TOKENS_PER_SHARD - filled])
-            with _shard_path(folder, shard).open("ab") as file:
+            with _shard_path(directory, shard).open("ab") as file:
                 file.write(part.astype("<u4").tobytes())
             total += len(part)
     return {"tokens": total, "tokens_per_shard": TOKENS_PER_SHARD}
@@ -231,10 +231,14 @@ class _Windows(Store):
 class CorpusStore(_Windows):
     """A corpus, cut into equal sequences. The last are held out, so few documents are split."""
 
-    def __init__(self, folder: Path, length: int) -> None:
-        require_unchanged(folder)
-        record = store_record(folder)
-        self._folder, self._length, self._per_shard = folder, length, record["tokens_per_shard"]
+    def __init__(self, directory: Path, length: int) -> None:
+        require_unchanged(directory)
+        record = store_record(directory)
+        self._directory, self._length, self._per_shard = (
+            directory,
+            length,
+            record["tokens_per_shard"],
+        )
         self.counts = {key: record[key] for key in ("documents", "tokens")}
         if not len(self):
             problem = f"the corpus has {record['tokens']:,} tokens, less than one sequence"
@@ -248,7 +252,7 @@ class CorpusStore(_Windows):
         parts, position, end = [], index * self._length, (index + 1) * self._length
         while position < end:
             shard, start = divmod(position, self._per_shard)
-            tokens = np.memmap(_shard_path(self._folder, shard), "<u4", "r")
+            tokens = np.memmap(_shard_path(self._directory, shard), "<u4", "r")
             parts.append(tokens[start : start + end - position])
             position += len(parts[-1])
         return self._example(np.concatenate(parts))
@@ -270,5 +274,5 @@ class SyntheticStore(_Windows):
         return self._example(draw(self._vocabulary, size=self._length, dtype=np.uint32))
 
 
-def _shard_path(folder: Path, number: int) -> Path:
-    return folder / f"shard-{number:05}.u32"
+def _shard_path(directory: Path, number: int) -> Path:
+    return directory / f"shard-{number:05}.u32"

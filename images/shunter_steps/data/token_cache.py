@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shunter.protocol.cache import FORMAT_VERSION, RECORD
-from shunter_steps.core.cache import Cache, Entry
-from shunter_steps.core.cache_use import cache_use
+from shunter_steps.core.cache import Cache, Entry, cache_use
 from shunter_steps.core.step import StepError, log
 from shunter_steps.data.store import clear_store
 from shunter_steps.storage import open_storage

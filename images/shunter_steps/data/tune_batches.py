@@ -24,7 +24,7 @@ def sequences(store: TokenStore, settings: TuneSettings) -> int:
 
 
 def steps_per_epoch(store: TokenStore, settings: TuneSettings, processes: int) -> int:
-    if not Adjustments.read(store.folder).fills_last_step:
+    if not Adjustments.read(store.directory).fills_last_step:
         return whole_steps_per_epoch(store, settings, processes)
     steps = math.ceil(sequences(as_trained(store), settings) / step_size(settings, processes))
     return min(steps, settings.max_steps_per_epoch or steps)

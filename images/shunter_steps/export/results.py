@@ -16,8 +16,8 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 from shunter.api.version import VERSION
 from shunter.training.engines.torchtune import TorchtuneSpec
 from shunter_steps.checkpoint.trained_weights import (
-    TORCHTUNES_FOLDER,
-    VENDORS_FOLDER,
+    TORCHTUNE_DIR,
+    VENDOR_DIR,
     trained_at,
     training_summary,
 )
@@ -113,11 +113,11 @@ def _sources(workspace: Workspace) -> dict[str, Any]:
 def _model_weights(workspace: Workspace, summary: dict[str, Any], adapter: Tensors) -> Weights:
     quantized = summary["method"].startswith("q")
     if summary["engine"] == TorchtuneSpec.name and (quantized or not adapter):
-        return BaseWeights(workspace.trained / TORCHTUNES_FOLDER)
+        return BaseWeights(workspace.trained / TORCHTUNE_DIR)
     if adapter:
         return MergedWeights(workspace, adapter, summary["adapter"], quantized)
-    if (workspace.trained / VENDORS_FOLDER).exists():
-        return BaseWeights(workspace.trained / VENDORS_FOLDER)
+    if (workspace.trained / VENDOR_DIR).exists():
+        return BaseWeights(workspace.trained / VENDOR_DIR)
     return Shards(workspace.trained)
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from shunter.training.engines.torchtune import TorchtuneSpec
 from shunter.training.model_files import HEAD
 from shunter.training.shape import Shape
-from shunter_steps.checkpoint.trained_weights import TORCHTUNES_FOLDER
+from shunter_steps.checkpoint.trained_weights import TORCHTUNE_DIR
 from shunter_steps.core.downloads import download_record
 from shunter_steps.core.step import ProgressLog, StepError
 from shunter_steps.core.workspace import Workspace
@@ -104,7 +104,7 @@ def read_adapter(workspace: Workspace, engine: str) -> Tensors:
     """Return the adapter's tensors by names such as `model.layers.0.mlp.up_proj.lora_A.weight`."""
     if engine == TorchtuneSpec.name:
         shape = Shape.of(json.loads((workspace.model / "config.json").read_bytes()))
-        saved = load_file(workspace.trained / TORCHTUNES_FOLDER / _ADAPTER_FILE)
+        saved = load_file(workspace.trained / TORCHTUNE_DIR / _ADAPTER_FILE)
         return {n.removeprefix(_PEFT_PREFIX): _fix_row_order(n, t, shape) for n, t in saved.items()}
     shards = Shards(workspace.trained)
     return {

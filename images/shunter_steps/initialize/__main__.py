@@ -5,8 +5,7 @@ import os
 from pathlib import Path
 
 from shunter.api.names import FETCH_VARIABLE
-from shunter_steps.core.cache import Cache
-from shunter_steps.core.cache_use import cache_use
+from shunter_steps.core.cache import Cache, cache_use
 from shunter_steps.core.downloads import staging
 from shunter_steps.core.step import log, run_step
 from shunter_steps.core.workspace import Workspace

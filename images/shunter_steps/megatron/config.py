@@ -55,8 +55,8 @@ def configure(config: Any, workload: Workload, samples: Samples, steps: int) -> 
     _leave_records_to_shunter(config)
 
 
-def resume_from(config: Any, folder: Path) -> None:
-    override(config.checkpoint, load=str(folder))
+def resume_from(config: Any, directory: Path) -> None:
+    override(config.checkpoint, load=str(directory))
 
 
 def _micro_batch_size(settings: Settings, replicas: int) -> int:
@@ -143,10 +143,10 @@ RECIPES = {
 }
 
 
-def model_bridge(folder: Path) -> Any:
+def model_bridge(directory: Path) -> Any:
     """The converter between the model of this config.json and Megatron's."""
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    config.tie_word_embeddings = is_tied(stored_config(folder))
+    config = AutoConfig.from_pretrained(directory, trust_remote_code=False)
+    config.tie_word_embeddings = is_tied(stored_config(directory))
     for problem in MegatronSpec().model_problems(config.to_dict()):
         raise StepError(problem)
     # The bridge goes by this, which a config.json that came without weights may lack.

@@ -16,7 +16,7 @@ from megatron.bridge.training.pretrain import pretrain
 from shunter.training.engines.megatron import MegatronSpec
 from shunter.training.settings import Settings
 from shunter.training.shape import Shape
-from shunter_steps.checkpoint.trained_weights import VENDORS_FOLDER
+from shunter_steps.checkpoint.trained_weights import VENDOR_DIR
 from shunter_steps.core.checksums import hash_shards
 from shunter_steps.core.step import StepError, log
 from shunter_steps.core.workspace import Workspace
@@ -44,7 +44,7 @@ def train(workspace: Workspace, settings: Settings, bridge: Any, config: Any, wo
 
     with TrainingSession.begin(workspace, run.workload, order.steps, world) as session:
         if session.resume_from:
-            resume_from(config, session.resume_from.folder)
+            resume_from(config, session.resume_from.directory)
         elif not settings.from_scratch:
             start_from_weights(config, bridge, workspace.model)
         callbacks = Callbacks(session, run.objective, world, bridge)
@@ -116,7 +116,7 @@ class Callbacks:
         """Export here, while Megatron's process groups still exist."""
 
         def write(directory: Path) -> None:
-            save_weights(self._bridge, context.model, directory / VENDORS_FOLDER, self._world.rank)
+            save_weights(self._bridge, context.model, directory / VENDOR_DIR, self._world.rank)
 
         if context.state.train_state.step == self._order.steps:
             self._session.export(write)

@@ -18,10 +18,10 @@ from shunter_steps.telemetry.heartbeat import heartbeat
 SHARD_BYTES = 2**32
 
 
-def start_from_weights(config: Any, bridge: Any, folder: Path) -> None:
+def start_from_weights(config: Any, bridge: Any, directory: Path) -> None:
     """Load the base weights in a hook, as `pretrained_checkpoint` leaves missing ones random."""
-    if weight_files(folder)[0].suffix != ".safetensors" or (
-        EMBEDDINGS not in BaseWeights(folder).shapes
+    if weight_files(directory)[0].suffix != ".safetensors" or (
+        EMBEDDINGS not in BaseWeights(directory).shapes
     ):
         raise StepError(
             f"model.init=checkpoint needs safetensors that hold {EMBEDDINGS}; "
@@ -29,28 +29,30 @@ def start_from_weights(config: Any, bridge: Any, folder: Path) -> None:
         )
     override(config.model, perform_initialization=False)
     # Before the optimizer is built, so that its fp32 copies start from the same values.
-    config.model.register_pre_wrap_hook(functools.partial(bridge.load_hf_weights, hf_path=folder))
+    config.model.register_pre_wrap_hook(
+        functools.partial(bridge.load_hf_weights, hf_path=directory)
+    )
 
 
-def save_weights(bridge: Any, model: list[Any], folder: Path, rank: int) -> None:
+def save_weights(bridge: Any, model: list[Any], directory: Path, rank: int) -> None:
     """Write safetensors shard by shard, where the bridge's writer would hold the whole model."""
     tensors = bridge.export_hf_weights(model, cpu=rank == 0, show_progress=False)
     if rank:
         for _ in tensors:
             heartbeat.beat()
         return
-    folder.mkdir(parents=True)
+    directory.mkdir(parents=True)
     config = bridge.hf_pretrained
     files: dict[str, str] = {}
     own = ((name, t) for name, t in tensors if name != HEAD or not config.tie_word_embeddings)
     for number, shard in enumerate(_shards(own), 1):
         file = f"model-{number:05}.safetensors"
-        save_tensors(shard, folder / file)
+        save_tensors(shard, directory / file)
         files |= dict.fromkeys(shard, file)
         heartbeat.beat()
     index = {"metadata": {}, "weight_map": files}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-    config.save_pretrained(folder)
+    (directory / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    config.save_pretrained(directory)
 
 
 def _shards(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:

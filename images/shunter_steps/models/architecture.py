@@ -19,18 +19,18 @@ from shunter_steps.models.base_weights import BaseWeights, parameter_names
 from shunter_steps.models.model_directory import stored_config
 
 
-def model_config(folder: Path) -> Any:
+def model_config(directory: Path) -> Any:
     """transformers' config, with the family's defaults filled in."""
-    check_family(stored := stored_config(folder))
+    check_family(stored := stored_config(directory))
     with _explaining_config_errors():
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(directory, trust_remote_code=False)
     config.tie_word_embeddings = is_tied(stored)
     return config
 
 
-def empty_model(folder: Path) -> Any:
+def empty_model(directory: Path) -> Any:
     """The model with its parameters on the meta device, and real buffers."""
-    config = model_config(folder)
+    config = model_config(directory)
     with _explaining_config_errors(), init_empty_weights(include_buffers=False), no_init_weights():
         model = AutoModelForCausalLM.from_config(
             config, dtype=torch.float32, trust_remote_code=False
@@ -47,9 +47,9 @@ def _explaining_config_errors() -> Iterator[None]:
         raise StepError(f"the model's config.json is not valid: {error}") from None
 
 
-def check_trainable(model: Any, folder: Path, settings: Settings) -> None:
+def check_trainable(model: Any, directory: Path, settings: Settings) -> None:
     LoopSpec().validate_model(model.config.to_dict(), settings, Topology())
     if not settings.from_scratch:
-        weights = BaseWeights(folder)
+        weights = BaseWeights(directory)
         for parameter, names in parameter_names(model).items():
             weights.stored_name(names, tuple(parameter.shape))

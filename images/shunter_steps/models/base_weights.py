@@ -17,12 +17,12 @@ from shunter_steps.models.model_directory import output_names
 class BaseWeights:
     """The base model's weight files, with the new output rows of `adjustments` applied."""
 
-    def __init__(self, folder: Path, adjustments: Adjustments | None = None) -> None:
-        require_unchanged(folder)
+    def __init__(self, directory: Path, adjustments: Adjustments | None = None) -> None:
+        require_unchanged(directory)
         self._adjustments = adjustments or Adjustments()
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        for path in weight_files(folder):
+        for path in weight_files(directory):
             try:
                 for name, shape in _shapes_in(path).items():
                     self._files[name], self.shapes[name] = path, shape
@@ -77,13 +77,13 @@ def parameter_names(model: torch.nn.Module) -> dict[torch.nn.Parameter, list[str
     return names
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(directory: Path) -> list[Path]:
     for name in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
+        if (directory / name).exists():
+            return [directory / name]
+        if (index := directory / f"{name}.index.json").exists():
             shards = json.loads(index.read_bytes())["weight_map"].values()
-            return [folder / shard for shard in sorted(set(shards))]
+            return [directory / shard for shard in sorted(set(shards))]
     raise StepError("the model has no model.safetensors; use a model saved by transformers")
 
 

@@ -38,23 +38,23 @@ def compute_dtype(settings: Settings, world: World) -> torch.dtype:
 
 
 def load_model(
-    folder: Path,
+    directory: Path,
     settings: Settings,
     world: World,
     saved: ShardReader | None = None,
     adjustments: Adjustments | None = None,
 ) -> Any:
     """Load the model. Trained parameters are fp32, and are read from `saved` if it is given."""
-    model = arranged_model(folder, settings, world)
-    base = None if settings.from_scratch else BaseWeights(folder, adjustments)
+    model = arranged_model(directory, settings, world)
+    base = None if settings.from_scratch else BaseWeights(directory, adjustments)
     _fill(model, InitialWeights(model, base, settings, world.device), saved, world)
     return model.train()
 
 
-def arranged_model(folder: Path, settings: Settings, world: World) -> Any:
+def arranged_model(directory: Path, settings: Settings, world: World) -> Any:
     """This rank's shards of the model, on the meta device."""
-    model, dtype = empty_model(folder), compute_dtype(settings, world)
-    check_trainable(model, folder, settings)
+    model, dtype = empty_model(directory), compute_dtype(settings, world)
+    check_trainable(model, directory, settings)
     model.config._attn_implementation = ATTENTION
     if settings.uses_lora:
         _add_adapter(model, settings, dtype)

@@ -25,18 +25,18 @@ def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def save_shards(folder: Path, tensors: dict[str, torch.Tensor]) -> None:
+def save_shards(directory: Path, tensors: dict[str, torch.Tensor]) -> None:
     """Write this rank's shards. Every rank must call this, and flush its files afterwards."""
-    writer = dcp.FileSystemWriter(folder / _SHARDS, sync_files=False)  # type: ignore[attr-defined]
+    writer = dcp.FileSystemWriter(directory / _SHARDS, sync_files=False)  # type: ignore[attr-defined]
     dcp.save(tensors, storage_writer=writer)  # type: ignore[attr-defined]
 
 
 class Shards:
     """A reader of the trained parameters that `save_shards` wrote."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder / _SHARDS
-        entries = dcp.FileSystemReader(self._folder).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory / _SHARDS
+        entries = dcp.FileSystemReader(self._directory).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
         self._sizes = {
             name: entry.size
             for name, entry in entries.items()
@@ -53,7 +53,7 @@ class Shards:
             part: torch.empty(self._sizes[part]) for name in names for part in self._parts[name]
         }
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # "single process"
-            dcp.load(parts, checkpoint_id=self._folder, no_dist=True)  # type: ignore[attr-defined]
+            dcp.load(parts, checkpoint_id=self._directory, no_dist=True)  # type: ignore[attr-defined]
         return {name: self._joined(name, parts) for name in names}
 
     def _joined(self, name: str, parts: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -11,9 +11,8 @@ from shunter.training.settings import Settings
 from shunter.training.shape import Shape
 from shunter.training.topology import Topology
 from shunter_steps.checkpoint.restore import prepare_recovery
-from shunter_steps.core.cache import Cache
-from shunter_steps.core.cache_use import cache_use
-from shunter_steps.core.downloads import download_record, require_whole
+from shunter_steps.core.cache import Cache, cache_use
+from shunter_steps.core.downloads import download_record, require_complete
 from shunter_steps.core.step import log, run_step
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.corpus import prepare_corpus
@@ -31,12 +30,12 @@ from shunter_steps.trainer.objectives import OBJECTIVES
 
 def prepare(workspace: Workspace, settings: Settings, topology: Topology | None = None) -> Workload:
     topology = topology or Topology()
-    require_whole(workspace.model)
+    require_complete(workspace.model)
     cache = Cache.from_environment(workspace)
     shape = Shape.of(checked_config(workspace.model, settings, cache, topology))
     if settings.reads_corpus:
         return _prepare_pretraining(workspace, settings, shape, topology)
-    require_whole(workspace.dataset)
+    require_complete(workspace.dataset)
 
     encoder = OBJECTIVES[settings.objective].encode
     preparation = Preparation(workspace.dataset, workspace.model, shape, settings, encoder=encoder)

@@ -4,11 +4,9 @@ The checkpoint records only a digest of its tokens, and the job that resumes it 
 the same date. So each recent date is substituted into the tokens until the digest matches.
 """
 
-import json
 import os
 from contextlib import suppress
 from datetime import date, timedelta
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +14,13 @@ from numpy.typing import NDArray
 
 from shunter.api.annotations import RESUME_FROM
 from shunter.protocol.termination import RESUME_VARIABLE
-from shunter_steps.checkpoint.checkpoints import RECORD
+from shunter_steps.checkpoint.checkpoints import RECORD, Checkpoint, Damaged
 from shunter_steps.checkpoint.fingerprint import data_digest
-from shunter_steps.checkpoint.remote import connected, held_checkpoints, patiently
+from shunter_steps.checkpoint.mirror import open_remote, uploaded_checkpoints
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.chat_template import TEMPLATE_DATE, ChatTemplate
 from shunter_steps.data.store import Example, TokenStore
-from shunter_steps.data.tokenizing import load_tokenizer
+from shunter_steps.data.tokenize import load_tokenizer
 
 _DAYS_TRIED = 730
 
@@ -32,7 +30,7 @@ def date_of_resumed_run(workspace: Workspace) -> date | None:
     source, store = os.environ.get(RESUME_VARIABLE), TokenStore(workspace.prepared)
     if not source or not store.record.get("prints_date"):
         return None
-    if (digest := _saved_digest(source, workspace)) in (None, data_digest(store)):
+    if (digest := _saved_digest(source)) in (None, data_digest(store)):
         return None
     tokenizer = load_tokenizer(workspace.model)
 
@@ -52,8 +50,8 @@ def date_of_resumed_run(workspace: Workspace) -> date | None:
 class _Redated(TokenStore):
     """A store whose examples begin with `other` in place of `own`."""
 
-    def __init__(self, folder: Path, own: NDArray[np.uint32], other: NDArray[np.uint32]) -> None:
-        super().__init__(folder)
+    def __init__(self, directory: Path, own: NDArray[np.uint32], other: NDArray[np.uint32]) -> None:
+        super().__init__(directory)
         self._own, self._other = own, other
 
     def __getitem__(self, index: int) -> Example:
@@ -63,10 +61,10 @@ class _Redated(TokenStore):
         return Example(np.concatenate([self._other, example.tokens[length:]]), example.is_target)
 
 
-def _saved_digest(source: str, workspace: Workspace) -> str | None:
-    with connected(source, RESUME_FROM, workspace) as remote:
-        for prefix in held_checkpoints(patiently(remote.sizes)):
-            record = patiently(partial(remote.read, prefix + RECORD))
-            with suppress(ValueError, KeyError, TypeError):  # restoring it will say what is wrong
-                return str(json.loads(record or "")["identity"]["the data's digest"])
+def _saved_digest(source: str) -> str | None:
+    with open_remote(source, RESUME_FROM) as remote:
+        for prefix in uploaded_checkpoints(remote.sizes()):
+            with suppress(Damaged):  # restoring it will say what is wrong
+                checkpoint = Checkpoint.from_record(Path(prefix), remote.read(prefix + RECORD))
+                return str(checkpoint.fingerprint["data.digest"])
     return None

@@ -15,8 +15,13 @@ from pathlib import Path, PurePosixPath
 from secrets import token_hex
 
 from shunter.api.annotations import EXPORT_REPLACE, EXPORT_TO
-from shunter.api.names import EXPORT_VARIABLE, JOB_VARIABLE
-from shunter.protocol.export import JOB_UID_VARIABLE, REPLACE_VARIABLE, TEMPORARY_MOUNT_VARIABLE
+from shunter.api.names import (
+    EXPORT_VARIABLE,
+    JOB_UID_VARIABLE,
+    JOB_VARIABLE,
+    REPLACE_VARIABLE,
+    TEMPORARY_MOUNT_VARIABLE,
+)
 from shunter_steps.core.step import StepError, job_name, log
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.storage import open_annotated

@@ -44,25 +44,25 @@ class Heartbeat:
             pass_fds=[reader],
             start_new_session=True,
         )
-        self.tell(activity=self.activity, limit=self.limits.start)
+        self.update(activity=self.activity, limit=self.limits.start)
 
-    def expect(self, activity: str, limit: float, patience: float = 10) -> None:
-        """Set the seconds allowed between heartbeats: `limit`, or `patience` after SIGTERM."""
+    def expect(self, activity: str, limit: float, grace: float = 10) -> None:
+        """Set the seconds allowed between heartbeats: `limit`, or `grace` after SIGTERM."""
         self.activity, self.is_starting = activity, False
-        self.tell(activity=activity, limit=limit, grace=patience)
+        self.update(activity=activity, limit=limit, grace=grace)
 
     def beat(self) -> None:
         """Send a heartbeat during long work."""
         self._write("")
 
-    def tell(self, **fields: Any) -> None:
+    def update(self, **fields: Any) -> None:
         """Update the watchdog's state. This counts as a heartbeat."""
         self.checkpoint = fields.get("progress", {}).get("checkpoint", self.checkpoint)
         self._write(json.dumps(fields))
 
     def end(self) -> None:
         """Stop the watchdog, and wait until it has written the termination message."""
-        self.tell(ended=True)
+        self.update(ended=True)
         if self._watchdog:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._watchdog.communicate(timeout=5)

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 
 from shunter.api.base import Manifest
-from shunter.protocol.history import MAX_POINTS, Point, thinned
+from shunter.protocol.history import MAX_POINTS, Point, downsample
 from shunter.protocol.progress import URL_VARIABLE, encoded, trainer_status
 from shunter.protocol.progress_client import ProgressClient
 
@@ -79,16 +79,16 @@ class Curves:
                 points = self._points.setdefault(name, [])
                 points.append((line["step"], float(f"{value:.6g}")))
                 if len(points) > 8 * MAX_POINTS:
-                    self._points[name] = thinned(points, 4 * MAX_POINTS)
+                    self._points[name] = downsample(points, 4 * MAX_POINTS)
 
     def latest(self) -> dict[str, str]:
         return {name: f"{points[-1][1]:.5g}" for name, points in self._points.items()}
 
     def series(self) -> Manifest:
-        return {name: {"points": thinned(points)} for name, points in self._points.items()}
+        return {name: {"points": downsample(points)} for name, points in self._points.items()}
 
 
-class Reporter:
+class ProgressReporter:
     """Collects progress from training. The progress client's thread builds and sends reports."""
 
     def __init__(self, steps: int, is_first: bool, on_gpus: bool) -> None:
@@ -106,15 +106,15 @@ class Reporter:
     def running(self) -> Iterator[None]:
         if os.environ.get(URL_VARIABLE) and os.environ.get("LOCAL_RANK", "0") == "0":
             self._client = ProgressClient(self.compose)
-            self._client.hurry()
+            self._client.send_now()
         try:
             yield
         finally:
             if self._client:
-                self._client.hurry(_FINAL_TIMEOUT if self._is_first else 0)
+                self._client.send_now(_FINAL_TIMEOUT if self._is_first else 0)
                 self._client.stop()
 
-    def recall(self, metrics: Path) -> None:
+    def load_metrics(self, metrics: Path) -> None:
         """Load the metrics of the checkpoint from which the attempt resumes."""
         with self._lock, metrics.open() as file:
             for line in map(json.loads, file):
@@ -127,9 +127,9 @@ class Reporter:
             self._step, self._has_changed = line["step"], True
             self._pace.append((self._step, time.monotonic()))
         if self._client and len(self._pace) == 1:
-            self._client.hurry()
+            self._client.send_now()
 
-    def account(self, checkpoint: int, lost_steps: int, goodput: float) -> None:
+    def record_goodput(self, checkpoint: int, lost_steps: int, goodput: float) -> None:
         with self._lock:
             if checkpoint and checkpoint != self._costs.get("checkpoint"):
                 self._checkpoints.append((checkpoint, round(time.time(), 1)))

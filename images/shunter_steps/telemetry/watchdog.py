@@ -116,7 +116,7 @@ class Watchdog:
             update_report(
                 **progress | self._state["hidden"], goodput=goodput, first_rank=self._rank
             )
-        if path := self._state.get("ledger"):
+        if path := self._state.get("progress_file"):
             with contextlib.suppress(OSError):  # a later attempt has fenced off the directory
                 draft = Path(path).with_suffix(".partial")
                 draft.write_text(json.dumps({**progress, "held_seconds": held}))

@@ -99,10 +99,10 @@ def memory_metrics(workload: Workload, device: "torch.device") -> dict[str, int]
 
 
 def check_fit(workload: Workload, device: Device) -> None:
-    if verdict := misfit(workload, device):
-        if verdict.impossible:
-            raise StepError(verdict.message)
-        log.warning("Warning: %s", verdict.message)
+    if problem := misfit(workload, device):
+        if problem.impossible:
+            raise StepError(problem.message)
+        log.warning("Warning: %s", problem.message)
 
 
 def largest_batch(examples: Examples, settings: Settings, processes: int) -> Batch:

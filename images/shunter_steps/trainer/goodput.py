@@ -10,7 +10,7 @@ from typing import Any
 from shunter.protocol.termination import RESTARTS_VARIABLE
 from shunter_steps.checkpoint.checkpoints import Checkpoint
 from shunter_steps.telemetry.heartbeat import heartbeat
-from shunter_steps.telemetry.progress import Reporter, launcher
+from shunter_steps.telemetry.progress import ProgressReporter, launcher
 
 
 @dataclass
@@ -24,14 +24,14 @@ class Costs:
     saving_seconds: float = 0.0
 
     @classmethod
-    def carried_over(cls, start: Checkpoint | None, ledger: Mapping[str, Any]) -> "Costs":
-        """The checkpoint's totals, plus what the last attempt's `ledger` says was lost since."""
+    def carried_over(cls, start: Checkpoint | None, last_progress: Mapping[str, Any]) -> "Costs":
+        """The checkpoint's totals, plus what the last attempt's progress shows as lost since."""
         costs = cls(**{f.name: start.record[f.name] for f in fields(cls)} if start else {})
-        if ledger:
-            # The ledger assumes its last checkpoint, which may since have been damaged.
-            passed_over = (ledger["checkpoint"] or 0) - costs.step
-            costs.lost_steps = max(0, ledger["lost_steps"] + passed_over)
-            costs.held_seconds = ledger["held_seconds"]
+        if last_progress:
+            # That progress assumes its last checkpoint, which may since have been damaged.
+            passed_over = (last_progress["checkpoint"] or 0) - costs.step
+            costs.lost_steps = max(0, last_progress["lost_steps"] + passed_over)
+            costs.held_seconds = last_progress["held_seconds"]
         return costs
 
     @property
@@ -43,9 +43,13 @@ class GoodputTracker:
     """Keeps the totals of this attempt, and reports them to the watchdog and the operator."""
 
     def __init__(
-        self, initial: Costs, ledger: Path | None, reporter: Reporter, holds_earlier: bool
+        self,
+        initial: Costs,
+        progress_file: Path | None,
+        reporter: ProgressReporter,
+        holds_earlier: bool,
     ) -> None:
-        """Only the first rank has a `ledger`.
+        """Only the first rank has a `progress_file`.
 
         `holds_earlier` is true if the volume holds another job's checkpoints.
         """
@@ -55,7 +59,9 @@ class GoodputTracker:
         launched = min(time.time() - 1e-3, launcher().create_time())
         self._held_since = launched - initial.held_seconds
         self.saved = self.costs()
-        heartbeat.tell(held_since=self._held_since, ledger=ledger and str(ledger))
+        heartbeat.update(
+            held_since=self._held_since, progress_file=progress_file and str(progress_file)
+        )
         self.announce(urgent=True)
 
     @property
@@ -69,7 +75,7 @@ class GoodputTracker:
         """Send the watchdog the totals that hold if the attempt ends now."""
         now, saved = self.costs(), self.saved
         self._tell_watchdog(now.lost_steps + now.step - saved.step, saved.kept_seconds, urgent)
-        self._reporter.account(saved.step, now.lost_steps, now.goodput)
+        self._reporter.record_goodput(saved.step, now.lost_steps, now.goodput)
 
     def close(self) -> dict[str, Any]:
         """The final totals, for summary.json."""
@@ -92,4 +98,4 @@ class GoodputTracker:
         }
         # Lost steps and no checkpoint would say that the volume holds nothing to keep.
         hidden = {"lost_steps": None} if self._holds_earlier and not self.saved.step else {}
-        heartbeat.tell(progress=progress, hidden=hidden, kept_seconds=kept_seconds, urgent=urgent)
+        heartbeat.update(progress=progress, hidden=hidden, kept_seconds=kept_seconds, urgent=urgent)

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from shunter.api.errors import InvalidInput
 from shunter.protocol.logs import ERROR_PREFIX, PEER_ERROR, attempt_mark
 from shunter.protocol.termination import ATTEMPT_VARIABLE, COMMAND_VARIABLE, ErrorKind
-from shunter_steps.checkpoint.checkpoints import checkpoint_folders
+from shunter_steps.checkpoint.checkpoints import checkpoint_directories
 from shunter_steps.checkpoint.trained_weights import is_trained, training_summary
 from shunter_steps.core.fence import Superseded
 from shunter_steps.core.report_file import update_report
@@ -70,7 +70,7 @@ def _report_the_finished_run(workspace: Workspace) -> None:
         return
     with suppress(ValueError):  # the exporter names the damage
         summary = training_summary(workspace.trained)
-        steps = (folder.name[5:] for folder in checkpoint_folders(workspace.checkpoints))
+        steps = (directory.name[5:] for directory in checkpoint_directories(workspace.checkpoints))
         newest = next((int(step) for step in steps if step.isdecimal()), None)
         costs = {key: summary[key] for key in ("lost_steps", "goodput")}
         update_report(step=summary.get("steps", 0), checkpoint=newest, first_rank=0, **costs)

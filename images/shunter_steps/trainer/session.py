@@ -25,7 +25,7 @@ from shunter_steps.checkpoint.checkpoints import (
     METADATA,
     METRICS,
     Checkpoint,
-    folder_name,
+    checkpoint_name,
 )
 from shunter_steps.checkpoint.fingerprint import check_same, fingerprint_of
 from shunter_steps.checkpoint.manager import CheckpointManager, Peers
@@ -36,15 +36,14 @@ from shunter_steps.checkpoint.settings_history import (
     loop_settings,
 )
 from shunter_steps.checkpoint.trained_weights import finish_trained, is_trained
-from shunter_steps.core.checksums import seal_weights
-from shunter_steps.core.fence import AttemptFolder
+from shunter_steps.core.checksums import write_weight_checksums
+from shunter_steps.core.fence import AttemptDirectory
 from shunter_steps.core.step import StepError, explain, log
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.models.world import collective_timeout
-from shunter_steps.telemetry.heartbeat import STARTING, heartbeat
-from shunter_steps.telemetry.metrics import MetricsLog
-from shunter_steps.telemetry.progress import Reporter
-from shunter_steps.telemetry.speed import speed_figures
+from shunter_steps.telemetry.heartbeat import heartbeat
+from shunter_steps.telemetry.metrics import MetricsLog, speed_metrics
+from shunter_steps.telemetry.progress import ProgressReporter
 from shunter_steps.telemetry.transport import nccl_transport
 from shunter_steps.trainer.goodput import Costs, GoodputTracker
 from shunter_steps.trainer.process import Stopped, report_held_out_losses, stop_at_once
@@ -83,9 +82,11 @@ class TrainingSession:
         """JSON values that are saved with each checkpoint, and restored from it."""
         self._workspace, self._workload, self._steps = workspace, workload, steps
         self._settings, self._peers, self._is_first = workload.settings, peers, peers.rank == 0
-        self._own = AttemptFolder(workspace.checkpoints, int(os.environ.get(ATTEMPT_VARIABLE, 0)))
+        self._own = AttemptDirectory(
+            workspace.checkpoints, int(os.environ.get(ATTEMPT_VARIABLE, 0))
+        )
         self._manager = CheckpointManager(workspace.checkpoints, self._own)
-        self._reporter = Reporter(steps, self._is_first, workload.topology.on_gpus)
+        self._reporter = ProgressReporter(steps, self._is_first, workload.topology.on_gpus)
         self._transport: dict[str, str] | None = None
         self._got_sigterm, self._slowest, self._unlogged_seconds = False, 0.0, 0.0
         self._action = _SaveAction.NONE
@@ -113,10 +114,10 @@ class TrainingSession:
         """
         session = cls(workspace, workload, steps, peers)
         with ExitStack() as stack:
-            ledger = session._own.take_over() if peers.rank == 0 else {}
-            session.resume_from = session._manager.newest_whole(peers, ledger.get("checkpoint"))
+            progress = session._own.take_over() if peers.rank == 0 else {}
+            session.resume_from = session._manager.newest_whole(peers, progress.get("checkpoint"))
             if peers.rank == 0:
-                session._open(ledger, settings or loop_settings(workload))
+                session._open(progress, settings or loop_settings(workload))
                 mirror = stack.enter_context(mirroring(workspace, finishing=False))
             peers.barrier()
             session._join()
@@ -169,7 +170,7 @@ class TrainingSession:
         if not self._action:
             return None
         self._staged = self._goodput.costs()
-        (directory := self._own.path / folder_name(step)).mkdir(exist_ok=True)
+        (directory := self._own.path / checkpoint_name(step)).mkdir(exist_ok=True)
         return directory
 
     def save(self, write: Callable[[], BackgroundWrite | None]) -> None:
@@ -210,24 +211,24 @@ class TrainingSession:
             **summary,
             **{key: value for key, value in self.metadata.items() if key.startswith("held_out_")},
             **self._history.for_summary(),
-            **speed_figures(own, self._workload, peak_tflops),
+            **speed_metrics(own, self._workload, peak_tflops),
             **costs,
             **(self._transport or {}),
         }
         directory = self._trained_directory()
         finish_trained(directory, {key: _if_finite(value) for key, value in summary.items()})
-        seal_weights(directory)
+        write_weight_checksums(directory)
         self._own.publish(directory, self._workspace.trained)
         report_held_out_losses(summary)
         self._manager.make_room(self._workload.exported)
         self._reporter.finish()
 
-    def _open(self, ledger: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    def _open(self, progress: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
         workspace, start = self._workspace, self.resume_from
         self._fingerprint = fingerprint_of(workspace, self._workload)
         if start:
             fix = f"Restore its settings, or remove {workspace.checkpoints}"
-            check_same(start.fingerprint, self._fingerprint, start.folder.name, fix)
+            check_same(start.fingerprint, self._fingerprint, start.directory.name, fix)
             check_steps_left(start, self._workload, self._steps, settings)
         self._history = SettingsHistory(start, settings, self._steps)
         if changes := self._history.for_summary():
@@ -235,26 +236,28 @@ class TrainingSession:
         if workspace.trained.exists() and not is_trained(workspace.trained):
             self._manager.set_aside(workspace.trained, "its record is missing")
         self._own.discard(workspace.trained)
-        (self._own.path / _START).write_text(json.dumps(asdict(Costs.carried_over(start, ledger))))
-        history = start.folder / METRICS if start else None
+        (self._own.path / _START).write_text(
+            json.dumps(asdict(Costs.carried_over(start, progress)))
+        )
+        history = start.directory / METRICS if start else None
         self._metrics = MetricsLog(
             workspace, self._own.path, self._steps, history, self._settings.synthetic
         )
         if start:
-            self._reporter.recall(start.folder / METRICS)
+            self._reporter.load_metrics(start.directory / METRICS)
             log.info("Resuming from the checkpoint of step %d", start.step)
 
     def _join(self) -> None:
         initial = Costs(**json.loads((self._own.path / _START).read_bytes()))
-        ledger = self._own.ledger if self._is_first else None
+        progress_file = self._own.progress_file if self._is_first else None
         holds_earlier = any(self._workspace.root.glob(f"{EARLIER}*"))
-        self._goodput = GoodputTracker(initial, ledger, self._reporter, holds_earlier)
+        self._goodput = GoodputTracker(initial, progress_file, self._reporter, holds_earlier)
         self._now, self._last_save = self._goodput.now, time.monotonic()
         if (start := self.resume_from) and METADATA in start.files:
-            self.metadata = json.loads((start.folder / METADATA).read_bytes())
+            self.metadata = json.loads((start.directory / METADATA).read_bytes())
 
     def _on_sigterm(self, *_: object) -> None:
-        if heartbeat.activity == STARTING:  # there is nothing new to save
+        if heartbeat.is_starting:  # there is nothing new to save
             stop_at_once()
         self._got_sigterm = True
 
@@ -330,7 +333,7 @@ class TrainingSession:
     def _publish(self, step: int) -> None:
         assert self._staged
         if self._is_first:
-            directory = self._own.path / folder_name(step)
+            directory = self._own.path / checkpoint_name(step)
             (directory / METADATA).write_text(json.dumps(self.metadata))
             self._metrics.copy_until(step, directory / METRICS)
             record = asdict(self._staged) | {
@@ -347,7 +350,7 @@ class TrainingSession:
         if error:
             log.warning("Warning: could not save step %d: %s", step, explain(error))
         if self._is_first:
-            shutil.rmtree(self._own.path / folder_name(step), ignore_errors=True)
+            shutil.rmtree(self._own.path / checkpoint_name(step), ignore_errors=True)
 
     def _wait(self) -> None:
         self._expect_save()
@@ -357,7 +360,7 @@ class TrainingSession:
         """Give the watchdog the stall limit of a save."""
         self._saving_since = self._saving_since or time.monotonic()
         limit = heartbeat.limits.save
-        heartbeat.expect(f"while saving step {self._now.step}", limit, patience=limit)
+        heartbeat.expect(f"while saving step {self._now.step}", limit, grace=limit)
 
     def _expect_step(self) -> None:
         """Give the watchdog the stall limit of the next step, or of the export after the last."""

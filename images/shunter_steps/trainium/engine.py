@@ -22,7 +22,7 @@ from shunter_steps.checkpoint.saved_state import (
     block_key,
     write_blocks,
 )
-from shunter_steps.checkpoint.trained_weights import VENDORS_FOLDER
+from shunter_steps.checkpoint.trained_weights import VENDOR_DIR
 from shunter_steps.core.checksums import fsync, hashing
 from shunter_steps.data.sampler import micro_batches
 from shunter_steps.data.store import Example, Examples, count_targets
@@ -111,7 +111,7 @@ class TrainiumEngine:
 
     def export(self, directory: Path) -> None:
         """Write transformers' safetensors. Each rank joins some tensors, so none holds them all."""
-        target, cores, dtype = directory / VENDORS_FOLDER, self._cores, self._model.config.dtype
+        target, cores, dtype = directory / VENDOR_DIR, self._cores, self._model.config.dtype
         (scratch := target / "blocks").mkdir(parents=True, exist_ok=True)
         for path in self._write_blocks(scratch, (WEIGHT,), dtype):
             fsync(path)

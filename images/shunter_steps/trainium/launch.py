@@ -19,7 +19,7 @@ from shunter.api.version import VERSION
 from shunter.protocol.termination import STALL_VARIABLE
 from shunter.training.engines.trainium import TrainiumSpec
 from shunter_steps.checkpoint.mirror import mirroring
-from shunter_steps.core.step import StepError, exit_now, failing_clearly, log, start_step
+from shunter_steps.core.step import StepError, exit_now, exit_on_error, log, start_step
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.trainium.processes import STOPPED, Nodes, run_command
 
@@ -115,33 +115,33 @@ def _fingerprint(command: list[str], workspace: Workspace) -> str:
 
 def set_aside(workspace: Workspace) -> None:
     """Move the results and checkpoints out of the way of a script's compile run."""
-    for folder in (workspace.output, workspace.checkpoints):
-        (folder / ASIDE).mkdir(parents=True)
-        for entry in _entries(folder, workspace):
-            entry.rename(folder / ASIDE / entry.name)
-        (folder / ASIDE / _ALL_MOVED).touch()
+    for directory in (workspace.output, workspace.checkpoints):
+        (directory / ASIDE).mkdir(parents=True)
+        for entry in _entries(directory, workspace):
+            entry.rename(directory / ASIDE / entry.name)
+        (directory / ASIDE / _ALL_MOVED).touch()
 
 
 def put_back(workspace: Workspace) -> None:
     """Undo `set_aside`, even a half-done one, and delete what the compile run wrote."""
-    for folder in (workspace.output, workspace.checkpoints):
-        if (mark := folder / ASIDE / _ALL_MOVED).exists():
-            for entry in _entries(folder, workspace):
-                is_folder = entry.is_dir() and not entry.is_symlink()
-                shutil.rmtree(entry) if is_folder else entry.unlink()
+    for directory in (workspace.output, workspace.checkpoints):
+        if (mark := directory / ASIDE / _ALL_MOVED).exists():
+            for entry in _entries(directory, workspace):
+                is_directory = entry.is_dir() and not entry.is_symlink()
+                shutil.rmtree(entry) if is_directory else entry.unlink()
             mark.unlink()
-        if (folder / ASIDE).exists():
-            for entry in list((folder / ASIDE).iterdir()):
-                entry.rename(folder / entry.name)
-            (folder / ASIDE).rmdir()
+        if (directory / ASIDE).exists():
+            for entry in list((directory / ASIDE).iterdir()):
+                entry.rename(directory / entry.name)
+            (directory / ASIDE).rmdir()
 
 
-def _entries(folder: Path, workspace: Workspace) -> list[Path]:
-    kept = (folder / ASIDE, folder / "lost+found", workspace.compile_cache)
-    return [entry for entry in folder.iterdir() if entry not in kept and not entry.is_mount()]
+def _entries(directory: Path, workspace: Workspace) -> list[Path]:
+    kept = (directory / ASIDE, directory / "lost+found", workspace.compile_cache)
+    return [entry for entry in directory.iterdir() if entry not in kept and not entry.is_mount()]
 
 
 if __name__ == "__main__":
-    with failing_clearly():
+    with exit_on_error():
         start_step(None)
         exit_now(launch(sys.argv[1:], Workspace.from_environment()))

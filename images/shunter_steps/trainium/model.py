@@ -25,8 +25,8 @@ _FLASH_BLOCK = 2048
 _FUSED, _UNFUSED = "gate_up_proj", ("gate_proj", "up_proj")
 
 
-def read_config(folder: Path) -> Any:
-    values = stored_config(folder)
+def read_config(directory: Path) -> Any:
+    values = stored_config(directory)
     # transformers 5 writes these under one name, which version 4 would silently ignore.
     if rope := values.pop("rope_parameters", None):
         if "rope_theta" in rope:
@@ -39,9 +39,9 @@ def dtype_name(settings: Settings) -> str:
     return dtype_of(settings, on_neuron())
 
 
-def empty_model(folder: Path, settings: Settings, length: int) -> Any:
+def empty_model(directory: Path, settings: Settings, length: int) -> Any:
     """This rank's shards on the meta device. The vendor would initialize all on every rank."""
-    config, in_bf16 = read_config(folder), dtype_name(settings) == "bf16"
+    config, in_bf16 = read_config(directory), dtype_name(settings) == "bf16"
     config.dtype = torch.bfloat16 if in_bf16 else torch.float32
     has_kernel = on_neuron() and in_bf16 and not length % _FLASH_BLOCK
     config._attn_implementation = "flash_attention_2" if has_kernel else "eager"
@@ -56,9 +56,9 @@ def empty_model(folder: Path, settings: Settings, length: int) -> Any:
     return model
 
 
-def first_weights(model: Any, folder: Path, settings: Settings) -> Source:
+def first_weights(model: Any, directory: Path, settings: Settings) -> Source:
     """The initial weights, equal to those of Shunter's own loop on a CPU."""
-    base = None if settings.from_scratch else BaseWeights(folder)
+    base = None if settings.from_scratch else BaseWeights(directory)
     initial = InitialWeights(model, base, settings, torch.device("cpu"))
 
     def read(name: str, part: Shard) -> torch.Tensor:

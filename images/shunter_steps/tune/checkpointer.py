@@ -8,7 +8,7 @@ from typing import Any
 from torchtune import training
 
 from shunter.training.shape import Shape
-from shunter_steps.checkpoint.trained_weights import TORCHTUNES_FOLDER
+from shunter_steps.checkpoint.trained_weights import TORCHTUNE_DIR
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.adjustments import Adjustments
 from shunter_steps.models.base_weights import put_new_rows, weight_files
@@ -24,11 +24,11 @@ class Checkpointer(training.FullModelHFCheckpointer):  # type: ignore[misc]
         recipe, config = _running_recipe()
         # First, or the session would mistake torchtune's empty `output_dir` for damaged weights.
         self._recorder = getattr(recipe, "_metric_logger", None) or Recorder.beside(recipe, config)
-        folder = Path(checkpoint_dir)
-        self._shape = Shape.of(stored_config(folder))
+        directory = Path(checkpoint_dir)
+        self._shape = Shape.of(stored_config(directory))
         super().__init__(
             checkpoint_dir=checkpoint_dir,
-            checkpoint_files=[path.name for path in weight_files(folder)],
+            checkpoint_files=[path.name for path in weight_files(directory)],
             model_type="QWEN2" if self._shape.model_type == "qwen2" else "LLAMA3",
             output_dir=output_dir,
         )
@@ -57,7 +57,7 @@ class Checkpointer(training.FullModelHFCheckpointer):  # type: ignore[misc]
         def write(directory: Path) -> None:
             self._output_dir = directory
             save()
-            (directory / f"epoch_{epoch}").rename(directory / TORCHTUNES_FOLDER)
+            (directory / f"epoch_{epoch}").rename(directory / TORCHTUNE_DIR)
 
         self._recorder.session.export(write)
 

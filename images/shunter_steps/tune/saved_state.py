@@ -116,7 +116,7 @@ class _Gathered:
     """A checkpoint of release 0.1.0: the recipe's own state at the end of an epoch."""
 
     def __init__(self, checkpoint: Checkpoint, names: list[str]) -> None:
-        state = torch.load(checkpoint.folder / _GATHERED, "cpu", mmap=True, weights_only=True)
+        state = torch.load(checkpoint.directory / _GATHERED, "cpu", mmap=True, weights_only=True)
         self._step = checkpoint.step
         self._weights = state.get(training.ADAPTER_KEY) or state[training.MODEL_KEY]
         if "offloaded" in (saved := state[training.OPT_KEY]):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
 from shunter.api.status import TrainJobStatus
-from shunter.planning.children import owner_reference
+from shunter.planning.jobs import owner_reference
 from shunter.protocol.history import HISTORY_KEY, history_in, history_name, with_timeline
 from shunter.protocol.progress import PendingProgress, Update
 from shunter_operator.api_server import API_FAILURES, ApiError, ApiServer
@@ -57,7 +57,7 @@ class ProgressWriter:
                 except API_FAILURES as error:
                     log.warning("%s/%s: cannot store its progress: %r", *job[:2], error)
                     if not self._closing.is_set() and not _is_final(error):
-                        self._waiting.setdefault(job, PendingProgress()).follow(pending)
+                        self._waiting.setdefault(job, PendingProgress()).merge_failed(pending)
                 closing = asyncio.create_task(self._closing.wait())
                 await asyncio.wait([closing], timeout=pause)
                 closing.cancel()

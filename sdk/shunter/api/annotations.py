@@ -108,7 +108,7 @@ def annotation_field(key: str) -> str:
     return f"metadata.annotations.{key}"
 
 
-def without_faulty(annotations: Mapping[str, str]) -> tuple[dict[str, str], list[InvalidInput]]:
+def without_invalid(annotations: Mapping[str, str]) -> tuple[dict[str, str], list[InvalidInput]]:
     """Return the annotations without the invalid ones, and the errors for those."""
     valid, errors = dict(annotations), list[InvalidInput]()
     for key in (key for key in annotations if key.startswith(PREFIX)):

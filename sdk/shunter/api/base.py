@@ -1,6 +1,5 @@
 """The base classes of the API models, and validation that gives one readable error."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
@@ -117,49 +116,3 @@ def refuse_repeats(field: str, names: Sequence[str]) -> None:
         if name in seen:
             raise InvalidInput(field, f'"{name}" is listed twice; keep one')
         seen.add(name)
-
-
-MAX_DEPTH = 64
-TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
-_DEPTH_KEPT = 2 * MAX_DEPTH  # so that `check_depth` still refuses a truncated object
-_SAFE_BRACKETS = 800  # Python's recursion limit is 1,000
-_TEXT_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"|([\[{])|([\]}])')
-
-
-def read_answer(content: bytes) -> Manifest:
-    """Parse an API server's JSON response, even if an object in it is nested too deeply."""
-    try:
-        body: Manifest = json.loads(content)
-    except RecursionError:
-        body = json.loads(_truncate_nesting(content))
-    return body
-
-
-def shallow(content: bytes) -> bytes:
-    """Return JSON that Python can parse, by truncating objects that are nested too deeply."""
-    is_safe = content.count(b"{") + content.count(b"[") < _SAFE_BRACKETS
-    return content if is_safe else _truncate_nesting(content)
-
-
-def check_depth(value: object, field: str) -> None:
-    """Refuse a value that is nested more than MAX_DEPTH levels deep."""
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        nested = [each for each in level if isinstance(each, dict | list)]
-        if not nested:
-            return
-        level = [v for each in nested for v in (each.values() if isinstance(each, dict) else each)]
-    raise InvalidInput(field, f"{TOO_DEEP}; remove that part")
-
-
-def _truncate_nesting(content: bytes) -> bytes:
-    kept, depth, start = [], 0, 0
-    for token in _TEXT_OR_BRACKET.finditer(content):
-        opens, closes = token.groups()
-        depth += bool(opens)
-        if opens and depth == _DEPTH_KEPT:
-            kept.append(content[start : token.end()])
-        elif closes and depth == _DEPTH_KEPT:
-            start = token.start()
-        depth -= bool(closes)
-    return b"".join([*kept, content[start:]])

@@ -9,7 +9,7 @@ from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
 from shunter.api.base import M, Manifest, Model, OpenModel
 from shunter.api.errors import InvalidInput
-from shunter.api.size_limits import check_spec_size
+from shunter.api.limits import check_spec_size
 
 # The kubernetes package has a parser, but importing it takes longer than all of `shunter plan`.
 _FACTORS = {
@@ -113,7 +113,7 @@ class VolumeMount(OpenModel):
     sub_path: str | None = None
 
 
-class ClaimSource(OpenModel):
+class PvcSource(OpenModel):
     """A volume's reference to a PVC."""
 
     claim_name: str
@@ -123,7 +123,7 @@ class Volume(OpenModel):
     """A pod's volume."""
 
     name: str
-    persistent_volume_claim: ClaimSource | None = None
+    persistent_volume_claim: PvcSource | None = None
 
 
 class Container(OpenModel):
@@ -193,21 +193,21 @@ class JobSpec(OpenModel):
     completion_mode: Literal["Indexed", "NonIndexed"] | None = None
 
 
-class ClaimSpec(OpenModel):
+class PvcSpec(OpenModel):
     """The spec of a PVC."""
 
     access_modes: list[str] | None = None
     resources: Resources | None = None
 
 
-class ClaimMetadata(Metadata):
+class PvcMetadata(Metadata):
     """The metadata of a PVC template, which needs a name."""
 
     name: str
 
 
-class ClaimTemplate(OpenModel):
+class PvcTemplate(OpenModel):
     """The template of a PVC."""
 
-    metadata: ClaimMetadata
-    spec: ClaimSpec
+    metadata: PvcMetadata
+    spec: PvcSpec

@@ -8,8 +8,9 @@ from typing import Any
 
 import yaml
 
-from shunter.api.base import MAX_DEPTH, TOO_DEEP, parse
+from shunter.api.base import parse
 from shunter.api.errors import InvalidInput, suggestion
+from shunter.api.limits import MAX_DEPTH, TOO_DEEP
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import TrainJob
 
@@ -41,7 +42,7 @@ class JobFiles:
 
     job: TrainJob
     runtimes: list[Runtime]
-    folder: Path
+    directory: Path
     """The directory of the TrainJob's file. `file://./` URIs are relative to it."""
 
 

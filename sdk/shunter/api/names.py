@@ -31,13 +31,13 @@ MASTER_PORT = 29500
 
 # Paths in a pod.
 HOME = "/home/shunter"
-CLAIM_TOP = "/shunter/claim"  # the root of a PVC that jobs share
+PVC_ROOT = "/shunter/claim"  # the root of a PVC that jobs share
 WORKSPACE = "/workspace"
 DATASET_PATH = f"{WORKSPACE}/dataset"
 MODEL_PATH = f"{WORKSPACE}/model"
 OUTPUT_PATH = f"{WORKSPACE}/output"
-CHECKPOINTS_FOLDER, COMPILE_CACHE_FOLDER = "checkpoints", "compile-cache"
-COMPILE_CACHE_PATH = f"{WORKSPACE}/{CHECKPOINTS_FOLDER}/{COMPILE_CACHE_FOLDER}"
+CHECKPOINTS_DIR, COMPILE_CACHE_DIR = "checkpoints", "compile-cache"
+COMPILE_CACHE_PATH = f"{WORKSPACE}/{CHECKPOINTS_DIR}/{COMPILE_CACHE_DIR}"
 
 # The modules that stored runtimes run.
 STEPS_MODULE_PREFIX = "shunter_steps."
@@ -64,6 +64,15 @@ IN_PLACE_VARIABLE = "SHUNTER_IN_PLACE"
 # These keep the dataset initializer's variables apart from those of shunter/credentials.
 CORPUS_PREFIX, CREDENTIALS_PREFIX = "SHUNTER_CORPUS_", "SHUNTER_CREDENTIALS_"
 EXPORT_VARIABLE = "SHUNTER_EXPORT_TO"
+# Identifies the job that owns an export, because names are reused, also across clusters.
+JOB_UID_VARIABLE = "SHUNTER_JOB_UID"
+REPLACE_VARIABLE = "SHUNTER_EXPORT_REPLACE"
+# The mount of a file:// destination, if its volume is deleted with the pod or the job.
+TEMPORARY_MOUNT_VARIABLE = "SHUNTER_EXPORT_TEMPORARY_MOUNT"
+# Lets NetworkPolicies select the pods that export, including helper pods, which have no job label.
+EXPORTER_LABEL = "shunter/exporter"
+# Replaces the exporter's command. It exits 0 only if the job's whole export is still there.
+VERIFY_COMMAND = ("python", "-m", "shunter_steps.export.verify")
 
 
 class Role(StrEnum):

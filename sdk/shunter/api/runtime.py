@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from shunter.api.base import Manifest, Model, keyed_by
-from shunter.api.core import ClaimTemplate, JobSpec, Resource, Template
+from shunter.api.core import JobSpec, PvcTemplate, Resource, Template
 from shunter.api.trainjob import DNS_LABEL, MAX_NODES, ProcessCount, RuntimeKind
 
 Label = Annotated[str, Field(pattern=DNS_LABEL, max_length=63)]
@@ -155,7 +155,7 @@ class RetentionPolicy(Model):
 class VolumeClaimPolicy(Model):
     """Templates of PVCs that are created for each job."""
 
-    templates: list[ClaimTemplate] | None = Field(None, max_length=50)
+    templates: list[PvcTemplate] | None = Field(None, max_length=50)
     retention_policy: RetentionPolicy | None = None
 
 

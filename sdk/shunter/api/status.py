@@ -107,7 +107,7 @@ class StepStatus(StatusModel):
     suspended: int = 0
 
 
-class ClaimChoice(StatusModel):
+class PvcChoice(StatusModel):
     """The PVC that serves as the job's `initializer` volume."""
 
     name: str
@@ -186,7 +186,7 @@ class TrainJobStatus(StatusModel):
     time_left: str | None = Field(None, description="The estimated training time left.")
     spans: list[StepSpan] | None = Field(None, description="When each step ran.")
     restart_log: list[RestartRecord] | None = Field(None, description="The latest restarts.")
-    claim: ClaimChoice | None = None
+    claim: PvcChoice | None = None
     export_to: str | None = Field(None, description="The URI that results are exported to.")
     finished_jobs: list[str] | None = Field(None, description="Jobs that never run again.")
     resume_time: Timestamp | None = Field(None, description="The deadline counts from here.")

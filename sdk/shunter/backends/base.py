@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import ClassVar, Protocol
 
 from shunter.api.base import Manifest, parse
-from shunter.api.errors import BackendError as BackendError
 from shunter.api.errors import InvalidInput, suggestion
 from shunter.api.names import OUTPUT_PATH, Role
 from shunter.api.runtime import Runtime
@@ -18,7 +17,7 @@ from shunter.backends.results import Output
 from shunter.backends.volume import Volume
 from shunter.lifecycle.observed import PodState
 from shunter.planning.plan import Plan, Step, helper_plan, plan
-from shunter.protocol.cache import Holding
+from shunter.protocol.cache import StoredEntry
 from shunter.protocol.history import History
 from shunter.training import catalogue
 from shunter.training.topology import Topology
@@ -222,7 +221,7 @@ class Backend(RuntimeSource, ABC):
         """Run one pod of a step on a finished job's volume. Yield its log; raise if it fails."""
 
     @abstractmethod
-    def cache_entries(self, pvc: str | None, remove: Sequence[str] = ()) -> Sequence[Holding]:
+    def cache_entries(self, pvc: str | None, remove: Sequence[str] = ()) -> Sequence[StoredEntry]:
         """List cache entries and job directories. With `remove`, return those that it removed."""
 
     def successor(self, job: StoredJob, body: Manifest) -> Submission:

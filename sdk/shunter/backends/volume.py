@@ -14,7 +14,7 @@ from typing import IO, Any
 from shunter.api.errors import BackendError
 from shunter.backends import output_sender
 from shunter.backends.output_sender import CHUNK
-from shunter.lifecycle.observed import ClaimState
+from shunter.lifecycle.observed import PvcState
 
 _LONGEST_LISTING = 64 * 2**20
 _USAGE_SCRIPT = """
@@ -85,7 +85,7 @@ class Volume(ABC):
     """That directory, if this machine can read it directly."""
 
     @abstractmethod
-    def state(self) -> ClaimState | None:
+    def state(self) -> PvcState | None:
         """Return the PVC's current state, or None if it is gone."""
 
     @abstractmethod

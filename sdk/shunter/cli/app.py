@@ -126,7 +126,7 @@ def run(
     written = metadata.namespace if "namespace" in metadata.model_fields_set else None
     if written and namespace and written != namespace:
         raise InvalidInput("metadata.namespace", f'is "{written}", not "{namespace}"; drop one')
-    submission = Submission(given.job, given.runtimes, directory=given.folder)
+    submission = Submission(given.job, given.runtimes, directory=given.directory)
     raise typer.Exit(
         run_job(chosen_backend(local, namespace, written), submission, output, replace)
     )

@@ -12,7 +12,7 @@ from shunter.backends.base import Backend, NotFound, Refused, StoredJob, as_dele
 from shunter.cli.output import age, complain, confirm, print_table, say
 from shunter.client.deletion_guard import delete_job, only_copy
 from shunter.lifecycle.retention import keep_setting
-from shunter.protocol.cache import Holding
+from shunter.protocol.cache import StoredEntry
 
 _DAY = 86_400
 _KINDS = {"downloads": "download", "tokens": "tokens", "job": "deleted job"}
@@ -70,7 +70,7 @@ def prune_cache(backend: Backend, pvc: str | None, days: float, agreed: bool) ->
     say(f"Removed {len(removed)} item(s), {decimal(sum(h.size for h in removed))}{busy}")
 
 
-def _removable(backend: Backend, pvc: str | None) -> dict[Holding, StoredJob | None]:
+def _removable(backend: Backend, pvc: str | None) -> dict[StoredEntry, StoredJob | None]:
     """Return the removable entries. A deleted job's volume maps to that job."""
     deleted = backend.deleted_jobs()
     try:
@@ -87,17 +87,17 @@ def _removable(backend: Backend, pvc: str | None) -> dict[Holding, StoredJob | N
     return {entry: None for entry in found if entry.uid not in known} | volumes
 
 
-def _volume(backend: Backend, job: StoredJob) -> Holding:
+def _volume(backend: Backend, job: StoredJob) -> StoredEntry:
     try:
         with backend.require_volume(job).open() as reader:
             size, used = reader.usage()
     except (BackendError, Refused) as error:  # a full quota refuses the helper pod
         complain(f"The size and age of {job.reference} are unknown: {error}")
         size, used = 0, time.time()
-    return Holding(job.reference, "job", job.reference, size, used, job.uid)
+    return StoredEntry(job.reference, "job", job.reference, size, used, job.uid)
 
 
-def _print(found: Sequence[Holding]) -> None:
+def _print(found: Sequence[StoredEntry]) -> None:
     rows = [
         (
             _KINDS[h.kind],

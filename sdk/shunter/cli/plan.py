@@ -1,31 +1,47 @@
-"""`shunter plan`, which shows what the operator would create for a job."""
+"""`shunter plan`: what the operator would create for a job, and whether the job fits."""
 
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from shunter.api.base import Manifest
+from shunter.api.core import amount
 from shunter.api.documents import read_job_files
 from shunter.api.errors import InvalidInput
 from shunter.api.names import IN_PLACE_VARIABLE, Role
 from shunter.api.redaction import redact
+from shunter.api.uris import FileUri, HubUri, parse_uri
 from shunter.backends.base import ShippedRuntimes, Submission, runtime_for
 from shunter.backends.local.preflight import with_absolute_uris
-from shunter.cli.estimate import estimate, print_estimate
 from shunter.cli.output import Format, print_manifest, print_table, say
 from shunter.planning.draft import env_value
-from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.plan import Plan, preview
 from shunter.planning.resources import count_of
 from shunter.planning.snapshot import snapshot
-from shunter.training.hardware import EFA
+from shunter.planning.steps import STORAGE_URI
+from shunter.training.catalogue import known_config
+from shunter.training.engines import ENGINES, estimate_workload
+from shunter.training.fit import (
+    Device,
+    Misfit,
+    chosen_device,
+    gib,
+    misfit,
+    named_device,
+)
+from shunter.training.hardware import CHIPS, DEVICES, EFA, WITHOUT_FP8
+from shunter.training.memory import GIB, Workload
+from shunter.training.model_files import read_config
 
 _COMMAND_WIDTH = 160
+_NO_SHAPE = "the model's sizes are not known offline; pass --model-config with its config.json"
 
 
 def show_plan(
     files: list[Path], form: Format | None, device: str | None, model_config: Path | None
 ) -> None:
     given = read_job_files(files)
-    job = with_absolute_uris(given.job, given.folder)
+    job = with_absolute_uris(given.job, given.directory)
     runtime = runtime_for(Submission(job, given.runtimes), ShippedRuntimes())
     planned = preview(job, runtime)
     needs = estimate(planned, device, model_config)
@@ -82,3 +98,99 @@ def _work(container: Manifest, role: Role | None) -> str:
     words = " ".join([*container.get("command", [container.get("image", "")]), *args]).split()
     line = " ".join(words)
     return line if len(line) <= _COMMAND_WIDTH else f"{line[:_COMMAND_WIDTH]}..."
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A job's estimated needs, and the device and disk that it would get."""
+
+    workload: Workload
+    device: Device | None
+    storage: float | None
+
+    @property
+    def verdict(self) -> Misfit | None:
+        return misfit(self.workload, self.device) if self.device else None
+
+
+def estimate(plan: Plan, device: str | None, config: Path | None) -> Estimate | None:
+    """Return the estimate, or None if Shunter does not know the job's trainer or model."""
+    if not plan.training or plan.training.topology.runs_own_code:
+        if device:
+            raise InvalidInput("--device", "cannot estimate the memory of a job's own code")
+        return None
+    if (model := _config_at(config) if config else _config_of(plan)) is None:
+        if device:
+            raise InvalidInput("--device", _NO_SHAPE)
+        return None
+    topology, settings = plan.training.topology, plan.training.parsed
+    shape = ENGINES[topology.engine].validate_model(model, settings, topology)
+    workload = estimate_workload(shape, settings, topology)
+    sizes = (pvc["spec"]["resources"]["requests"]["storage"] for pvc in plan.claims[:1])
+    storage = float(amount(next(sizes))) if plan.claim and plan.claim.created else None
+
+    if device and topology.device in CHIPS:
+        problem = f"the job runs on {topology.device}, by its node selector"
+        raise InvalidInput("--device", f"{problem}; leave this out, or use a pretrain runtime")
+    if device and device.strip().lower() != "cpu":
+        # Assume one GPU for each node if the job requests none.
+        processes = topology.processes_per_node if topology.on_gpus else 1
+        topology = topology.model_copy(update={"on_gpus": True, "processes_per_node": processes})
+        card = named_device(device, "--device")
+        if workload.settings.dtype == "fp8" and card.name in WITHOUT_FP8:
+            raise InvalidInput("--device", f"{card.name} has no fp8; use dtype=bf16, or an h100")
+        return Estimate(replace(workload, topology=topology), card, storage)
+    if topology.accelerated and not device:
+        return Estimate(workload, chosen_device(topology), storage)
+    share = topology.memory and Device(
+        "its share of the limit", topology.memory / topology.processes_per_node
+    )
+    topology = topology.model_copy(update={"on_gpus": False, "device": None})
+    return Estimate(replace(workload, topology=topology), share or None, storage)
+
+
+def print_estimate(plan: Plan, found: Estimate | None) -> None:
+    if not found:
+        if plan.training and not plan.training.topology.runs_own_code:
+            say(f"\nNo estimate: {_NO_SHAPE}")
+        return
+    workload, topology = found.workload, found.workload.topology
+    say(
+        f"\nEstimate for {workload.shape.parameters / 1e9:.3g}B parameters, "
+        f"{workload.settings.method}, {topology.processes} process(es), "
+        f"if every example has {workload.length:,} tokens"
+    )
+    rows = [
+        ("Device memory", workload.device, "in each process", found.device and found.device.memory),
+        ("Host memory", workload.host, "on each node", topology.memory),
+        ("Disk", workload.disk, "and the data", found.storage),
+    ]
+    print_table(
+        (f"{name}:", gib(need), scope, f"of {gib(have)}" if have else "")
+        for name, need, scope, have in rows
+    )
+    if not found.device and topology.on_gpus:
+        large_enough = [name for name, size in DEVICES.items() if workload.device <= size * GIB]
+        say(f"It fits {', '.join(large_enough) or 'no GPU'}. Choose one with --device")
+    elif found.device:
+        verdict = found.verdict
+        say(f"Warning: {verdict.message}" if verdict else f"It fits {found.device.name}")
+    if topology.accelerated and topology.memory and workload.host > topology.memory:
+        say("Warning: the host memory may not suffice; raise it in resourcesPerNode")
+    if found.storage and workload.disk > found.storage:
+        say("Warning: the PVC is too small; raise the annotation shunter/storage-size")
+
+
+def _config_of(plan: Plan) -> dict[str, Any] | None:
+    step = plan.step(Role.MODEL)
+    text = env_value(step.main, STORAGE_URI) if step else None
+    match parse_uri(text, "spec.initializer.model.storageUri") if text else None:
+        case HubUri(repository, _, ""):
+            return known_config(repository)
+        case FileUri(path) if path.name == "config.json" or (path / "config.json").is_file():
+            return _config_at(path)
+    return None
+
+
+def _config_at(path: Path) -> dict[str, Any]:
+    return read_config(path / "config.json" if path.is_dir() else path)

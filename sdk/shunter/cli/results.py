@@ -11,7 +11,7 @@ from shunter.api.annotations import EXPORT_REPLACE, EXPORT_TO
 from shunter.api.base import parse
 from shunter.api.errors import BackendError, InvalidInput
 from shunter.api.names import Role
-from shunter.api.status import ClaimChoice, Contents, TrainJobStatus
+from shunter.api.status import Contents, PvcChoice, TrainJobStatus
 from shunter.api.trainjob import TrainJob
 from shunter.backends.base import Backend, Refused, StoredJob, as_deleted, pick_job
 from shunter.backends.local.preflight import absolute_uri
@@ -67,7 +67,7 @@ def job_on_pvc(backend: Backend, name: str, pvc: str) -> StoredJob:
                 "metadata": {"name": entry.label, "uid": entry.uid},
                 "spec": {"runtimeRef": {"name": "-"}},
             },
-            TrainJobStatus(claim=ClaimChoice(name=pvc, folder=entry.name)),
+            TrainJobStatus(claim=PvcChoice(name=pvc, folder=entry.name)),
             is_whole=False,
         )
         for entry in backend.cache_entries(pvc)

@@ -9,9 +9,9 @@ from pathlib import Path
 from shunter.api.errors import BackendError, InvalidInput
 from shunter.api.names import CACHE_VARIABLE, PREPARE_MODULE
 from shunter.backends.local.preflight import absolute_uri, check_libraries
-from shunter.backends.local.run_folder import shunter_home
+from shunter.backends.local.run_directory import shunter_home
 from shunter.cli.output import say
-from shunter.protocol.cache import CACHE_FOLDER
+from shunter.protocol.cache import CACHE_DIR
 from shunter.protocol.logs import ERROR_PREFIX, FORMAT_VARIABLE
 from shunter.training.objectives import parse_settings
 
@@ -27,7 +27,7 @@ def report_data(data: str, model: str, settings: Sequence[str]) -> None:
         for text in (data, model)
     ]
     command = [sys.executable, "-Pum", f"{PREPARE_MODULE}.preview", *uris, *settings]
-    variables = {CACHE_VARIABLE: str(shunter_home() / CACHE_FOLDER), "PYTHONIOENCODING": "utf-8"}
+    variables = {CACHE_VARIABLE: str(shunter_home() / CACHE_DIR), "PYTHONIOENCODING": "utf-8"}
     variables[FORMAT_VARIABLE] = "text"
     marks = {} if "«".encode(sys.stdout.encoding, "ignore") else _ASCII_MARKS
     with subprocess.Popen(

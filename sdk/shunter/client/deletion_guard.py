@@ -4,13 +4,12 @@ from dataclasses import replace
 
 from shunter.api.annotations import EXPORT_REPLACE, EXPORT_TO
 from shunter.api.errors import BackendError
-from shunter.api.names import Role
+from shunter.api.names import VERIFY_COMMAND, Role
 from shunter.api.status import Phase
 from shunter.backends.base import Backend, NotFound, StoredJob, Submission
 from shunter.backends.results import holds_results
 from shunter.backends.volume import Volume
 from shunter.lifecycle.retention import exported_to, holds_work, is_pinned, keep_setting
-from shunter.protocol.export import VERIFY_COMMAND
 
 
 def only_copy(backend: Backend, job: StoredJob) -> str | None:

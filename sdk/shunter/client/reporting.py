@@ -25,14 +25,14 @@ class _Reporter:
         if time.monotonic() < self._next_time and not is_end:
             return False
         self._next_time = time.monotonic() + self._client.pause
-        return self._client.hurry(_TIMEOUT_SECONDS)
+        return self._client.send_now(_TIMEOUT_SECONDS)
 
     def _undelivered(self) -> bytes | None:
         return None if (latest := self._latest) is self._client.delivered else latest
 
     def _empty(self, owner: int) -> None:
         if owner == os.getpid():
-            self._client.hurry(_TIMEOUT_AT_EXIT)
+            self._client.send_now(_TIMEOUT_AT_EXIT)
 
 
 @cache

@@ -30,8 +30,8 @@ from shunter.client.types import (
     Trainer,
 )
 from shunter.client.views import framework_of, runs_training_loop
+from shunter.planning.frameworks.torchtune import TUNE_RUN
 from shunter.planning.neuron import is_trainium
-from shunter.planning.tune_command import TUNE_RUN
 
 Option = Callable[[Manifest], None]
 _RESOURCE_NAMES = {"gpu": "nvidia.com/gpu", "storage": "ephemeral-storage"}

@@ -19,8 +19,8 @@ from shunter.client.types import (
     TrainJob,
 )
 from shunter.planning.draft import env_value, role_of
-from shunter.planning.initializers import STORAGE_URI
-from shunter.planning.tune_command import TUNE_RUN
+from shunter.planning.frameworks.torchtune import TUNE_RUN
+from shunter.planning.steps import STORAGE_URI
 from shunter.training.engines import ENGINE_MODULES
 
 _DEVICES = ("nvidia.com/", "amd.com/", "aws.amazon.com/neuron", "google.com/tpu", "cpu")

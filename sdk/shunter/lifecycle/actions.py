@@ -10,11 +10,8 @@ from shunter.api.base import Manifest
 from shunter.api.core import amount
 from shunter.api.errors import InvalidInput
 from shunter.api.status import Phase, Reason, TrainJobStatus
-from shunter.lifecycle.observed import Child, ClaimState, Observed, Refusal
-from shunter.lifecycle.status import Note as Note
-from shunter.lifecycle.status import changed as changed
-from shunter.lifecycle.status import noted as noted
-from shunter.lifecycle.status import with_condition as with_condition
+from shunter.lifecycle.observed import Child, Observed, PvcState, Refusal
+from shunter.lifecycle.status import Note
 from shunter.lifecycle.step_states import StepStates
 from shunter.planning.jobs import for_attempt
 from shunter.planning.plan import Step
@@ -165,7 +162,7 @@ def clean_up(uid: str, status: TrainJobStatus, observed: Observed, now: datetime
     # Any PVC may hold checkpoints, so a deadline deletes none. A TTL spares the results PVC.
     if is_due and status.reason != Reason.DEADLINE_EXCEEDED:
         results = status.claim and status.claim.name
-        children += [("PersistentVolumeClaim", c) for c in observed.own_claims if c.name != results]
+        children += [("PersistentVolumeClaim", c) for c in observed.own_pvcs if c.name != results]
     actions = [
         Delete(kind, child.name, child.uid)
         for kind, child in children
@@ -234,7 +231,7 @@ def _service(steps: StepStates) -> Iterator[Create | Note]:
         yield name_in_use("Service", name)
 
 
-def _check_reusable(pvc: ClaimState, planned: Manifest) -> None:
+def _check_reusable(pvc: PvcState, planned: Manifest) -> None:
     field = f'PVC "{pvc.name}"'
     if "ownerReferences" in planned["metadata"]:
         fix = "delete it, rename the job, or set retentionPolicy.whenDeleted: Retain to reuse it"

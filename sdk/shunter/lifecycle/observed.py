@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 from shunter.api import names
 from shunter.api.base import Manifest
 from shunter.api.status import Reason, TrainJobStatus
-from shunter.planning.initializer_claim import RETAINED_LABEL
+from shunter.planning.pvcs import RETAINED_LABEL
 from shunter.protocol.termination import Report, read_report
 
 T = TypeVar("T", covariant=True)
@@ -145,7 +145,7 @@ class PodState(Child):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class ClaimState(Child):
+class PvcState(Child):
     """The observed state of a PVC."""
 
     bound: bool = True
@@ -184,9 +184,9 @@ class Observed:
     status: TrainJobStatus
     jobs: Mapping[str, JobState] = field(default_factory=dict)
     pods: Sequence[PodState] = ()
-    claims: ByName[ClaimState] = field(default_factory=dict)
+    claims: ByName[PvcState] = field(default_factory=dict)
     services: ByName[Child] = field(default_factory=dict)
-    own_claims: Sequence[Child] = ()
+    own_pvcs: Sequence[Child] = ()
     own_services: Sequence[Child] = ()
     snapshot: SnapshotState | None = None
     warnings: ByName[str] = field(default_factory=dict)
@@ -337,11 +337,11 @@ def _disruptions(pod: Manifest) -> dict[str, Any]:
     }
 
 
-def claim_state(body: Manifest) -> ClaimState:
+def pvc_state(body: Manifest) -> PvcState:
     bound = body.get("status", {}).get("phase") == "Bound"
     metadata = body["metadata"]
     annotations, owners = metadata.get("annotations", {}), metadata.get("ownerReferences", [])
-    return ClaimState(
+    return PvcState(
         **_identity(body),
         bound=bound,
         labels=_labels(body),

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from shunter.api.names import Role
 from shunter.api.status import Contents, Phase, Reason, TrainJobStatus
 from shunter.lifecycle.failure import job_error
-from shunter.lifecycle.observed import ClaimState, JobState, PodState
+from shunter.lifecycle.observed import JobState, PodState, PvcState
 from shunter.lifecycle.status import Note, changed
 from shunter.lifecycle.step_states import StepStates
-from shunter.planning.initializer_claim import SHARED
+from shunter.planning.pvcs import SHARED
 from shunter.protocol.termination import Report, resume_command
 
 # When several steps run at once, the first of these roles names the phase.
@@ -72,7 +72,7 @@ def _why_pending(steps: StepStates, pod: PodState) -> Note | None:
     return None
 
 
-def _unbound(pvc: ClaimState, cause: str) -> Note:
+def _unbound(pvc: PvcState, cause: str) -> Note:
     fix = "with shunter/storage-class set to a class that can provision it"
     if SHARED in pvc.spec.get("accessModes", []):
         fix = (

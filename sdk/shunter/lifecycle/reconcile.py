@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from datetime import datetime
 
-from shunter.api.annotations import read_annotations, without_faulty
-from shunter.api.base import Manifest, check_depth, parse
+from shunter.api.annotations import read_annotations, without_invalid
+from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
+from shunter.api.limits import check_depth
 from shunter.api.names import CONTROLLER
 from shunter.api.runtime import Runtime
 from shunter.api.status import Phase, Reason
@@ -31,15 +32,15 @@ from shunter.lifecycle.suspension import (
     stay_suspended,
     with_missed_suspension,
 )
-from shunter.planning.initializer_claim import (
-    ExistingClaim,
-    MissingClaim,
-    candidate_names,
-    own_claim_name,
-)
 from shunter.planning.plan import job_annotations, plan
+from shunter.planning.pvcs import (
+    ClusterStorage,
+    ExistingPvc,
+    MissingPvc,
+    candidate_names,
+    own_pvc_name,
+)
 from shunter.planning.snapshot import read_snapshot, snapshot
-from shunter.planning.storage import Storage
 
 
 def is_ours(body: Manifest) -> bool:
@@ -87,12 +88,14 @@ def _reconcile(
         return _wait(job, runtime, observed, now)
     ignored: list[InvalidInput] = []
     if observed.snapshot:  # a typo in a later `kubectl annotate` must not end the run
-        job.metadata.annotations, ignored = without_faulty(job.metadata.annotations or {})
+        job.metadata.annotations, ignored = without_invalid(job.metadata.annotations or {})
     # Looking up a PVC that is not watched costs a request, so stop once the choice is made.
     candidates = {} if observed.status.claim else _candidate_pvcs(job, runtime, observed)
     try:
-        planned = plan(job, runtime, candidates, Storage(observed.storage_classes, observed.claims))
-    except MissingClaim as error:
+        planned = plan(
+            job, runtime, candidates, ClusterStorage(observed.storage_classes, observed.claims)
+        )
+    except MissingPvc as error:
         return _wait(job, missing_pvc(str(error)), observed, now)
     except InvalidInput as error:
         if not observed.snapshot or not observed.status.jobs_status:  # it has never been valid
@@ -129,15 +132,13 @@ def _runtime(job: TrainJob, live: Manifest | None, observed: Observed) -> Runtim
     return Note(Reason.WAITING_FOR_RUNTIME, f"{problem}; {fix}")
 
 
-def _candidate_pvcs(
-    job: TrainJob, runtime: Runtime, observed: Observed
-) -> dict[str, ExistingClaim]:
+def _candidate_pvcs(job: TrainJob, runtime: Runtime, observed: Observed) -> dict[str, ExistingPvc]:
     return {
-        name: ExistingClaim(pvc.spec.get("accessModes", []), pvc.labels)
+        name: ExistingPvc(pvc.spec.get("accessModes", []), pvc.labels)
         for name in candidate_names(job.name, job_annotations(job, runtime))
         if (pvc := observed.claims.get(name))
         # The PVC of an earlier job with this name is about to be deleted.
-        and not (name == own_claim_name(job.name) and pvc.is_leftover(job.metadata.uid))
+        and not (name == own_pvc_name(job.name) and pvc.is_leftover(job.metadata.uid))
     }
 
 

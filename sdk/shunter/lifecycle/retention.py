@@ -13,14 +13,14 @@ from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
 from shunter.api.names import TRAINJOB_LABEL, Role
 from shunter.api.redaction import HIDDEN, redact
-from shunter.api.status import ClaimChoice, Contents, Phase, Reason, TrainJobStatus
+from shunter.api.status import Contents, Phase, PvcChoice, Reason, TrainJobStatus
 from shunter.lifecycle.actions import Action, Apply, Create, Decision, PatchPvc
-from shunter.lifecycle.observed import RECORD_PREFIX, ClaimState, Observed, claim_state, digest
+from shunter.lifecycle.observed import RECORD_PREFIX, Observed, PvcState, digest, pvc_state
 from shunter.lifecycle.status import Note
 from shunter.lifecycle.step_states import StepStates
-from shunter.planning.children import owner_reference
-from shunter.planning.initializer_claim import KEPT_LABEL, RETAINED_LABEL
+from shunter.planning.jobs import owner_reference
 from shunter.planning.kueue import without_admission
+from shunter.planning.pvcs import KEPT_LABEL, RETAINED_LABEL
 
 # `shunter export` annotates a job with this and the job's UID, so a copy of it does not count.
 EXPORTED_PREFIX = "client.shunter/exported-"
@@ -32,22 +32,22 @@ INPUT_STEPS = (Role.DATASET, Role.MODEL, Role.PREPARE)
 _MAX_RECORD, _MAX_RECORDS = 32 * 1024, 192 * 1024
 
 
-def outlives(body: Manifest, status: TrainJobStatus, claim: ClaimState) -> bool:
-    if is_pinned(body, status, claim):
+def outlives(body: Manifest, status: TrainJobStatus, pvc: PvcState) -> bool:
+    if is_pinned(body, status, pvc):
         return True
     is_undelivered = holds_work(status) and not exported_to(body, status)
     return is_undelivered and keep_setting(body, status) is None
 
 
-def is_pinned(body: Manifest, status: TrainJobStatus, claim: ClaimState) -> bool:
+def is_pinned(body: Manifest, status: TrainJobStatus, pvc: PvcState) -> bool:
     """Whether the PVC is kept whatever it holds: it is shared, not the job's, or marked to keep."""
-    if not status.claim or not status.claim.created or SHARED_LABEL in claim.labels:
+    if not status.claim or not status.claim.created or SHARED_LABEL in pvc.labels:
         return True
-    belongs = claim.belongs_to(body["metadata"]["uid"])
+    belongs = pvc.belongs_to(body["metadata"]["uid"])
     keep = keep_setting(body, status)
-    if keep is not None and (belongs or claim.uid == status.claim.uid):
+    if keep is not None and (belongs or pvc.uid == status.claim.uid):
         return keep
-    return KEPT_LABEL in claim.labels or not belongs
+    return KEPT_LABEL in pvc.labels or not belongs
 
 
 def keep_setting(body: Manifest, status: TrainJobStatus) -> bool | None:
@@ -79,7 +79,7 @@ def contents(status: TrainJobStatus) -> str:
     return Contents.CHECKPOINTS if Role.PREPARE in begun else Contents.FILES
 
 
-def tracked_pvc(steps: StepStates) -> ClaimChoice | None:
+def tracked_pvc(steps: StepStates) -> PvcChoice | None:
     """Returns `status.claim`, with the PVC's UID and what it may hold once the due steps start."""
     plan, status = steps.plan, steps.observed.status
     if not plan.claim:
@@ -90,10 +90,10 @@ def tracked_pvc(steps: StepStates) -> ClaimChoice | None:
         for step in workers
     )
     work = Contents.CHECKPOINTS if plan.has_checkpoints else Contents.FILES
-    uid, claim = status.claim and status.claim.uid, steps.observed.claims.get(plan.claim.name)
+    uid, pvc = status.claim and status.claim.uid, steps.observed.claims.get(plan.claim.name)
     # Recording the UID any earlier would cost an extra status write.
-    if not uid and claim and (steps.finished or any(job.active for job in steps.own)):
-        uid = claim.uid or None
+    if not uid and pvc and (steps.finished or any(job.active for job in steps.own)):
+        uid = pvc.uid or None
     changes = {"uid": uid, "contents": (work if has_begun else Contents.INPUTS).value}
     return plan.claim.model_copy(update=changes)
 
@@ -103,11 +103,11 @@ def lost_pvc(steps: StepStates) -> Note | None:
     plan, status = steps.plan, steps.observed.status
     chosen = status.claim
     own = {chosen.name: chosen.uid} if chosen and (chosen.uid or status.finished_jobs) else {}
-    created = {claim["metadata"]["name"] for claim in plan.claims}
+    created = {pvc["metadata"]["name"] for pvc in plan.claims}
     for name in [*own, *(steps.needed_pvcs if status.finished_jobs else [])]:
-        claim = steps.observed.claims.get(name)
-        if claim and own.get(name) in (None, claim.uid):
-            if not claim.terminating:
+        pvc = steps.observed.claims.get(name)
+        if pvc and own.get(name) in (None, pvc.uid):
+            if not pvc.terminating:
                 continue
             problem = (
                 "and disappears with this job's pods. To save its files, first set its "
@@ -128,16 +128,16 @@ def with_retention(body: Manifest, observed: Observed, decision: Decision) -> De
     status = decision.status
     if not status.claim:
         return decision
-    if claim := observed.claims.get(status.claim.name):
-        if not (patch := _patch(body, status, claim)):
+    if pvc := observed.claims.get(status.claim.name):
+        if not (patch := _patch(body, status, pvc)):
             return decision
         starts = [a for a in decision.actions if isinstance(a, Create | Apply)]
         others = [a for a in decision.actions if not isinstance(a, Create | Apply)]
-        return replace(decision, actions=[*others, PatchPvc(claim.name, patch), *starts])
+        return replace(decision, actions=[*others, PatchPvc(pvc.name, patch), *starts])
     return replace(decision, actions=[_released_if_new(body, status, a) for a in decision.actions])
 
 
-def released(body: Manifest, status: TrainJobStatus, claim: ClaimState, holder: str) -> Manifest:
+def released(body: Manifest, status: TrainJobStatus, pvc: PvcState, holder: str) -> Manifest:
     """Returns the metadata patch that makes the PVC outlive the job.
 
     The operator may undo it only if `holder` is the job's UID.
@@ -148,42 +148,42 @@ def released(body: Manifest, status: TrainJobStatus, claim: ClaimState, holder: 
         labels[SHARED_LABEL] = "true"
     elif keep_setting(body, status):
         labels[KEPT_LABEL] = "true"
-    elif claim.belongs_to(body["metadata"]["uid"]):
+    elif pvc.belongs_to(body["metadata"]["uid"]):
         labels[RETAINED_LABEL] = holder
     elif contents(status) == Contents.CHECKPOINTS:  # a job of the same name would overwrite them
         labels[KEPT_LABEL] = "true"
     patch: Manifest = {}
-    if not labels.items() <= claim.labels.items():
+    if not labels.items() <= pvc.labels.items():
         patch["labels"] = labels
-    if claim.owner_kind == "TrainJob":
-        patch["ownerReferences"] = list(claim.other_owners) or None
+    if pvc.owner_kind == "TrainJob":
+        patch["ownerReferences"] = list(pvc.other_owners) or None
     key = RECORD_PREFIX + body["metadata"]["uid"]
-    if holds_work(status) and claim.records.get(key) != digest(record := _record(body, status)):
-        taken = sum(length for other, (length, _) in claim.records.items() if other != key)
+    if holds_work(status) and pvc.records.get(key) != digest(record := _record(body, status)):
+        taken = sum(length for other, (length, _) in pvc.records.items() if other != key)
         if taken + len(record) <= _MAX_RECORDS:
             patch["annotations"] = {key: record}
-    return patch and patch | {"uid": claim.uid}
+    return patch and patch | {"uid": pvc.uid}
 
 
-def _patch(body: Manifest, status: TrainJobStatus, claim: ClaimState) -> Manifest | None:
+def _patch(body: Manifest, status: TrainJobStatus, pvc: PvcState) -> Manifest | None:
     """Returns the patch that releases the PVC or gives it back to the job, if one is needed."""
     assert status.claim
     metadata, uid = body["metadata"], body["metadata"]["uid"]
-    is_another = status.claim.uid not in (None, claim.uid)
-    if claim.terminating or is_another or TRAINJOB_LABEL not in claim.labels:
+    is_another = status.claim.uid not in (None, pvc.uid)
+    if pvc.terminating or is_another or TRAINJOB_LABEL not in pvc.labels:
         return None
     if not status.claim.created:
-        return released(body, status, claim, uid) if holds_work(status) else None
-    if claim.owner_uid not in ("", uid) or claim.labels.get(RETAINED_LABEL, uid) != uid:
+        return released(body, status, pvc, uid) if holds_work(status) else None
+    if pvc.owner_uid not in ("", uid) or pvc.labels.get(RETAINED_LABEL, uid) != uid:
         return None
-    if outlives(body, status, claim):
-        return released(body, status, claim, uid)
-    if claim.owner_uid:
+    if outlives(body, status, pvc):
+        return released(body, status, pvc, uid)
+    if pvc.owner_uid:
         return None
     return {
-        "uid": claim.uid,
-        "resourceVersion": claim.version,  # another job may have begun to share it
-        "ownerReferences": [owner_reference(metadata["name"], uid), *claim.other_owners],
+        "uid": pvc.uid,
+        "resourceVersion": pvc.version,  # another job may have begun to share it
+        "ownerReferences": [owner_reference(metadata["name"], uid), *pvc.other_owners],
         "labels": dict.fromkeys([RETAINED_LABEL, KEPT_LABEL]),
         "annotations": {RECORD_PREFIX + uid: None},
     }
@@ -195,10 +195,10 @@ def _released_if_new(body: Manifest, status: TrainJobStatus, action: Action) -> 
     if not isinstance(action, Create) or action.manifest["kind"] != "PersistentVolumeClaim":
         return action
     metadata = action.manifest["metadata"]
-    claim = claim_state(action.manifest | {"metadata": metadata | {"uid": ""}})
-    if claim.name != status.claim.name or not outlives(body, status, claim):
+    pvc = pvc_state(action.manifest | {"metadata": metadata | {"uid": ""}})
+    if pvc.name != status.claim.name or not outlives(body, status, pvc):
         return action
-    patch = released(body, status, claim, body["metadata"]["uid"])
+    patch = released(body, status, pvc, body["metadata"]["uid"])
     kept = {key: metadata.get(key, {}) | patch.get(key, {}) for key in ("labels", "annotations")}
     rest = {key: value for key, value in metadata.items() if key != "ownerReferences"}
     return Create(action.manifest | {"metadata": rest | kept})
@@ -224,10 +224,10 @@ def _record(body: Manifest, status: TrainJobStatus) -> str:
         "metadata": metadata | {"labels": given.get("labels", {}), "annotations": annotations},
         "spec": spec,
     }
-    claim = status.claim.model_copy(update={"uid": None, "contents": contents(status)}).manifest()
+    pvc = status.claim.model_copy(update={"uid": None, "contents": contents(status)}).manifest()
 
     def text(job: Manifest) -> str:
-        fields = {"formatVersion": RECORD_VERSION, "job": job, "claim": claim}
+        fields = {"formatVersion": RECORD_VERSION, "job": job, "claim": pvc}
         return json.dumps(
             fields | {"whole": job is not least}, separators=(",", ":"), sort_keys=True
         )

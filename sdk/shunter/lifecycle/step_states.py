@@ -57,7 +57,7 @@ class StepStates:
         """The PVCs of the steps that the stored status does not record as finished."""
         recorded = set(self.observed.status.finished_jobs or [])
         steps = (step for step in self.plan.steps if not recorded.issuperset(step.job_names))
-        return sorted({name for step in steps for name in step_pvcs(step)})
+        return sorted({name for step in steps for name in step.pvcs})
 
     @cached_property
     def failed(self) -> list[JobState]:
@@ -147,13 +147,3 @@ class StepStates:
             if graph[name] & behind:
                 behind.add(name)
         return [s for s in self.plan.steps if s.name in behind and s is not trainer]
-
-
-def step_pvcs(step: Step) -> set[str]:
-    volumes = step.jobs[0]["spec"]["template"]["spec"].get("volumes", [])
-    return {
-        v["persistentVolumeClaim"]["claimName"] for v in volumes if "persistentVolumeClaim" in v
-    }
-
-
-Tally = StepStates

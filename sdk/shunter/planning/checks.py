@@ -10,14 +10,13 @@ from shunter.api.core import amount
 from shunter.api.errors import InvalidInput, Unsupported, suggestion
 from shunter.api.names import Role
 from shunter.api.runtime import JobSetSpec, Runtime
-from shunter.api.status import ClaimChoice
+from shunter.api.status import PvcChoice
 from shunter.api.trainjob import TrainJob
 from shunter.planning.draft import JobDraft, has_started, role_of, runtime_field
 from shunter.planning.frameworks import framework_of
-from shunter.planning.initializers import USE_FINETUNE
 from shunter.planning.neuron import is_trainium
-from shunter.planning.steps import AUXILIARY_ROLES
-from shunter.planning.storage import KnownClaim
+from shunter.planning.pvcs import KnownPvc
+from shunter.planning.steps import AUXILIARY_ROLES, USE_FINETUNE
 from shunter.training.topology import OWN_CODE
 
 _EXCLUSIVE_PLACEMENT = "alpha.jobset.sigs.k8s.io/exclusive-topology"
@@ -120,7 +119,7 @@ def check_annotations(draft: JobDraft, engine: str) -> None:
 
 
 def check_storage_annotations(
-    job: TrainJob, choice: ClaimChoice | None, existing: KnownClaim | None
+    job: TrainJob, choice: PvcChoice | None, existing: KnownPvc | None
 ) -> None:
     """Refuse annotations that the chosen PVC cannot meet. `existing` is None for a new PVC."""
     own = read_annotations(job.metadata.annotations or {})

@@ -9,14 +9,12 @@ from decimal import Decimal
 from shunter.api import names
 from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
+from shunter.api.limits import check_plan_size
 from shunter.api.names import Role
 from shunter.api.runtime import Network, PodGroupPolicy
-from shunter.api.size_limits import check_plan_size
 from shunter.api.trainjob import TrainJob
-from shunter.planning.children import child
-from shunter.planning.draft import JobDraft, StepDraft
+from shunter.planning.draft import JobDraft, StepDraft, copy_json, merge_into
 from shunter.planning.kueue import QUEUE_LABEL
-from shunter.planning.merge import copy_json, merge_into
 from shunter.planning.resources import requests_of
 from shunter.protocol.termination import ATTEMPT_VARIABLE, RESTARTS_VARIABLE
 
@@ -24,6 +22,41 @@ MAX_JOBS = 1000
 _MAX_NAME = 63
 _POD_SUFFIX = "-xxxxx"
 _VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
+
+
+def owner_reference(name: str, uid: str) -> Manifest:
+    return {
+        "apiVersion": names.API_VERSION,
+        "kind": "TrainJob",
+        "name": name,
+        "uid": uid,
+        "controller": True,
+        "blockOwnerDeletion": True,
+    }
+
+
+def child(
+    job: TrainJob,
+    api_version: str,
+    kind: str,
+    name: str,
+    metadata: Manifest | None = None,
+    *,
+    owned: bool = True,
+) -> Manifest:
+    """Return the type and metadata of an object that is created for a TrainJob."""
+    given = metadata or {}
+    own_labels = {names.JOBSET_NAME_LABEL: job.name, names.TRAINJOB_LABEL: job.name}
+    result = {
+        "name": name,
+        "namespace": job.metadata.namespace,
+        "labels": given.get("labels", {}) | own_labels,
+    }
+    if given.get("annotations"):
+        result["annotations"] = given["annotations"]
+    if owned and job.metadata.uid:
+        result["ownerReferences"] = [owner_reference(job.name, job.metadata.uid)]
+    return {"apiVersion": api_version, "kind": kind, "metadata": result}
 
 
 def headless_service(draft: JobDraft) -> Manifest | None:

@@ -9,15 +9,15 @@ from shunter.api.annotations import (
     Annotations,
     annotation_field,
     read_annotations,
-    without_faulty,
+    without_invalid,
 )
 from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
 from shunter.api.names import INITIALIZER_VOLUME, Role
 from shunter.api.runtime import Dependency, JobSetSpec, Runtime
-from shunter.api.status import ClaimChoice
+from shunter.api.status import PvcChoice
 from shunter.api.trainjob import TrainJob
-from shunter.planning import checks, jobs, steps, volumes
+from shunter.planning import checks, jobs, pvcs, steps, volumes
 from shunter.planning.draft import (
     JobDraft,
     apply_patches,
@@ -29,23 +29,11 @@ from shunter.planning.draft import (
 )
 from shunter.planning.frameworks import framework_of
 from shunter.planning.frameworks.base import Framework
-from shunter.planning.initializer_claim import (
-    SHARED,
-    ExistingClaim,
-    attach_volumes,
-    choose_pvc,
-    initializer_pvc,
-    initializer_volumes,
-    pvc_templates,
-)
-from shunter.planning.initializers import configure_initializers
+from shunter.planning.injection import DEFAULT_ENDPOINT, with_default_user, with_reporting
 from shunter.planning.kueue import without_admission
-from shunter.planning.pod_user import with_default_user
-from shunter.planning.progress import DEFAULT_ENDPOINT, with_reporting
+from shunter.planning.pvcs import ClusterStorage, ExistingPvc
 from shunter.planning.recovery import Recovery, configure_recovery
 from shunter.planning.resources import complete_devices, tolerate_accelerator_taints
-from shunter.planning.secret_variables import mark_secret_variables
-from shunter.planning.storage import BoundClaim, Storage
 from shunter.planning.trainer import Training, configure_devices, configure_trainer
 from shunter.training.topology import OWN_CODE, TOPOLOGY_VARIABLE
 
@@ -59,6 +47,8 @@ class Step:
     depends_on: Sequence[Dependency]
     jobs: Sequence[Manifest]
     in_pod_group: bool
+    pvcs: frozenset[str]
+    """The names of the PVCs that its pods mount."""
 
     @property
     def job_names(self) -> list[str]:
@@ -78,11 +68,10 @@ class Plan:
 
     job: TrainJob
     policies: JobSetSpec
-    claim: ClaimChoice | None
+    claim: PvcChoice | None
     """The PVC that serves as the `initializer` volume."""
     claims: Sequence[Manifest]
     """The PVCs to create."""
-    mounted_claims: frozenset[str]
     service: Manifest | None
     pod_group: Manifest | None
     steps: Sequence[Step]
@@ -92,6 +81,10 @@ class Plan:
     recovery: Recovery | None
     ignored: Sequence[InvalidInput] = ()
     """Errors in annotations that were ignored because the job has already started."""
+
+    @property
+    def mounted_claims(self) -> frozenset[str]:
+        return frozenset(name for step in self.steps for name in step.pvcs)
 
     @property
     def has_checkpoints(self) -> bool:
@@ -113,8 +106,8 @@ class Plan:
 def plan(
     job: TrainJob,
     runtime: Runtime,
-    claims: Mapping[str, ExistingClaim] | None = None,
-    storage: Storage | None = None,
+    claims: Mapping[str, ExistingPvc] | None = None,
+    storage: ClusterStorage | None = None,
     *,
     accepted: bool = False,
 ) -> Plan:
@@ -131,7 +124,7 @@ def plan(
     strict = [EXPORT_TO] if job.status and job.status.ending else []
     if accepted:
         given = job.metadata.annotations or {}
-        valid, errors = without_faulty({k: v for k, v in given.items() if k not in strict})
+        valid, errors = without_invalid({k: v for k, v in given.items() if k not in strict})
         job = _annotated(job, valid | {key: given[key] for key in strict if key in given})
         ignored += errors
     while True:
@@ -139,7 +132,7 @@ def plan(
             annotations = job_annotations(job, runtime)
             checks.check_runtime(runtime)
             draft = JobDraft(job, runtime, annotations, draft_steps(runtime), accepted)
-            return replace(_plan(draft, claims or {}, storage or Storage()), ignored=ignored)
+            return replace(_plan(draft, claims or {}, storage or ClusterStorage()), ignored=ignored)
         except InvalidInput as error:
             given = job.metadata.annotations or {}
             rest = {
@@ -155,7 +148,7 @@ def preview(job: TrainJob, runtime: Runtime, *, accepted: bool = False) -> Plan:
     """Plan a new job for a namespace that has no PVC except the one that the job names."""
     named = job_annotations(job, runtime).claim
     fresh = job.model_copy(update={"status": None})
-    claims = {named: ExistingClaim([SHARED], {})} if named else {}
+    claims = {named: ExistingPvc([pvcs.SHARED], {})} if named else {}
     return plan(fresh, runtime, claims, accepted=accepted)
 
 
@@ -166,7 +159,7 @@ def helper_plan(job: TrainJob, runtime: Runtime) -> Plan:
     It keeps the tolerations, as the volume may be local to a tainted node.
     """
     as_run = plan(job, runtime)
-    storage = Storage(claims=dict.fromkeys(as_run.mounted_claims, BoundClaim()))
+    storage = ClusterStorage(claims=dict.fromkeys(as_run.mounted_claims, pvcs.BoundPvc()))
     planned = plan(parse(TrainJob, without_admission(job.manifest())), runtime, storage=storage)
     for step, admitted in zip(planned.steps, as_run.steps, strict=True):
         for own, other in zip(step.jobs, admitted.jobs, strict=True):
@@ -187,32 +180,32 @@ def _annotated(job: TrainJob, annotations: dict[str, str]) -> TrainJob:
     return job.model_copy(update={"metadata": metadata})
 
 
-def _plan(draft: JobDraft, existing: Mapping[str, ExistingClaim], storage: Storage) -> Plan:
+def _plan(draft: JobDraft, existing: Mapping[str, ExistingPvc], storage: ClusterStorage) -> Plan:
     job, trainer = draft.job, draft.step(Role.TRAINER)
-    framework, templates = framework_of(draft.runtime), pvc_templates(draft)
+    framework, templates = framework_of(draft.runtime), pvcs.pvc_templates(draft)
     training = _apply_job(draft, framework)
     checks.check_annotations(draft, training.topology.engine if training else OWN_CODE)
     steps.configure_export(draft)
     for step in draft.steps:
-        attach_volumes(job, step, templates)
+        pvcs.attach_volumes(job, step, templates)
         complete_devices(step)
         tolerate_accelerator_taints(step)
     # A job keeps the PVC that it started with, and does not gain one.
     has_pvc = job.status and job.status.claim
     wants_pvc = has_pvc or (draft.annotations.storage_requests and not has_started(job))
-    if wants_pvc and not any(map(initializer_volumes, draft.steps)):
+    if wants_pvc and not any(map(pvcs.initializer_volumes, draft.steps)):
         volumes.add_workspace(draft)
 
     initializer = templates.pop(INITIALIZER_VOLUME, None)
-    choice = choose_pvc(draft, initializer, existing)
+    choice = pvcs.choose_pvc(draft, initializer, existing)
     new_pvcs = [template.manifest(job) for template in templates.values()]
     if choice and choice.created:
-        new_pvcs.insert(0, initializer_pvc(draft, choice, initializer))
+        new_pvcs.insert(0, pvcs.initializer_pvc(draft, choice, initializer))
     volumes.mount_pvcs(draft, choice, new_pvcs, storage)
 
     recovery = configure_recovery(draft, training)
     steps.mark_temporary_export(draft, new_pvcs)
-    mark_secret_variables(draft.steps)
+    steps.mark_secret_variables(draft.steps)
     jobset = jobset_metadata(draft)
     checks.refuse_exclusive_placement(draft, jobset)
     group_policy = draft.runtime.spec.pod_group_policy
@@ -224,10 +217,12 @@ def _plan(draft: JobDraft, existing: Mapping[str, ExistingClaim], storage: Stora
         policies=draft.jobset,
         claim=choice,
         claims=new_pvcs,
-        mounted_claims=frozenset(name for step in draft.steps for name in step.pvcs),
         service=jobs.headless_service(draft),
         pod_group=pod_group,
-        steps=[Step(s.name, s.role, s.depends_on, built[s.name], s in gang) for s in draft.steps],
+        steps=[
+            Step(s.name, s.role, s.depends_on, built[s.name], s in gang, frozenset(s.pvcs))
+            for s in draft.steps
+        ],
         processes_per_node=framework.processes_per_node(trainer) if trainer else None,
         training=training,
         export_to=draft.annotations.export_to,
@@ -242,7 +237,7 @@ def _apply_job(draft: JobDraft, framework: Framework) -> Training | None:
     for step in draft.steps:
         if step not in auxiliary:
             apply_patches(step, patches)
-    configure_initializers(draft)
+    steps.configure_initializers(draft)
     if not trainer:
         if draft.spec.manifest():
             problem = f'runtime "{draft.runtime.name}" has no step labelled "trainer"'

@@ -7,8 +7,7 @@ from shunter.api.errors import InvalidInput
 from shunter.api.names import JOB_VARIABLE, Role
 from shunter.api.trainjob import TrainJob
 from shunter.planning.draft import JobDraft, StepDraft, literal, set_defaults
-from shunter.planning.initializers import USE_FINETUNE, cluster_uri
-from shunter.planning.steps import add_credentials
+from shunter.planning.steps import USE_FINETUNE, add_credentials, cluster_uri
 from shunter.planning.trainer import Training
 from shunter.protocol import termination
 

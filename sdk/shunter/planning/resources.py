@@ -7,9 +7,8 @@ from shunter.api.base import Manifest
 from shunter.api.core import Resources, amount
 from shunter.api.errors import InvalidInput
 from shunter.api.trainjob import Trainer, TrainJob
-from shunter.planning.draft import StepDraft
+from shunter.planning.draft import StepDraft, merge_into
 from shunter.planning.kueue import QUEUE_LABEL
-from shunter.planning.merge import merge_into
 from shunter.training.hardware import INSTANCE_LABEL, INSTANCES, Instance
 
 _HUGE_PAGES = "hugepages-"

@@ -9,7 +9,7 @@ from shunter.api.base import Manifest, parse
 from shunter.api.documents import load_yaml
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import TrainJob
-from shunter.planning.children import child
+from shunter.planning.jobs import child
 
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 # YAML costs more than the rest of a reconcile, and all jobs of a runtime have the same text.

@@ -10,21 +10,25 @@ from shunter.api import names
 from shunter.api.annotations import EXPORT_TO, Annotations, annotation_field
 from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
-from shunter.api.names import WORKSPACE, Role
-from shunter.api.uris import FileUri, HubUri, parse_uri
-from shunter.planning.draft import JobDraft, StepDraft, env_value, literal, set_env, set_values
-from shunter.planning.frameworks import FRAMEWORKS
-from shunter.planning.initializers import STORAGE_URI, USE_FINETUNE, cluster_uri
-from shunter.planning.merge import merge_into
-from shunter.protocol.export import (
-    EXPORTER_LABEL,
-    JOB_UID_VARIABLE,
-    REPLACE_VARIABLE,
-    TEMPORARY_MOUNT_VARIABLE,
+from shunter.api.names import INITIALIZER_MODULE, STEPS_MODULE_PREFIX, WORKSPACE, Role
+from shunter.api.redaction import SECRET_PREFIX, is_secret_name
+from shunter.api.trainjob import Download, Initializer
+from shunter.api.uris import FileUri, HubUri, Uri, parse_uri
+from shunter.planning.draft import (
+    JobDraft,
+    StepDraft,
+    env_value,
+    literal,
+    merge_into,
+    set_env,
+    set_values,
 )
+from shunter.planning.frameworks import FRAMEWORKS
 from shunter.training.catalogue import known_config
 from shunter.training.settings import Settings
 
+STORAGE_URI = "STORAGE_URI"
+USE_FINETUNE = "remove this, or use a runtime such as finetune"
 # Kubeflow's users do not know these steps, so they inherit the trainer's configuration.
 AUXILIARY_ROLES = (Role.PREPARE, Role.EXPORTER)
 _POD_FIELDS = ("serviceAccountName", "imagePullSecrets", "securityContext", "volumes")
@@ -37,6 +41,45 @@ _DEFAULT_TOKEN = {
 _SYNTHETIC = "USE_SYNTHETIC_DATA"
 _REFERENCE = re.compile(r"(?<!\$)\$\(")
 _YES, _NO = ("true", "1", "yes"), ("false", "0", "no")
+
+
+def configure_initializers(draft: JobDraft) -> None:
+    """Give the initializer steps their URI, environment variables and Secret."""
+    wanted = draft.job.spec.initializer or Initializer()
+    for kind, role, download in (
+        ("dataset", Role.DATASET, wanted.dataset),
+        ("model", Role.MODEL, wanted.model),
+    ):
+        field = f"spec.initializer.{kind}"
+        step = draft.step(role)
+        if step is None and download:
+            problem = f'runtime "{draft.job.spec.runtime_ref.name}" has no {role} step'
+            raise InvalidInput(field, f"{problem}; {USE_FINETUNE}")
+        if step:
+            _configure_initializer(step, download or Download(), f"{field}.storageUri")
+
+
+def _configure_initializer(step: StepDraft, download: Download, field: str) -> None:
+    container = step.main
+    if download.storage_uri:
+        set_values(container, {STORAGE_URI: download.storage_uri})
+    set_env(container, (variable.manifest() for variable in download.env or []))
+    if download.secret_ref:
+        container.setdefault("envFrom", []).append({"secretRef": download.secret_ref.manifest()})
+
+    uri = env_value(container, STORAGE_URI) or ""
+    # Another initializer may know other schemes, but none can serve Kubeflow's cache://.
+    if uri.startswith("cache://") or (uri and INITIALIZER_MODULE in container.get("command", [])):
+        cluster_uri(uri, field)
+
+
+def cluster_uri(text: str, field: str) -> Uri:
+    """Parse a URI, and refuse a relative path, which a pod cannot resolve."""
+    uri = parse_uri(text, field)
+    if isinstance(uri, FileUri) and not uri.path.is_absolute():
+        problem = "a relative file:// URI works only with --local"
+        raise InvalidInput(field, f"{problem}; on a cluster use s3:// or a mounted volume's path")
+    return uri
 
 
 def inherit_from_trainer(step: StepDraft, trainer: StepDraft, settings: Sequence[str]) -> None:
@@ -81,14 +124,14 @@ def configure_export(draft: JobDraft) -> None:
     variables = {
         names.EXPORT_VARIABLE: literal(annotations.export_to),
         names.JOB_VARIABLE: f"{job.metadata.namespace}/{job.name}",
-        JOB_UID_VARIABLE: job.metadata.uid,
-        REPLACE_VARIABLE: "true" if annotations.export_replace else "false",
+        names.JOB_UID_VARIABLE: job.metadata.uid,
+        names.REPLACE_VARIABLE: "true" if annotations.export_replace else "false",
     }
     for step in auxiliary:
         set_values(step.main, variables)
         if isinstance(uri, HubUri):
             set_env(step.main, [_DEFAULT_TOKEN])
-    merge_into(exporter.pod_template, {"metadata": {"labels": {EXPORTER_LABEL: "true"}}})
+    merge_into(exporter.pod_template, {"metadata": {"labels": {names.EXPORTER_LABEL: "true"}}})
 
 
 def mark_temporary_export(draft: JobDraft, new_pvcs: Sequence[Manifest]) -> None:
@@ -115,7 +158,7 @@ def mark_temporary_export(draft: JobDraft, new_pvcs: Sequence[Manifest]) -> None
     # A volume with no source is an emptyDir.
     if pvc in temporary or volume.keys() <= {"name", "emptyDir", "ephemeral"}:
         for step in (step for step in draft.steps if step.role in AUXILIARY_ROLES):
-            set_values(step.main, {TEMPORARY_MOUNT_VARIABLE: literal(mount["mountPath"])})
+            set_values(step.main, {names.TEMPORARY_MOUNT_VARIABLE: literal(mount["mountPath"])})
 
 
 def settings_in_variables(trainer: StepDraft) -> Iterator[str]:
@@ -175,3 +218,36 @@ def _shipped_config(model: StepDraft) -> str | None:
     if not isinstance(uri, HubUri) or uri.path:
         return None
     return json.dumps(config) if (config := known_config(uri.repository)) else None
+
+
+def mark_secret_variables(steps: Sequence[StepDraft]) -> None:
+    """Tell Shunter's own programs which variables come from a Secret, so that they mask them."""
+    for container in (container for step in steps for container in step.containers):
+        words = [*container.get("command", []), *container.get("args", [])]
+        if any(STEPS_MODULE_PREFIX in word for word in words):
+            container.update(with_secret_copies(container))
+
+
+def with_secret_copies(container: Manifest) -> Manifest:
+    """Return the container with each Secret reference repeated under SECRET_PREFIX.
+
+    Planning reads no Secret, so it cannot list the keys of an `envFrom`. References whose names
+    already look secret are not repeated.
+    """
+    variables = (
+        entry
+        for entry in container.get("env", [])
+        if "secretKeyRef" in entry.get("valueFrom", {}) and not is_secret_name(entry["name"])
+    )
+    sources = (
+        source
+        for source in container.get("envFrom", [])
+        if "secretRef" in source and not is_secret_name(source.get("prefix", "") + "*")
+    )
+    copies = {
+        "env": [entry | {"name": f"{SECRET_PREFIX}{n}"} for n, entry in enumerate(variables)],
+        "envFrom": [
+            source | {"prefix": f"{SECRET_PREFIX}{n}_"} for n, source in enumerate(sources)
+        ],
+    }
+    return container | {field: [*container[field], *new] for field, new in copies.items() if new}

@@ -8,10 +8,9 @@ from shunter.api.core import amount
 from shunter.api.errors import InvalidInput
 from shunter.api.names import DEFAULT_RESOURCES_LABEL, GPUS_VARIABLE, HOME
 from shunter.planning import legacy
-from shunter.planning.draft import JobDraft, StepDraft, env_value, set_env, set_values
+from shunter.planning.draft import JobDraft, StepDraft, copy_json, env_value, set_env, set_values
 from shunter.planning.efa import configure_efa, share_efa
 from shunter.planning.frameworks.base import Framework, Launch
-from shunter.planning.merge import copy_json
 from shunter.planning.neuron import choose_cores, configure_neuron, is_trainium
 from shunter.planning.resources import (
     count_of,

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from shunter.api import names
 from shunter.api.base import Manifest
-from shunter.api.names import CLAIM_TOP, INITIALIZER_VOLUME, WORKSPACE, Role
-from shunter.api.size_limits import check_plan_size
-from shunter.api.status import ClaimChoice
+from shunter.api.limits import check_plan_size
+from shunter.api.names import INITIALIZER_VOLUME, PVC_ROOT, WORKSPACE, Role
+from shunter.api.status import PvcChoice
 from shunter.api.uris import FileUri, parse_uri
 from shunter.planning import legacy
 from shunter.planning.checks import check_storage_annotations
@@ -23,17 +23,15 @@ from shunter.planning.draft import (
     has_started,
     keep_together,
     literal,
+    merge_into,
     mount_paths,
     set_defaults,
     set_values,
 )
-from shunter.planning.initializer_claim import initializer_volumes
-from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.kueue import TOPOLOGY_GATE
-from shunter.planning.merge import merge_into
-from shunter.planning.steps import AUXILIARY_ROLES
-from shunter.planning.storage import Storage
-from shunter.protocol.cache import CACHE_FOLDER
+from shunter.planning.pvcs import ClusterStorage, initializer_volumes
+from shunter.planning.steps import AUXILIARY_ROLES, STORAGE_URI
+from shunter.protocol.cache import CACHE_DIR
 from shunter.protocol.logs import ERROR_PREFIX
 
 _WORKSPACE_VOLUME = "shunter-workspace"
@@ -75,7 +73,7 @@ def add_workspace(draft: JobDraft) -> None:
 
 
 def mount_pvcs(
-    draft: JobDraft, choice: ClaimChoice | None, new_pvcs: Sequence[Manifest], storage: Storage
+    draft: JobDraft, choice: PvcChoice | None, new_pvcs: Sequence[Manifest], storage: ClusterStorage
 ) -> None:
     """Mount the chosen PVC, schedule the steps near it, and create the PVCs' directories."""
     new = {pvc["metadata"]["name"]: pvc for pvc in new_pvcs}
@@ -94,7 +92,7 @@ def mount_pvcs(
     _make_directories(draft.steps, {*new, *([choice.name] if choice else [])}, new)
 
 
-def _mount_initializer(steps: Sequence[StepDraft], choice: ClaimChoice) -> None:
+def _mount_initializer(steps: Sequence[StepDraft], choice: PvcChoice) -> None:
     """Point the `initializer` volumes at the chosen PVC, and at the job's directory on it."""
     for step in steps:
         volumes = initializer_volumes(step)
@@ -123,10 +121,10 @@ def _share_cache(container: Manifest, volumes: Collection[str], directory: str) 
     for mount in list(container.get("volumeMounts", [])):
         place = (mount["mountPath"].rstrip("/"), mount.get("subPath"))
         if mount["name"] in volumes and place == (WORKSPACE, directory):
-            container["volumeMounts"].append({"name": mount["name"], "mountPath": CLAIM_TOP})
+            container["volumeMounts"].append({"name": mount["name"], "mountPath": PVC_ROOT})
             variables = {
-                names.CACHE_VARIABLE: f"{CLAIM_TOP}/{CACHE_FOLDER}",
-                names.LINKABLE_WORKSPACE_VARIABLE: f"{CLAIM_TOP}/{directory}",
+                names.CACHE_VARIABLE: f"{PVC_ROOT}/{CACHE_DIR}",
+                names.LINKABLE_WORKSPACE_VARIABLE: f"{PVC_ROOT}/{directory}",
             }
             set_values(container, variables)
             return

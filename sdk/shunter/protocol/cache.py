@@ -20,7 +20,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-CACHE_FOLDER = "cache"
+CACHE_DIR = "cache"
 FORMAT_VERSION = 1
 KINDS = ("downloads", "tokens")
 RECORD = ".shunter-entry.json"
@@ -68,7 +68,7 @@ def remove_entry(cache: Path, entry: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Holding:
+class StoredEntry:
     """A cache entry or a job's directory, on a PVC or in the local state directory."""
 
     name: str
@@ -81,38 +81,38 @@ class Holding:
     uid: str = ""
 
 
-def holdings(root: Path) -> list[Holding]:
+def stored_entries(root: Path) -> list[StoredEntry]:
     return [*_cache_entries(root), *_job_directories(root)]
 
 
-def remove(root: Path, names: Collection[str]) -> list[Holding]:
+def remove(root: Path, names: Collection[str]) -> list[StoredEntry]:
     """Delete the listed items that have these names, and return those that were deleted."""
     removed = []
-    for item in (item for item in holdings(root) if item.name in names):
+    for item in (item for item in stored_entries(root) if item.name in names):
         if item.kind == "job":
             shutil.rmtree(root / item.name)
-        elif not remove_entry(root / CACHE_FOLDER, root / item.name):
+        elif not remove_entry(root / CACHE_DIR, root / item.name):
             continue
         removed.append(item)
     return removed
 
 
-def _cache_entries(root: Path) -> Iterator[Holding]:
+def _cache_entries(root: Path) -> Iterator[StoredEntry]:
     for kind in KINDS:
-        for entry in sorted((root / CACHE_FOLDER / kind).glob("*")):
+        for entry in sorted((root / CACHE_DIR / kind).glob("*")):
             with contextlib.suppress(FileNotFoundError):  # pruned or renamed meanwhile
                 record = entry_record(entry)
                 used = (entry / RECORD if record else entry).stat().st_mtime
                 label = record.get("label", "unfinished")
-                yield Holding(str(entry.relative_to(root)), kind, label, _size(entry), used)
+                yield StoredEntry(str(entry.relative_to(root)), kind, label, _size(entry), used)
 
 
-def _job_directories(root: Path) -> Iterator[Holding]:
+def _job_directories(root: Path) -> Iterator[StoredEntry]:
     for directory in sorted([*root.glob("*"), *root.glob("claims/*/*")]):
         found = _JOB_DIRECTORY.fullmatch(directory.name)
         if found and directory.is_dir() and not directory.is_symlink():
             name, used = str(directory.relative_to(root)), directory.stat().st_mtime
-            yield Holding(name, "job", found[1], _size(directory), used, found[2])
+            yield StoredEntry(name, "job", found[1], _size(directory), used, found[2])
 
 
 def _size(directory: Path) -> int:
@@ -126,5 +126,5 @@ def _size(directory: Path) -> int:
 
 if __name__ == "__main__":
     root, names = Path(sys.argv[1]), set(sys.argv[2:])
-    for item in remove(root, names) if names else holdings(root):
+    for item in remove(root, names) if names else stored_entries(root):
         print(json.dumps(asdict(item)))

@@ -106,7 +106,7 @@ def history_in(config_map: Manifest | None, job_uid: str) -> History:
     return read_history(stored)
 
 
-def thinned(points: Sequence[Point], limit: int = MAX_POINTS) -> list[Point]:
+def downsample(points: Sequence[Point], limit: int = MAX_POINTS) -> list[Point]:
     """Downsample points. Keep both ends and each bucket's extremes, so that spikes survive."""
     if len(points) <= limit:
         return list(points)
@@ -123,7 +123,7 @@ def thinned(points: Sequence[Point], limit: int = MAX_POINTS) -> list[Point]:
     return [points[index] for index in sorted(kept)]
 
 
-def stamped(
+def with_step_times(
     before: TrainJobStatus, status: TrainJobStatus, activities: Mapping[str, str], now: datetime
 ) -> TrainJobStatus:
     """Return `status` with the step runs and restarts since `before` added to its timeline.

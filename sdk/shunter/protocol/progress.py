@@ -23,7 +23,7 @@ from shunter.protocol.history import (
     Mark,
     Name,
     Series,
-    thinned,
+    downsample,
 )
 
 URL_VARIABLE = "KUBEFLOW_TRAINER_SERVER_URL"
@@ -176,7 +176,7 @@ class PendingProgress:
         rounded = {name: _rounded(curve) for name, curve in series.items()}
         self.series = _merge_series(self.series, rounded, is_newer=True)
 
-    def follow(self, earlier: "PendingProgress") -> None:
+    def merge_failed(self, earlier: "PendingProgress") -> None:
         """Merge the updates of a failed write back into the buffer."""
         self.series = _merge_series(earlier.series, self.series, is_newer=True)
         self.checkpoints = _merge_marks(earlier.checkpoints, self.checkpoints)
@@ -244,12 +244,12 @@ def _merge_points(old: Series | None, new: Series | None, is_newer: bool, limit:
         assert old
         if len(old.points) <= limit:
             return old
-        return Series(axis=old.axis, points=thinned(old.points, limit))
+        return Series(axis=old.axis, points=downsample(old.points, limit))
     kept = old.points if old and old.axis == new.axis else []
     if is_newer and new.axis == "step":  # a restart repeats the steps that were lost
         kept = [point for point in kept if point[0] < new.points[0][0]]
     points = dict([*kept, *new.points] if is_newer else [*new.points, *kept])
-    return Series(axis=new.axis, points=thinned(sorted(points.items()), limit))
+    return Series(axis=new.axis, points=downsample(sorted(points.items()), limit))
 
 
 def _merge_marks(old: list[Mark], new: list[Mark]) -> list[Mark]:

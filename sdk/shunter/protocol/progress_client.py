@@ -28,7 +28,7 @@ class ProgressClient:
         self._condition = threading.Condition()
         threading.Thread(target=self._run, name="shunter-progress", daemon=True).start()
 
-    def hurry(self, seconds: float = 0) -> bool:
+    def send_now(self, seconds: float = 0) -> bool:
         """Send now, and wait up to `seconds` for success, unless the last report failed."""
         with self._condition:
             self._requested = ticket = self._requested + 1

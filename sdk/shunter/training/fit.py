@@ -25,7 +25,7 @@ class Device:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Misfit:
     """The reason why a run does not fit, with what would."""
 
     impossible: bool
@@ -56,7 +56,7 @@ def chosen_device(topology: Topology) -> Device | None:
     return named_device(topology.device, "") if topology.device else None
 
 
-def misfit(workload: Workload, device: Device) -> Verdict | None:
+def misfit(workload: Workload, device: Device) -> Misfit | None:
     """None if the run fits. It is impossible only if it fails even with the estimate too high."""
     if workload.device <= device.memory:
         return None
@@ -67,7 +67,7 @@ def misfit(workload: Workload, device: Device) -> Verdict | None:
     )
     lead = "the run cannot fit" if impossible else "the run may not fit"
     ways = "; or ".join(_remedies(workload, device)) or "a smaller model"
-    return Verdict(impossible, f"{lead}: it {need}. What would fit: {ways}")
+    return Misfit(impossible, f"{lead}: it {need}. What would fit: {ways}")
 
 
 def _remedies(workload: Workload, device: Device) -> Iterator[str]:

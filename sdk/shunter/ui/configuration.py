@@ -8,8 +8,8 @@ from shunter.api.runtime import Runtime
 from shunter.backends.base import Backend, StoredJob
 from shunter.client.submission import env_entries
 from shunter.planning.draft import env_value
-from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.plan import Plan, job_annotations
+from shunter.planning.steps import STORAGE_URI
 from shunter.planning.trainer import Training
 from shunter.training.engines.torchtune import TorchtuneSpec
 from shunter.training.memory import DEFAULT_MAX_LENGTH, dtype_of

@@ -12,8 +12,8 @@ from shunter.api.status import Phase, TrainJobStatus
 from shunter.backends.base import Backend, StoredJob
 from shunter.backends.logs import with_attempts
 from shunter.planning.draft import env_value
-from shunter.planning.initializers import STORAGE_URI
 from shunter.planning.plan import Plan, Step
+from shunter.planning.steps import STORAGE_URI
 from shunter.ui.configuration import configuration
 from shunter.ui.results import locations
 from shunter.ui.sanitize import secrets_of, shown

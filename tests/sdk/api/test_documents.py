@@ -37,7 +37,7 @@ def test_a_file_as_people_save_it_gives_the_same_job(tmp_path, content):
 def test_runtimes_come_with_the_job(tmp_path):
     files = read(tmp_path, yaml.safe_dump_all([runtime(name="mine"), JOB]))
     assert [r.name for r in files.runtimes] == ["mine"]
-    assert files.folder == tmp_path
+    assert files.directory == tmp_path
 
 
 def test_generate_name(tmp_path):

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from shunter.api.base import check_depth, read_answer
 from shunter.api.errors import InvalidInput
+from shunter.api.limits import check_depth, parse_response
 
 BRACKETS = '] \\" } \\\\'
 
@@ -22,7 +22,7 @@ def test_the_limit_is_that_of_files():
 
 def test_what_python_cannot_read_is_cut_and_its_neighbours_are_whole():
     items = f"[{nested(10)}, {nested(9000)}, {nested(60)}, {nested(2000)}]"
-    first, cut, third, _ = read_answer(f'{{"items": {items}}}'.encode())["items"]
+    first, cut, third, _ = parse_response(f'{{"items": {items}}}'.encode())["items"]
     assert first == json.loads(nested(10))
     assert third == json.loads(nested(60))
     with pytest.raises(InvalidInput):

@@ -44,7 +44,6 @@ class Contract:
             ("node-0", "Succeeded")
         ]
         assert [(s.step, s.outcome) for s in backend.history(job).spans] == [("node", "succeeded")]
-        eventually(lambda: "AllJobsCompleted" in [event["reason"] for event in backend.events(job)])
         assert only_copy(backend, job) == backend.volume(job).location
 
         failing = backend.plan_of(job, for_helper=True).steps[0]
@@ -73,6 +72,7 @@ class Contract:
         job = reaches(backend, "Failed")
         assert job.status.reason == "FailedJobs"
         assert "ValueError: odd rank" in job.status.message
+        eventually(lambda: "FailedJobs" in [event["reason"] for event in backend.events(job)])
         pod = failed_pod(backend, job)
         assert pod.label == "node-1"
         assert list(backend.logs(job, pod, follow=False)) == ["ValueError: odd rank"]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from shunter.lifecycle.actions import batches
-from shunter.lifecycle.observed import ClaimState, JobState, Refusal, job_state
+from shunter.lifecycle.observed import JobState, PvcState, Refusal, job_state
 from tests.sdk.lifecycle.world import World
 from tests.support.builders import chain, claim, runtime, step, train_job
 
@@ -152,7 +152,7 @@ def test_the_ttl_removes_jobs_and_scratch_pvcs():
 def test_the_children_of_an_earlier_job_of_the_same_name_are_waited_for():
     world = World(train_job(), runtime(step("node", claim=True)))
     old = {"owner_uid": "earlier", "owner_kind": "TrainJob"}
-    world.pvcs["initializer-job"] = ClaimState(name="initializer-job", **old)
+    world.pvcs["initializer-job"] = PvcState(name="initializer-job", **old)
     world.jobs["job-node-0"] = JobState(name="job-node-0", step="node", complete=True, **old)
     for leftovers in (world.pvcs, world.jobs):
         assert world.settle().status.reason == "WaitingForName"
@@ -186,7 +186,7 @@ def test_a_templates_pvc_that_exists_already(policy, size, reason):
     policies = [{"templates": [claim("data")], "retentionPolicy": {"whenDeleted": policy}}]
     world = World(train_job(), runtime(node, volumeClaimPolicies=policies))
     spec = claim("data", volumeName="pv", resources={"requests": {"storage": size}})["spec"]
-    world.pvcs["data-job"] = ClaimState(name="data-job", spec=spec)
+    world.pvcs["data-job"] = PvcState(name="data-job", spec=spec)
     assert world.settle().status.reason == reason
 
 

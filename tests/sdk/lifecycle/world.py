@@ -19,7 +19,7 @@ from tests.support.pods import EVICTED, ended_pod, report
 _STATES = {
     "Job": projections.job_state,
     "Service": projections.child_state,
-    "PersistentVolumeClaim": projections.claim_state,
+    "PersistentVolumeClaim": projections.pvc_state,
     "ConfigMap": projections.snapshot_state,
 }
 _GAVE_UP = JobFailure(reason="BackoffLimitExceeded", message="gave up")
@@ -57,7 +57,7 @@ class World:
             pods=[replace(pod, log=self.logs.get(pod.name, "")) for pod in pods],
             claims=claims,
             services=services,
-            own_claims=list(claims.values()),
+            own_pvcs=list(claims.values()),
             own_services=list(services.values()),
             snapshot=next(iter(self.objects["ConfigMap"].values()), None),
             refusal=self.refusal,
@@ -87,7 +87,7 @@ class World:
                 self.applied.append(manifest)
             case PatchPvc(name, metadata):
                 self.claims[name] = merge_patched(self.claims[name], {"metadata": metadata})
-                self.pvcs[name] = projections.claim_state(self.claims[name])
+                self.pvcs[name] = projections.pvc_state(self.claims[name])
             case StopPod(name):
                 self._expire(self.pods[name])
             case Delete("Pod", name):

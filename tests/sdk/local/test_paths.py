@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from shunter.backends.local.mounts import plain_path, rewrite_paths
+from shunter.backends.local.containers import plain_path, rewrite_paths
 from shunter.backends.local.programs import ContainerTranslator
-from shunter.backends.local.run_folder import RunFolder
+from shunter.backends.local.run_directory import RunDirectory
 from tests.support.builders import job_of, planned, runtime, step, train_job
 from tests.support.commands import cli, write_yaml
 
@@ -53,7 +53,7 @@ def test_a_script_may_quote_its_paths_in_any_way(tmp_path, monkeypatch):
 def test_shunters_own_steps_get_the_real_path(tmp_path):
     command = ["python", "-m", "shunter_steps.example", "/workspace/a"]
     plan = planned(train_job(), runtime(step("node", claim=True, container={"command": command})))
-    job, run = job_of(plan, "node"), RunFolder(tmp_path / ODD / "runs/job")
+    job, run = job_of(plan, "node"), RunDirectory(tmp_path / ODD / "runs/job")
     template = job["spec"]["template"]
     labels = template["metadata"]["labels"] | {"batch.kubernetes.io/job-completion-index": "0"}
     metadata = {"name": "pod", "labels": labels}

@@ -5,7 +5,7 @@ import subprocess
 import psutil
 import pytest
 
-from shunter.backends.local.mounts import rewrite_paths
+from shunter.backends.local.containers import rewrite_paths
 from shunter.backends.local.processes import marked_processes
 from tests.support.builders import chain, runtime, step, train_job
 from tests.support.commands import BIN, cli, eventually, write_yaml

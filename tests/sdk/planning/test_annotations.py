@@ -2,12 +2,11 @@ import pytest
 
 from shunter.api.annotations import KEYS
 from shunter.api.errors import InvalidInput
-from shunter.planning.initializer_claim import ExistingClaim
-from shunter.planning.storage import BoundClaim, Storage
+from shunter.planning.pvcs import BoundPvc, ClusterStorage, ExistingPvc
 from shunter.protocol.termination import STALL_VARIABLE
 from tests.support.builders import STARTED, container_of, env_of, planned, runtime, step, train_job
 
-SHARED = {"data": ExistingClaim(["ReadWriteMany"], {})}
+SHARED = {"data": ExistingPvc(["ReadWriteMany"], {})}
 VALUES = {
     "shunter/claim": "data",
     "shunter/storage-class": "fast",
@@ -95,7 +94,9 @@ def test_an_existing_pvc_must_be_what_the_job_asks_for(key, met, unmet):
 
     def on_it(value):
         job = own_code({"shunter/claim": "data", key: value})
-        return planned(job, claims=SHARED, storage=Storage(claims={"data": BoundClaim(spec=spec)}))
+        return planned(
+            job, claims=SHARED, storage=ClusterStorage(claims={"data": BoundPvc(spec=spec)})
+        )
 
     assert on_it(met).mounted_claims == {"data"}
     with pytest.raises(InvalidInput) as refusal:

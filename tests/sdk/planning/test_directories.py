@@ -1,7 +1,7 @@
-from shunter.planning.initializer_claim import ExistingClaim
+from shunter.planning.pvcs import ExistingPvc
 from tests.support.builders import claim, planned, pod_of, runtime, step, train_job
 
-SHARED = {"initializer": ExistingClaim(["ReadWriteMany"], {})}
+SHARED = {"initializer": ExistingPvc(["ReadWriteMany"], {})}
 
 
 def made(plan):

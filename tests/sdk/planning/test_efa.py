@@ -1,7 +1,7 @@
 import pytest
 
 from shunter.api.errors import InvalidInput
-from shunter.cli.estimate import estimate
+from shunter.cli.plan import estimate
 from shunter.training.catalogue import shipped_names
 from shunter.training.hardware import EFA, HUGE_PAGES
 from tests.support.builders import container_of, env_of, planned, pod_of, train_job, with_component

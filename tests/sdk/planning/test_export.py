@@ -1,11 +1,13 @@
+import os
+from unittest import mock
+
 import pytest
 
-from shunter.protocol.export import JOB_UID_VARIABLE, REPLACE_VARIABLE, TEMPORARY_MOUNT_VARIABLE
+from shunter.api.names import JOB_UID_VARIABLE, REPLACE_VARIABLE, TEMPORARY_MOUNT_VARIABLE
 from shunter.training.catalogue import shipped_runtime
 from shunter_steps.core.step import StepError
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.storage.delivery import check_destination
-from shunter_steps.storage.environment import environment_with
 from tests.support.builders import claim, env_of, planned, train_job
 
 
@@ -48,9 +50,9 @@ def test_prepare_refuses_a_volume_that_goes_with_the_job(tmp_path, volume, lasts
     )
     assert (TEMPORARY_MOUNT_VARIABLE not in env) == lasts
     own = {name: value for name, value in env.items() if name.startswith("SHUNTER_EXPORT")}
-    with environment_with(own):
+    with mock.patch.dict(os.environ, own):
         if lasts:
             check_destination(Workspace(tmp_path / "workspace"))
         else:
-            with pytest.raises(StepError, match=r"shunter/export-to: .* goes with"):
+            with pytest.raises(StepError, match=r"shunter/export-to: .* deleted with"):
                 check_destination(Workspace(tmp_path / "workspace"))

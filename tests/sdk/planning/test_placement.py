@@ -1,8 +1,7 @@
 import pytest
 
-from shunter.planning.initializer_claim import ExistingClaim
 from shunter.planning.plan import helper_plan
-from shunter.planning.storage import BoundClaim, Storage
+from shunter.planning.pvcs import BoundPvc, ClusterStorage, ExistingPvc
 from shunter.training.catalogue import shipped_runtime
 from tests.support.builders import STARTED, planned, pod_of, pod_patch, train_job
 
@@ -66,7 +65,7 @@ def test_a_class_that_no_pod_binds_needs_no_gpu_node(name, expected):
         storage_class("ceph", "cephfs.csi.ceph.com", "Immediate"),
     ]
     job = on_gpus(annotations=name and {"shunter/storage-class": name})
-    assert on_the_trainers_nodes(planned(job, storage=Storage(classes))) == expected
+    assert on_the_trainers_nodes(planned(job, storage=ClusterStorage(classes))) == expected
 
 
 @pytest.mark.parametrize(
@@ -74,8 +73,8 @@ def test_a_class_that_no_pod_binds_needs_no_gpu_node(name, expected):
     [("ReadWriteMany", False, []), ("ReadWriteOnce", True, []), ("ReadWriteOnce", False, FIRST)],
 )
 def test_an_existing_pvc(mode, bound, expected):
-    claims, storage = {"initializer": ExistingClaim([mode], {})}, {"initializer": BoundClaim(bound)}
-    plan = planned(on_gpus(), claims=claims, storage=Storage(claims=storage))
+    claims, storage = {"initializer": ExistingPvc([mode], {})}, {"initializer": BoundPvc(bound)}
+    plan = planned(on_gpus(), claims=claims, storage=ClusterStorage(claims=storage))
     assert on_the_trainers_nodes(plan) == expected
 
 

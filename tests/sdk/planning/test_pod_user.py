@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from shunter.planning.pod_user import with_default_user
+from shunter.planning.injection import with_default_user
 from shunter.training.catalogue import shipped_names
 from tests.support.builders import job_of, planned, pod_patch, shipped, train_job
 from tests.support.commands import ROOT

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from shunter.api.errors import InvalidInput
-from shunter.cli.estimate import estimate
+from shunter.cli.plan import estimate
 from tests.support.builders import container_of, env_of, planned, train_job
 
 

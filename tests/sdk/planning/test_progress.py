@@ -1,6 +1,6 @@
 import pytest
 
-from shunter.planning.progress import with_reporting
+from shunter.planning.injection import with_reporting
 from tests.support.builders import job_of, planned, runtime, step, train_job
 
 

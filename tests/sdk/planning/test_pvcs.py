@@ -1,6 +1,6 @@
 import pytest
 
-from shunter.planning.initializer_claim import ExistingClaim, MissingClaim
+from shunter.planning.pvcs import ExistingPvc, MissingPvc
 from tests.support.builders import (
     chain,
     claim,
@@ -14,8 +14,8 @@ from tests.support.builders import (
     train_job,
 )
 
-SHARED, SINGLE = ExistingClaim(["ReadWriteMany"], {}), ExistingClaim(["ReadWriteOnce"], {})
-KEPT = ExistingClaim(["ReadWriteMany"], {"shunter/kept": "true"})
+SHARED, SINGLE = ExistingPvc(["ReadWriteMany"], {}), ExistingPvc(["ReadWriteOnce"], {})
+KEPT = ExistingPvc(["ReadWriteMany"], {"shunter/kept": "true"})
 ALL = dict.fromkeys(["fsx", "initializer-job", "initializer"], SHARED)
 
 
@@ -54,7 +54,7 @@ def test_a_recorded_choice_stands():
 
 
 def test_a_named_pvc_is_never_created():
-    with pytest.raises(MissingClaim):
+    with pytest.raises(MissingPvc):
         planned(finetune(annotations={"shunter/claim": "fsx"}))
 
 

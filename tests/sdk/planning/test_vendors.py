@@ -3,7 +3,7 @@ import pytest
 import shunter
 from shunter.api.errors import InvalidInput
 from shunter.backends.local.programs import command_of
-from shunter.cli.estimate import estimate
+from shunter.cli.plan import estimate
 from shunter.client.submission import build_submission
 from shunter.planning.plan import preview
 from shunter.training.catalogue import shipped_names, shipped_runtime

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from shunter.cli.estimate import estimate
+from shunter.cli.plan import estimate
 from shunter.training.catalogue import known_shape, shipped_names
 from shunter.training.engines.torchtune import TorchtuneSpec, TuneWorkload
 from shunter.training.fit import misfit, named_device

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from shunter.api.errors import InvalidInput
-from shunter.cli.estimate import estimate
+from shunter.cli.plan import estimate
 from shunter.training.catalogue import known_config
 from tests.support.builders import planned, train_job
 from tests.support.commands import shunter, write_yaml
@@ -36,6 +36,7 @@ def estimated(path, runtime="finetune", args=()):
         ({"rope_scaling": "yarn"}, "torchtune-llama3.2-1b", [], MODEL, "RoPE"),
         ({"model_type": "qwen2"}, "megatron-qwen3-0.6b", [], MODEL, "qwen2"),
         ({"model_type": "qwen3"}, "trainium-llama3.1-8b", [], MODEL, "qwen3"),
+        ({"attention_bias": True}, "trainium-llama3.1-8b", [], MODEL, "attention_bias"),
         ({"attention_dropout": 0.1}, "trainium-llama3.1-8b", [], MODEL, "attention_dropout"),
     ],
 )

@@ -40,8 +40,8 @@ if not importlib.util.find_spec("transformer_engine"):
 @pytest.fixture(autouse=True)
 def own_process_state(tmp_path, monkeypatch):
     """A recipe sets variables, and aims its outputs at the working directory."""
-    (folder := tmp_path / "working").mkdir()
-    monkeypatch.chdir(folder)
+    (directory := tmp_path / "working").mkdir()
+    monkeypatch.chdir(directory)
     before = dict(os.environ)
     yield
     os.environ.clear()

@@ -72,10 +72,10 @@ def _setup(state, datasets, **_):
     manager = checkpointing.create_checkpoint_manager(config.checkpoint)
     if _should_load_checkpoint(config, manager):
         step, _ = checkpointing._resolve_checkpoint_iteration(config.checkpoint.load, None)
-        folder = checkpoint_utils.get_checkpoint_name(config.checkpoint.load, step)
-        state.train_state = checkpoint_utils.read_train_state(f"{folder}/train_state.pt")
+        directory = checkpoint_utils.get_checkpoint_name(config.checkpoint.load, step)
+        state.train_state = checkpoint_utils.read_train_state(f"{directory}/train_state.pt")
         parts = model[0], optimizer, scheduler
-        for part, saved in zip(parts, torch.load(f"{folder}/tensors.pt"), strict=True):
+        for part, saved in zip(parts, torch.load(f"{directory}/tensors.pt"), strict=True):
             part.load_state_dict(saved)
     loader = build_pretraining_data_loader(
         build_train_valid_test_datasets(config, datasets)[0],
@@ -120,10 +120,10 @@ def _evaluate(state, forward_step_func, data_iterator, model, **_):
 def _save(state, model, optimizer, scheduler, *_, callback_manager, **__):
     if dist.get_rank() == 0:
         root, progress = state.cfg.checkpoint.save, state.train_state
-        (folder := Path(checkpoint_utils.get_checkpoint_name(root, progress.step))).mkdir()
+        (directory := Path(checkpoint_utils.get_checkpoint_name(root, progress.step))).mkdir()
         parts = model[0], optimizer, scheduler
-        torch.save([part.state_dict() for part in parts], folder / "tensors.pt")
-        for file in (folder / "train_state.pt", f"{root}/latest_train_state.pt"):
+        torch.save([part.state_dict() for part in parts], directory / "tensors.pt")
+        for file in (directory / "train_state.pt", f"{root}/latest_train_state.pt"):
             torch.save(progress.state_dict(), file)
     dist.barrier()
     callback_manager.fire("on_checkpoint_save", CallbackContext(state, model, optimizer=optimizer))

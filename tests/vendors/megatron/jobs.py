@@ -79,9 +79,9 @@ def validated_config(workspace, *args, recipe=None, processes=1):
 def on_ranks(count, work):
     """What `work(rank)` returns or raises in each process. Forked, since importing takes long."""
     context = multiprocessing.get_context("fork")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as directory:
         ranks = [
-            context.Process(target=_as_rank, args=(work, rank, count, folder), daemon=True)
+            context.Process(target=_as_rank, args=(work, rank, count, directory), daemon=True)
             for rank in range(count)
         ]
         for process in ranks:
@@ -89,20 +89,20 @@ def on_ranks(count, work):
         for process in ranks:
             process.join(120)
             process.kill()
-        return [torch.load(f"{folder}/{rank}", weights_only=False) for rank in range(count)]
+        return [torch.load(f"{directory}/{rank}", weights_only=False) for rank in range(count)]
 
 
-def _as_rank(work, rank, count, folder):
+def _as_rank(work, rank, count, directory):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(count), LOCAL_WORLD_SIZE=str(count))
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=count)
+    dist.init_process_group("gloo", f"file://{directory}/meeting", rank=rank, world_size=count)
     try:
         outcome = work(rank)
     except BaseException as error:
         traceback.print_exc()
         outcome = error
-    torch.save(outcome, f"{folder}/{rank}")
+    torch.save(outcome, f"{directory}/{rank}")
 
 
 def read_metrics(workspace):

@@ -83,9 +83,9 @@ def test_on_gpus_it_follows_shunters_loop(tmp_path, family, processes, setting):
     for key in ("loss", "grad_norm", "held_out_loss"):
         own, wanted = ([line.get(key) for line in read_metrics(w)] for w in (workspace, reference))
         assert own == pytest.approx(wanted, rel=0.1 if setting == "dtype=fp8" else 0.03)
-    folder = workspace.trained / "model"
+    directory = workspace.trained / "model"
     assert not any(
-        AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)[1].values()
+        AutoModelForCausalLM.from_pretrained(directory, output_loading_info=True)[1].values()
     )
 
 

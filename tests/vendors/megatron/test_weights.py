@@ -13,7 +13,7 @@ from tests.vendors.megatron.jobs import on_ranks, small_workspace, validated_con
 pytestmark = pytest.mark.vendors
 
 
-def exported(workspace, folder, *, tensor=1, pipeline=1, loaded=False):
+def exported(workspace, directory, *, tensor=1, pipeline=1, loaded=False):
     def work(rank):
         layout = f"parallel.tensor={tensor}", f"parallel.pipeline={pipeline}"
         config = validated_config(workspace, *layout, processes=tensor * pipeline)
@@ -21,10 +21,10 @@ def exported(workspace, folder, *, tensor=1, pipeline=1, loaded=False):
         if loaded:
             weights.start_from_weights(config, bridge, workspace.model)
         torch.manual_seed(0)
-        weights.save_weights(bridge, cpu_model(config.model)[0], folder, rank)
+        weights.save_weights(bridge, cpu_model(config.model)[0], directory, rank)
 
     assert not any(on_ranks(tensor * pipeline, work))
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    model, report = AutoModelForCausalLM.from_pretrained(directory, output_loading_info=True)
     assert not any(report.values())
     return model.state_dict()
 

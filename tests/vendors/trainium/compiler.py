@@ -3,9 +3,9 @@
 import os
 
 
-def with_a_compiler(folder, *assignments):
+def with_a_compiler(directory, *assignments):
     """Returns the variables that put it on the path."""
-    (program := folder / "bin/neuron_parallel_compile").parent.mkdir()
+    (program := directory / "bin/neuron_parallel_compile").parent.mkdir()
     program.write_text(
         "#!/bin/sh\n"
         'if [ "$*" = "--command clear-locks" ]; then\n'

@@ -40,8 +40,8 @@ def prepared(root, **changes):
     workspace = Workspace(root)
     shape = {"vocab_size": VOCABULARY, "eos_token_id": 1, "initializer_range": 0.1}
     shape |= {"tie_word_embeddings": False, "rope_theta": 500.0, "rope_scaling": _ROPE} | changes
-    for folder in (workspace.model, root / "plain"):
-        save_model(folder, **shape)
+    for directory in (workspace.model, root / "plain"):
+        save_model(directory, **shape)
     config = json.loads((workspace.model / "config.json").read_text())
     rope = config.pop("rope_scaling") | {"rope_theta": config.pop("rope_theta")}
     (workspace.model / "config.json").write_text(json.dumps(config | {"rope_parameters": rope}))

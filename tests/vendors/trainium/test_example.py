@@ -24,7 +24,7 @@ def test_the_script_learns_behind_the_launcher(tmp_path, monkeypatch):
 
 def test_the_locked_libraries_import_beside_the_images_numpy():
     """Those that a script may use, and that the mirror needs."""
-    modules = "datasets, evaluate, peft, trl.trainer.sft_trainer, shunter_steps.storage.to_s3"
+    modules = "datasets, evaluate, peft, trl.trainer.sft_trainer, shunter_steps.storage.s3"
     # torch first: pyarrow would load the host's C++ library, which may be too old for conda's.
     script = f"import torch, numpy, {modules}; print(numpy.__version__)"
     assert run(BIN / "python", "-c", script, check=True).stdout.split()[-1] == "1.26.4"

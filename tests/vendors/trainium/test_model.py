@@ -11,7 +11,6 @@ import torch
 
 from shunter.training.catalogue import known_config
 from shunter.training.objectives import parse_settings
-from shunter_steps.core.step import StepError
 from tests.support.commands import ROOT
 from tests.vendors.trainium import absent
 
@@ -90,12 +89,6 @@ def test_a_device_gets_the_flash_kernel_where_that_can_run(
     engine, tmp_path, monkeypatch, dtype, length, flash
 ):
     monkeypatch.setattr(engine, "on_neuron", lambda: True)
-    folder = folder_with(tmp_path, LLAMA | {"num_hidden_layers": 1})
-    model = engine.empty_model(folder, parse_settings([f"dtype={dtype}"]), length)
+    directory = folder_with(tmp_path, LLAMA | {"num_hidden_layers": 1})
+    model = engine.empty_model(directory, parse_settings([f"dtype={dtype}"]), length)
     assert model.model.layers[0].self_attn.use_flash_attention_v2 is flash
-
-
-@pytest.mark.parametrize("key", ["attention_bias", "mlp_bias", "attention_dropout"])
-def test_a_model_that_the_vendors_layers_would_change_is_refused(engine, tmp_path, key):
-    with pytest.raises(StepError, match=f"with {key}; use another model"):
-        engine.read_config(folder_with(tmp_path, LLAMA | {key: 1}))

@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 
-from shunter_steps.checkpoint.trained_weights import VENDORS_FOLDER, training_summary
+from shunter_steps.checkpoint.trained_weights import VENDOR_DIR, training_summary
 from shunter_steps.models.base_weights import BaseWeights
 from tests.support.commands import BIN, free_ports, read_metrics
 from tests.support.engine_contract import check_engine_contract
@@ -39,7 +39,7 @@ def lines_of(workspace):
 
 
 def weights_of(workspace):
-    weights = BaseWeights(workspace.trained / VENDORS_FOLDER)
+    weights = BaseWeights(workspace.trained / VENDOR_DIR)
     return weights.read_many(list(weights.shapes))
 
 
@@ -54,8 +54,8 @@ def assert_like_transformers(workspace, settings):
     before = training_summary(workspace.trained)["held_out_loss_before"]
     assert before == pytest.approx(plain.held_out_loss_before, rel=1e-5)
 
-    folder = workspace.trained / VENDORS_FOLDER
-    loaded = LlamaForCausalLM.from_pretrained(folder, config=plain.model.config)
+    directory = workspace.trained / VENDOR_DIR
+    loaded = LlamaForCausalLM.from_pretrained(directory, config=plain.model.config)
     assert weights_of(workspace).keys() == dict(plain.model.named_parameters()).keys()
     torch.testing.assert_close(loaded.state_dict(), plain.model.state_dict(), atol=1e-4, rtol=0)
 
@@ -144,8 +144,8 @@ def test_a_stopped_run_resumes_bit_for_bit_on_the_graphs_compiled_ahead(tmp_path
     assert ran <= traced
 
 
-def graphs_in(folder, name):
-    text = "".join(path.read_text() for path in folder.glob(f"{name}*"))
+def graphs_in(directory, name):
+    text = "".join(path.read_text() for path in directory.glob(f"{name}*"))
     return set(re.findall(r"Graph Hash: (\w+)", text))
 
 

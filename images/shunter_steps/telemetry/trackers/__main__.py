@@ -17,7 +17,7 @@ from typing import IO, Protocol
 
 from shunter.api.redaction import redact_text, secret_values
 from shunter.protocol.termination import ATTEMPT_VARIABLE
-from shunter_steps.core.fence import AttemptFolder, Superseded
+from shunter_steps.core.fence import AttemptDirectory, Superseded
 from shunter_steps.core.step import exit_now, log, run_step
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.telemetry.trackers.senders import Outcome, TrackedRun, Tracker
@@ -77,7 +77,7 @@ class Sender:
             while True:
                 is_last = self._ended.is_set()
                 if attempt := os.environ.get(ATTEMPT_VARIABLE):
-                    AttemptFolder(self._workspace.checkpoints, int(attempt)).check()
+                    AttemptDirectory(self._workspace.checkpoints, int(attempt)).check()
                 steps = _steps_after(destination.sent, file)
                 while batch := list(islice(steps, _BATCH)):
                     destination.send(batch)

@@ -138,7 +138,7 @@ def end_senders(outcome: Outcome, seconds: float) -> None:
             _running.pop().wait(max(0, deadline - time.monotonic()))
 
 
-def send_the_rest(workspace: Workspace) -> None:
+def send_remaining_metrics(workspace: Workspace) -> None:
     """Send the remaining metrics. The exporter does this, as it holds no accelerator."""
     try:
         if wanted_trackers() and TrackedRun.of(workspace):

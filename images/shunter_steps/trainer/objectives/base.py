@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
     from shunter_steps.data.chat_template import ChatTemplate
     from shunter_steps.data.preparation import EncodedRow
-    from shunter_steps.data.text_files import Row
+    from shunter_steps.data.readers import Row
     from shunter_steps.models.packing import Policy
 
 

@@ -25,7 +25,7 @@ from shunter.backends.base import (
 )
 from shunter.backends.kubernetes.connection import ApiError, Connection, NamespacedApi, ignoring
 from shunter.backends.kubernetes.helper_pod import cache_pod, initializer_pod, run_helper_pod
-from shunter.backends.kubernetes.pod_logs import pod_log
+from shunter.backends.kubernetes.streams import pod_log
 from shunter.backends.kubernetes.volume import (
     PVC,
     KubernetesVolume,
@@ -33,13 +33,13 @@ from shunter.backends.kubernetes.volume import (
     unless_forbidden,
 )
 from shunter.backends.volume import Volume
-from shunter.lifecycle.observed import RECORD_PREFIX, ClaimState, pod_state
+from shunter.lifecycle.observed import RECORD_PREFIX, PvcState, pod_state
 from shunter.lifecycle.retention import SHARED_LABEL, holds_work, outlives, released
-from shunter.planning.children import child
-from shunter.planning.initializer_claim import KEPT_LABEL
+from shunter.planning.jobs import child
 from shunter.planning.plan import Step, preview
+from shunter.planning.pvcs import KEPT_LABEL
 from shunter.planning.snapshot import read_snapshot, snapshot_name
-from shunter.protocol.cache import Holding
+from shunter.protocol.cache import StoredEntry
 from shunter.protocol.history import History, history_in, history_name, with_timeline
 
 _BY_REQUEST = "by-request"
@@ -207,7 +207,7 @@ class KubernetesBackend(Backend):
     def run_step(self, job: StoredJob, step: Step) -> Iterator[str]:
         return run_helper_pod(self.api, step.jobs[0]["spec"]["template"], step.main["name"])
 
-    def cache_entries(self, pvc: str | None, remove: Sequence[str] = ()) -> Sequence[Holding]:
+    def cache_entries(self, pvc: str | None, remove: Sequence[str] = ()) -> Sequence[StoredEntry]:
         pvc = pvc or names.INITIALIZER_VOLUME
         if not self.api.find(PVC, pvc):
             problem = f'there is no PVC "{pvc}" {self.place}'
@@ -218,9 +218,9 @@ class KubernetesBackend(Backend):
             lines.extend(run_helper_pod(self.api, pod, "cache"))
         except BackendError as error:
             raise BackendError(": ".join([str(error), *lines[-1:]])) from None
-        return [Holding(**json.loads(line)) for line in lines if line.startswith("{")]
+        return [StoredEntry(**json.loads(line)) for line in lines if line.startswith("{")]
 
-    def _pvc(self, job: StoredJob) -> ClaimState | None:
+    def _pvc(self, job: StoredJob) -> PvcState | None:
         return volume.state() if (volume := self.volume(job)) else None
 
     def _config_map(self, name: str) -> Manifest | None:

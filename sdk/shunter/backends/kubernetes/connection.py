@@ -8,8 +8,9 @@ from urllib.parse import quote, urlencode
 
 import urllib3
 
-from shunter.api.base import Manifest, read_answer
+from shunter.api.base import Manifest
 from shunter.api.errors import BackendError
+from shunter.api.limits import parse_response
 from shunter.api.names import API_VERSION
 from shunter.api.version import VERSION
 from shunter.kubeconfig import ClusterAccess
@@ -67,7 +68,7 @@ class Connection:
         query: Mapping[str, object] | None = None,
     ) -> Manifest:
         try:
-            return read_answer(self.open(method, path, query, body).data)
+            return parse_response(self.open(method, path, query, body).data)
         except urllib3.exceptions.HTTPError as error:
             raise self._unreachable(error) from None
 

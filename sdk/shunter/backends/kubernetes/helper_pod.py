@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from shunter.api.base import Manifest
 from shunter.api.errors import BackendError
-from shunter.api.names import CLAIM_TOP, INITIALIZER_MODULE, JOBSET_PREFIX, TRAINJOB_LABEL
+from shunter.api.names import INITIALIZER_MODULE, JOBSET_PREFIX, PVC_ROOT, TRAINJOB_LABEL
 from shunter.api.runtime import Runtime
 from shunter.backends.kubernetes.connection import Connection, NamespacedApi
-from shunter.backends.kubernetes.pod_logs import pod_log
+from shunter.backends.kubernetes.streams import pod_log
 from shunter.protocol import cache
 
 _START_SECONDS = 300
@@ -18,14 +18,16 @@ _START_SECONDS = 300
 
 def run_helper_pod(api: NamespacedApi, template: Manifest, container: str) -> Iterator[str]:
     """Run a helper pod to its end, and yield its log. Raise if it fails."""
-    with errand(api.connection, api.path("Pod"), template) as path:
+    with running_helper_pod(api.connection, api.path("Pod"), template) as path:
         yield from pod_log(api.connection, path, container, follow=True)
         if api.connection.request("GET", path)["status"]["phase"] != "Succeeded":
             raise BackendError(f"{container} failed")
 
 
 @contextlib.contextmanager
-def errand(api: Connection, pods_path: str, template: Manifest, *owners: Manifest) -> Iterator[str]:
+def running_helper_pod(
+    api: Connection, pods_path: str, template: Manifest, *owners: Manifest
+) -> Iterator[str]:
     """Start a helper pod, yield its API path, and delete it afterwards.
 
     The job's labels are removed, so that the operator ignores the pod.
@@ -54,7 +56,7 @@ def errand(api: Connection, pods_path: str, template: Manifest, *owners: Manifes
 
 def cache_pod(initializer: Manifest, pvc: str, remove: Sequence[str]) -> Manifest:
     """Return a pod that lists or removes cache entries. It works with any release's image."""
-    words = ["python", "-Ic", inspect.getsource(cache), CLAIM_TOP, *remove]
+    words = ["python", "-Ic", inspect.getsource(cache), PVC_ROOT, *remove]
     command = [word.replace("$", "$$") for word in words]  # Kubernetes would expand $(NAME)
     return pod_on_pvc(initializer, pvc, "cache", command, read_only=False)
 
@@ -89,7 +91,7 @@ def pod_on_pvc(
     } | {
         "name": name,
         "command": command,
-        "volumeMounts": [{"name": "claim", "mountPath": CLAIM_TOP, "readOnly": read_only}],
+        "volumeMounts": [{"name": "claim", "mountPath": PVC_ROOT, "readOnly": read_only}],
     }
     volumes = [{"name": "claim", "persistentVolumeClaim": {"claimName": pvc}}]
     spec = {key: initializer[key] for key in kept if key in initializer}

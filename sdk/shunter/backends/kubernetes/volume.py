@@ -11,19 +11,19 @@ from shunter.api.annotations import CLAIM, KEEP_CLAIM, RESUME_FROM
 from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
 from shunter.api.names import API_VERSION
-from shunter.api.status import ClaimChoice, TrainJobStatus
+from shunter.api.status import PvcChoice, TrainJobStatus
 from shunter.api.trainjob import RuntimeRef
 from shunter.backends.base import Backend, NotFound, Refused, StoredJob, as_deleted
 from shunter.backends.kubernetes.connection import ApiError, NamespacedApi, ignoring
 from shunter.backends.kubernetes.helper_pod import (
-    errand,
     initializer_pod,
     is_initializer,
     pod_on_pvc,
+    running_helper_pod,
 )
-from shunter.backends.kubernetes.pod_exec import python_in
+from shunter.backends.kubernetes.streams import python_in
 from shunter.backends.volume import Volume, VolumeReader
-from shunter.lifecycle.observed import RECORD_PREFIX, ClaimState, claim_state
+from shunter.lifecycle.observed import RECORD_PREFIX, PvcState, pvc_state
 from shunter.lifecycle.retention import RECORD_VERSION, SHARED_LABEL, released
 
 PVC = "PersistentVolumeClaim"
@@ -34,23 +34,23 @@ class KubernetesVolume(Volume):
     """A job's PVC, or its directory on a shared PVC."""
 
     def __init__(
-        self, backend: Backend, api: NamespacedApi, job: StoredJob, choice: ClaimChoice
+        self, backend: Backend, api: NamespacedApi, job: StoredJob, choice: PvcChoice
     ) -> None:
         self._backend, self._api, self._job, self._choice = backend, api, job, choice
-        self._workspace = PurePosixPath(names.CLAIM_TOP, choice.folder or "")
+        self._workspace = PurePosixPath(names.PVC_ROOT, choice.folder or "")
         pvc = f'PVC "{choice.name}" {backend.place}'
         self.location = f"{pvc}, under {choice.folder}" if choice.folder else pvc
         self.results = f"{pvc}, under {PurePosixPath(choice.folder or '', 'output')}"
 
-    def state(self) -> ClaimState | None:
+    def state(self) -> PvcState | None:
         choice, job = self._choice, self._job
         with ignoring(403):
             body = self._api.find(PVC, choice.name)
-            pvc = claim_state(body) if body else None
+            pvc = pvc_state(body) if body else None
             return pvc if pvc and not pvc.terminating and choice.uid in (None, pvc.uid) else None
         # The user may not read PVCs, so assume that this one is as planned.
         labels = {names.TRAINJOB_LABEL: job.name} if choice.created else {}
-        return ClaimState(name=choice.name, owner_uid=job.uid, labels=labels)
+        return PvcState(name=choice.name, owner_uid=job.uid, labels=labels)
 
     def share_checkpoints(self) -> dict[str, str]:
         job = self._job
@@ -61,7 +61,7 @@ class KubernetesVolume(Volume):
             patch["labels"] = patch.get("labels", {}) | {SHARED_LABEL: "true"}
             with ignoring(403):  # the operator does the same before the new job saves anything
                 self._api.patch(PVC, pvc.name, pvc.uid, {"metadata": patch})
-        checkpoints = self._workspace / names.CHECKPOINTS_FOLDER
+        checkpoints = self._workspace / names.CHECKPOINTS_DIR
         return {CLAIM: pvc.name, RESUME_FROM: f"file://{checkpoints}"}
 
     @contextlib.contextmanager
@@ -79,7 +79,7 @@ class KubernetesVolume(Volume):
         pod["spec"]["affinity"] = like["spec"].get("affinity")
         owner = {"apiVersion": API_VERSION, "kind": "TrainJob", "name": job.name, "uid": job.uid}
         owners = [] if job.is_deleted else [owner]
-        with errand(api.connection, api.path("Pod"), pod, *owners) as path:
+        with running_helper_pod(api.connection, api.path("Pod"), pod, *owners) as path:
             python = partial(python_in, api.connection, path, _READER)
             yield VolumeReader(python, str(self._workspace))
 
@@ -105,7 +105,7 @@ class KubernetesVolume(Volume):
 
 @contextlib.contextmanager
 def unless_forbidden(
-    job: StoredJob, pvc: ClaimState, verb: str, operator_does_it: bool
+    job: StoredJob, pvc: PvcState, verb: str, operator_does_it: bool
 ) -> Iterator[None]:
     """Handle a 403 for a user with no rights to PVCs: ignore it if the operator does the same."""
     try:
@@ -140,5 +140,5 @@ def _job(record: Manifest, pvc: Manifest) -> StoredJob | None:
     metadata = job["metadata"] | identity | {"namespace": pvc["namespace"]}
     body = {"apiVersion": API_VERSION, "kind": "TrainJob", **job, "metadata": metadata}
     # The PVC may have been restored from a backup since.
-    choice = parse(ClaimChoice, record["claim"] | {"name": pvc["name"], "uid": pvc["uid"]})
+    choice = parse(PvcChoice, record["claim"] | {"name": pvc["name"], "uid": pvc["uid"]})
     return as_deleted(body, TrainJobStatus(claim=choice), is_whole=record["whole"])

@@ -41,16 +41,21 @@ from shunter.backends.local.preflight import (
 )
 from shunter.backends.local.processes import GRACE_SECONDS, launch, start_runner, stop_runner
 from shunter.backends.local.programs import ContainerTranslator, gpus_per_node
-from shunter.backends.local.run_folder import POLL_SECONDS, RunFolder, lines_until, shunter_home
+from shunter.backends.local.run_directory import (
+    POLL_SECONDS,
+    RunDirectory,
+    lines_until,
+    shunter_home,
+)
 from shunter.backends.local.status import plan_of_run, reopened, stored_job
 from shunter.backends.local.volume import LocalVolume
 from shunter.backends.results import Output
 from shunter.backends.state_files import Damaged, read_stored, write_stored
 from shunter.lifecycle.retention import holds_work
-from shunter.planning.merge import merge_into
+from shunter.planning.draft import merge_into
 from shunter.planning.plan import Plan, Step, preview
 from shunter.protocol import cache
-from shunter.protocol.cache import Holding
+from shunter.protocol.cache import StoredEntry
 from shunter.protocol.history import History, with_timeline
 from shunter.training.topology import Topology
 
@@ -78,7 +83,7 @@ class LocalBackend(ShippedRuntimes, Backend):
 
     def submit(self, submission: Submission) -> None:
         plan = self._plan(submission)
-        run = RunFolder(self._runs / plan.job.name)
+        run = RunDirectory(self._runs / plan.job.name)
         self._runs.mkdir(parents=True, exist_ok=True)
         try:
             run.path.mkdir(mode=0o700)  # it may hold tokens
@@ -106,10 +111,12 @@ class LocalBackend(ShippedRuntimes, Backend):
         return job
 
     def list(self) -> Sequence[StoredJob]:
-        return _oldest_first(stored_job(RunFolder(p.parent)) for p in self._runs.glob("*/run.json"))
+        return _oldest_first(
+            stored_job(RunDirectory(p.parent)) for p in self._runs.glob("*/run.json")
+        )
 
     def deleted_jobs(self) -> Sequence[StoredJob]:
-        found = (stored_job(RunFolder(path.parent)) for path in self._deleted.glob("*/run.json"))
+        found = (stored_job(RunDirectory(path.parent)) for path in self._deleted.glob("*/run.json"))
         jobs = (as_deleted(job.body, job.status) for job in _oldest_first(found))
         return [job for job in jobs if (volume := self.volume(job)) and volume.state()]
 
@@ -157,11 +164,6 @@ class LocalBackend(ShippedRuntimes, Backend):
             self._restart(current, current.status, request)
         else:
             write_stored(run.request, request)
-
-    job = get
-
-    def set_suspended(self, name: str, suspended: bool) -> None:
-        self.patch(self.get(name), {"spec": {"suspend": suspended}})
 
     def reopen(self, job: StoredJob) -> None:
         request = read_stored(self._run_of(job).request)
@@ -245,11 +247,11 @@ class LocalBackend(ShippedRuntimes, Backend):
         if pod.exit:
             raise BackendError(f"{step.name} failed")
 
-    def cache_entries(self, pvc: str | None, remove: Sequence[str] = ()) -> Sequence[Holding]:
+    def cache_entries(self, pvc: str | None, remove: Sequence[str] = ()) -> Sequence[StoredEntry]:
         if pvc:
             raise Refused("--claim", "is for a cluster; drop it, or set KUBECONFIG")
         home = self._runs.parent
-        return cache.remove(home, remove) if remove else cache.holdings(home)
+        return cache.remove(home, remove) if remove else cache.stored_entries(home)
 
     def successor(self, job: StoredJob, body: Manifest) -> Submission:
         request = read_stored((run := self._run_of(job)).request)
@@ -268,22 +270,22 @@ class LocalBackend(ShippedRuntimes, Backend):
     def set_output(self, job: StoredJob, output: Output) -> None:
         self._run_of(job).set_output(output)
 
-    def _resuming_from(self, run: RunFolder) -> Sequence[tuple[StoredJob, Path]]:
+    def _resuming_from(self, run: RunDirectory) -> Sequence[tuple[StoredJob, Path]]:
         """Return the jobs that still have to fetch a checkpoint from that run."""
         waiting = (job for job in self.list() if not holds_work(job.status))
         uris = ((job, job.annotations.get(RESUME_FROM, "")) for job in waiting)
         sources = ((job, Path(uri.removeprefix("file://"))) for job, uri in uris)
         return [(job, source) for job, source in sources if source.is_relative_to(run.path)]
 
-    def _run_of(self, job: StoredJob) -> RunFolder:
+    def _run_of(self, job: StoredJob) -> RunDirectory:
         if job.is_deleted:
-            return RunFolder(self._deleted / f"{job.name}@{job.uid}")
+            return RunDirectory(self._deleted / f"{job.name}@{job.uid}")
         return self._run(job.name)
 
-    def _run(self, name: str) -> RunFolder:
+    def _run(self, name: str) -> RunDirectory:
         if not re.fullmatch(DNS_LABEL, name) or not (self._runs / name[:100]).is_dir():
             raise no_such_job(name, self.place)
-        return RunFolder(self._runs / name)
+        return RunDirectory(self._runs / name)
 
 
 def _oldest_first(jobs: Iterable[StoredJob | None]) -> Sequence[StoredJob]:

@@ -15,7 +15,7 @@ from shunter.api import names
 from shunter.api.base import Manifest
 from shunter.api.redaction import redact_text
 from shunter.api.status import timestamp
-from shunter.backends.local.mounts import plain_path
+from shunter.backends.local.containers import plain_path
 from shunter.backends.local.processes import GRACE_SECONDS, MARK, end_marked
 from shunter.backends.local.programs import ContainerTranslator, Program
 from shunter.lifecycle.failure import LOG_BYTES, LOG_LINES

@@ -12,7 +12,7 @@ from shunter.api.base import parse
 from shunter.api.errors import InvalidInput
 from shunter.api.trainjob import TrainJob
 from shunter.backends.local.programs import command_of, gpus_per_node
-from shunter.planning.merge import merge_into
+from shunter.planning.draft import merge_into
 from shunter.planning.neuron import without_launcher
 from shunter.planning.plan import Plan
 from shunter.planning.resources import gpu_count, requested

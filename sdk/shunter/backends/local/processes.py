@@ -12,12 +12,12 @@ import psutil
 
 from shunter.api.names import LOCAL_POD_VARIABLE
 from shunter.api.runtime import Runtime
-from shunter.api.status import ClaimChoice
+from shunter.api.status import PvcChoice
 from shunter.backends.base import Submission
-from shunter.backends.local.run_folder import POLL_SECONDS, RunFolder
+from shunter.backends.local.run_directory import POLL_SECONDS, RunDirectory
 from shunter.backends.state_files import write_stored
-from shunter.planning.initializer_claim import KEPT_LABEL
 from shunter.planning.plan import Plan
+from shunter.planning.pvcs import KEPT_LABEL
 
 # torchrun gives each worker its own session, and a killed parent leaves orphans. So the processes
 # of a run are found by an inherited environment variable.
@@ -60,7 +60,7 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def launch(run: RunFolder, plan: Plan, runtime: Runtime, submission: Submission) -> None:
+def launch(run: RunDirectory, plan: Plan, runtime: Runtime, submission: Submission) -> None:
     (run.path / "logs").mkdir()
     for pvc in plan.claims:
         if "ownerReferences" in pvc["metadata"]:
@@ -79,7 +79,7 @@ def launch(run: RunFolder, plan: Plan, runtime: Runtime, submission: Submission)
         start_runner(run, plan.job.metadata.uid, lock.fileno())
 
 
-def _directory_on_kept_volume(run: RunFolder, plan: Plan) -> ClaimChoice | None:
+def _directory_on_kept_volume(run: RunDirectory, plan: Plan) -> PvcChoice | None:
     """Choose a subdirectory if an earlier job of this name kept the volume, as on a cluster."""
     choice, job = plan.claim, plan.job
     if not choice or not choice.created or not any(run.volume(choice.name).glob("*")):
@@ -90,7 +90,7 @@ def _directory_on_kept_volume(run: RunFolder, plan: Plan) -> ClaimChoice | None:
     return choice.model_copy(update={"folder": directory, "created": False})
 
 
-def start_runner(run: RunFolder, uid: str, lock: int) -> None:
+def start_runner(run: RunDirectory, uid: str, lock: int) -> None:
     with run.log("runner").open("ab") as log:
         runner = subprocess.Popen(
             [sys.executable, "-P", "-m", "shunter.backends.local.runner", str(run.path)],
@@ -104,7 +104,7 @@ def start_runner(run: RunFolder, uid: str, lock: int) -> None:
     threading.Thread(target=runner.wait, daemon=True).start()  # reaps the process
 
 
-def stop_runner(run: RunFolder, uid: str, seconds: float) -> None:
+def stop_runner(run: RunDirectory, uid: str, seconds: float) -> None:
     """Give the runner `seconds` to stop the run, and then stop whatever is left."""
     for runner in marked_processes(f"runner/{uid}", with_children=False):
         with contextlib.suppress(psutil.Error):

@@ -18,18 +18,22 @@ from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
 from shunter.api.names import TRAINING_LOOP_MODULE, Role
 from shunter.api.redaction import secret_values
-from shunter.backends.local.mounts import mount_directories, plain_path, rewrite_paths
-from shunter.backends.local.run_folder import RunFolder
-from shunter.backends.local.variables import container_variables, expand
-from shunter.planning.initializers import STORAGE_URI
+from shunter.backends.local.containers import (
+    container_variables,
+    expand,
+    mount_directories,
+    plain_path,
+    rewrite_paths,
+)
+from shunter.backends.local.run_directory import RunDirectory
+from shunter.planning.frameworks.torch import RESERVED
+from shunter.planning.injection import NO_PROXY
 from shunter.planning.neuron import without_launcher
-from shunter.planning.progress import NO_PROXY
 from shunter.planning.resources import gpu_count
-from shunter.planning.secret_variables import with_secret_copies
-from shunter.planning.torch_policy import RESERVED
+from shunter.planning.steps import STORAGE_URI, with_secret_copies
 from shunter.planning.trainer import TIDY_HEAP
 from shunter.protocol import progress, termination
-from shunter.protocol.cache import CACHE_FOLDER
+from shunter.protocol.cache import CACHE_DIR
 from shunter.training.topology import TOPOLOGY_VARIABLE, Topology
 
 LOOPBACK = "127.0.0.1"
@@ -75,7 +79,7 @@ def command_of(container: Manifest) -> list[str]:
 class ContainerTranslator:
     """Translates the containers of one run into programs."""
 
-    run: RunFolder
+    run: RunDirectory
     job_directory: Path
     port: int
     """Replaces port 29500, so that several runs can share the machine."""
@@ -98,7 +102,7 @@ class ContainerTranslator:
         variables = {name: localize(value) for name, value in variables.items()}
         variables |= self._local_uris(declared)
         variables["SHUNTER_SCRATCH"] = str(self.run.path)
-        variables[names.CACHE_VARIABLE] = str(self.run.home / CACHE_FOLDER)
+        variables[names.CACHE_VARIABLE] = str(self.run.home / CACHE_DIR)
         for name in (names.LINKABLE_WORKSPACE_VARIABLE, names.EFA_VARIABLE):
             variables.pop(name, None)
         if termination.REPORT_VARIABLE in variables:

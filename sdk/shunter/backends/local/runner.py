@@ -21,20 +21,20 @@ from shunter.backends.base import Pod
 from shunter.backends.local.pods import LocalJob, LocalPod
 from shunter.backends.local.processes import end_marked
 from shunter.backends.local.programs import LOOPBACK, ContainerTranslator
-from shunter.backends.local.run_folder import RunFolder
+from shunter.backends.local.run_directory import RunDirectory
 from shunter.backends.local.status import interrupted, plan_of_run
 from shunter.backends.results import write_output
 from shunter.backends.state_files import Damaged, read_stored, write_stored
 from shunter.lifecycle.actions import Action, Create, Delete, StopPod, SuspendJob
 from shunter.lifecycle.decide import decide
-from shunter.lifecycle.events import announcements
-from shunter.lifecycle.observed import Child, ClaimState, Observed
+from shunter.lifecycle.observed import Child, Observed, PvcState
 from shunter.lifecycle.progress import with_reports
 from shunter.lifecycle.sidecars import stop_sidecars
-from shunter.lifecycle.step_states import Tally
+from shunter.lifecycle.status import status_events
+from shunter.lifecycle.step_states import StepStates
+from shunter.planning.injection import with_reporting
 from shunter.planning.plan import Plan
-from shunter.planning.progress import with_reporting
-from shunter.protocol.history import HISTORY_KEY, History, stamped, with_timeline
+from shunter.protocol.history import HISTORY_KEY, History, with_step_times, with_timeline
 from shunter.protocol.progress import (
     PendingProgress,
     Rejected,
@@ -55,7 +55,7 @@ class LocalEndpoint(ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 64
 
-    def __init__(self, run: RunFolder, namespace: str, name: str) -> None:
+    def __init__(self, run: RunDirectory, namespace: str, name: str) -> None:
         super().__init__((LOOPBACK, 0), _Handler)
         self.address = f"http://{LOOPBACK}:{self.server_address[1]}"
         self._run, self._route, self._token = run, route(namespace, name), secrets.token_urlsafe()
@@ -124,7 +124,7 @@ class _Handler(BaseHTTPRequestHandler):
 class Runner:
     """The loop that observes a run's processes, calls `decide`, and carries out the actions."""
 
-    def __init__(self, run: RunFolder) -> None:
+    def __init__(self, run: RunDirectory) -> None:
         self._run = run
         self._request: Manifest = {}
         self._plan = self._current_plan()
@@ -149,8 +149,8 @@ class Runner:
             end_marked(f"{self._uid}/")
             self._status = self._endpoint.store(self._status, at_once=True)
             if not self._status.ending:
-                tally = Tally(self._current_plan(), self._observe())
-                status = interrupted(with_reports(tally, self._status), self._request["job"])
+                steps = StepStates(self._current_plan(), self._observe())
+                status = interrupted(with_reports(steps, self._status), self._request["job"])
                 self._set_status(status)
             elif self._status.phase == Phase.COMPLETE:
                 self._write_output()
@@ -207,10 +207,10 @@ class Runner:
 
     def _observe(self) -> Observed:
         plan = self._plan
-        pvcs = {name: ClaimState(name=name) for name in plan.mounted_claims}
+        pvcs = {name: PvcState(name=name) for name in plan.mounted_claims}
         for pvc in plan.claims:
             name = pvc["metadata"]["name"]
-            pvcs[name] = ClaimState(name=name, owner_uid=self._uid)
+            pvcs[name] = PvcState(name=name, owner_uid=self._uid)
         service = plan.service["metadata"]["name"] if plan.service else ""
         return Observed(
             status=self._status,
@@ -243,11 +243,11 @@ class Runner:
                 "message": update.message,
                 "firstTimestamp": timestamp(datetime.now(UTC)),
             }
-            for update in announcements(self._status, status)
+            for update in status_events(self._status, status)
         ]
         states = (pod.state for pod in self._pods())
         activities = {state.step: state.report.activity for state in states if state.report}
-        self._status = stamped(self._status, status, activities, datetime.now(UTC))
+        self._status = with_step_times(self._status, status, activities, datetime.now(UTC))
 
     def _write_state(self) -> None:
         pods = [*self._past_pods, *self._pods()]
@@ -274,7 +274,7 @@ def _free_port() -> int:
 
 
 def main() -> None:
-    runner = Runner(RunFolder(Path(sys.argv[1])))
+    runner = Runner(RunDirectory(Path(sys.argv[1])))
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: setattr(runner, "interrupted", True))
     runner.run()

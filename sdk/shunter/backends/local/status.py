@@ -8,17 +8,16 @@ from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
 from shunter.api.names import API_VERSION, INITIALIZER_VOLUME
 from shunter.api.runtime import Runtime
-from shunter.api.status import ClaimChoice, Contents, Phase, Reason, TrainJobStatus, timestamp
+from shunter.api.status import Contents, Phase, PvcChoice, Reason, TrainJobStatus, timestamp
 from shunter.api.trainjob import RuntimeRef, TrainJob
 from shunter.backends.base import StoredJob
-from shunter.backends.local.run_folder import RunFolder
+from shunter.backends.local.run_directory import RunDirectory
 from shunter.backends.state_files import Damaged, read_stored
-from shunter.lifecycle.actions import Note, changed, noted, with_condition
-from shunter.lifecycle.ending import ended, without_activity
 from shunter.lifecycle.retention import holds_work
+from shunter.lifecycle.status import Note, changed, ended, noted, with_condition, without_activity
 from shunter.lifecycle.suspension import SUSPENDED
 from shunter.planning.plan import Plan, plan, preview
-from shunter.protocol.history import stamped
+from shunter.protocol.history import with_step_times
 from shunter.protocol.termination import resume_command
 
 _PARSE_ERRORS = (Damaged, InvalidInput, LookupError, TypeError, ValueError)
@@ -28,11 +27,11 @@ def plan_of_run(request: Manifest) -> Plan:
     job, runtime = parse(TrainJob, request["job"]), parse(Runtime, request["runtime"])
     if "claim" not in request:
         return preview(job, runtime, accepted=True)
-    status = TrainJobStatus(claim=parse(ClaimChoice, request["claim"]))
+    status = TrainJobStatus(claim=parse(PvcChoice, request["claim"]))
     return plan(job.model_copy(update={"status": status}), runtime, accepted=True)
 
 
-def stored_job(run: RunFolder) -> StoredJob | None:
+def stored_job(run: RunDirectory) -> StoredJob | None:
     """Return the run's job, or None if the run is being created or deleted."""
     alive = run.has_runner()  # check first: a runner that exits meanwhile has written its state
     body: Manifest | None = None
@@ -61,7 +60,7 @@ def _checked(body: Manifest) -> Manifest:
     return body
 
 
-def _placeholder(run: RunFolder) -> Manifest:
+def _placeholder(run: RunDirectory) -> Manifest:
     name, found = run.path.name.partition("@")[0], run.path.stat()
     created = timestamp(datetime.fromtimestamp(found.st_mtime, UTC))
     uid = run.path.name.partition("@")[2] or f"{found.st_ino:08x}"
@@ -70,10 +69,10 @@ def _placeholder(run: RunFolder) -> Manifest:
     return {"apiVersion": API_VERSION, "kind": "TrainJob", "metadata": metadata, "spec": spec}
 
 
-def _damaged(run: RunFolder, problem: str, alive: bool) -> TrainJobStatus:
+def _damaged(run: RunDirectory, problem: str, alive: bool) -> TrainJobStatus:
     """Return a damaged run's status. Its volume counts as holding the only copy of its work."""
     own = next(run.own_volume(INITIALIZER_VOLUME).parent.glob(f"{INITIALIZER_VOLUME}-*"), None)
-    pvc, work = own and ClaimChoice(name=own.name, created=True), Contents.FILES
+    pvc, work = own and PvcChoice(name=own.name, created=True), Contents.FILES
     with contextlib.suppress(*_PARSE_ERRORS):
         planned = plan_of_run(read_stored(run.request))
         pvc, work = planned.claim, Contents.CHECKPOINTS if planned.has_checkpoints else work
@@ -100,7 +99,7 @@ def abandoned(status: TrainJobStatus, job: Manifest, since: datetime) -> TrainJo
     """Return the status of a run whose runner was killed. Its recorded checkpoint may be stale."""
     has_stopped = status.phase == Phase.SUSPENDED and job["spec"].get("suspend")
     known = status if has_stopped else changed(status, checkpoint=None)
-    return stamped(status, interrupted(known, job), {}, since)
+    return with_step_times(status, interrupted(known, job), {}, since)
 
 
 def reopened(status: TrainJobStatus) -> TrainJobStatus:
@@ -117,4 +116,4 @@ def reopened(status: TrainJobStatus) -> TrainJobStatus:
         restarts=(status.restarts or 0) + 1,
         resume_time=timestamp(now),
     )
-    return stamped(status, fresh, {}, now)
+    return with_step_times(status, fresh, {}, now)

@@ -10,34 +10,34 @@ from pathlib import Path
 
 from shunter.api.annotations import RESUME_FROM
 from shunter.api.errors import BackendError
-from shunter.api.names import CHECKPOINTS_FOLDER
-from shunter.api.status import ClaimChoice, Contents
+from shunter.api.names import CHECKPOINTS_DIR
+from shunter.api.status import Contents, PvcChoice
 from shunter.backends.base import StoredJob
-from shunter.backends.local.run_folder import RunFolder
+from shunter.backends.local.run_directory import RunDirectory
 from shunter.backends.output_sender import CHUNK
 from shunter.backends.volume import Volume, VolumeReader
-from shunter.lifecycle.observed import ClaimState
+from shunter.lifecycle.observed import PvcState
 from shunter.lifecycle.retention import INPUT_STEPS, contents
 
 
 class LocalVolume(Volume):
     """The directory that stands in for a job's PVC."""
 
-    def __init__(self, run: RunFolder, job: StoredJob, choice: ClaimChoice) -> None:
+    def __init__(self, run: RunDirectory, job: StoredJob, choice: PvcChoice) -> None:
         self._run, self._job, self._pvc = run, job, choice.name
         self.path = run.volume(choice.name) / (choice.folder or "")
         self.results_path = self.path / "output"
         self.location, self.results = str(self.path), str(self.results_path)
 
-    def state(self) -> ClaimState | None:
+    def state(self) -> PvcState | None:
         owner = self._job.uid if self._run.own_volume(self._pvc).is_dir() else ""
-        return ClaimState(name=self._pvc, owner_uid=owner) if self.path.is_dir() else None
+        return PvcState(name=self._pvc, owner_uid=owner) if self.path.is_dir() else None
 
     def open(self) -> contextlib.nullcontext[VolumeReader]:
         return contextlib.nullcontext(VolumeReader(_run_python, self.location))
 
     def share_checkpoints(self) -> dict[str, str]:
-        return {RESUME_FROM: f"file://{self.path / CHECKPOINTS_FOLDER}"}
+        return {RESUME_FROM: f"file://{self.path / CHECKPOINTS_DIR}"}
 
     def is_empty(self) -> bool:
         return not self._run.has_runner() and not any(files for _, _, files in os.walk(self.path))

@@ -12,7 +12,16 @@ from shunter.planning.frameworks.base import NODE_INDEX, Framework, Launch, open
 from shunter.planning.frameworks.torchtune import runs_torchtune, tune_launch
 from shunter.planning.neuron import is_trainium, neuron_workers
 from shunter.planning.resources import gpu_count, own_resources, requests_of
-from shunter.planning.torch_policy import RESERVED, SHARED_MEMORY
+
+RESERVED = (
+    "PET_NNODES",
+    "PET_NPROC_PER_NODE",
+    "PET_NODE_RANK",
+    "PET_MASTER_ADDR",
+    "PET_MASTER_PORT",
+)
+
+SHARED_MEMORY = "/dev/shm"
 
 
 class Torch(Framework):

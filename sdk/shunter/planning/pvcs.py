@@ -1,18 +1,18 @@
 """Chooses or creates a job's PVCs: the `initializer` volume, and `volumeClaimPolicies`."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Protocol
 
 from shunter.api.annotations import KEEP_CLAIM, Annotations
 from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
 from shunter.api.names import INITIALIZER_VOLUME
 from shunter.api.runtime import RetentionPolicy
-from shunter.api.status import ClaimChoice
+from shunter.api.status import PvcChoice
 from shunter.api.trainjob import TrainJob
-from shunter.planning.children import child
-from shunter.planning.draft import JobDraft, StepDraft, runtime_field
-from shunter.planning.merge import copy_json, merge_into
+from shunter.planning.draft import JobDraft, StepDraft, copy_json, merge_into, runtime_field
+from shunter.planning.jobs import child
 
 SHARED = "ReadWriteMany"
 # On a PVC that shunter/keep-claim kept. A later job of the same name gets a directory on it.
@@ -20,6 +20,16 @@ KEPT_LABEL = "shunter/kept"
 # On a PVC that holds a deleted job's work. A later job of the same name gets a new PVC.
 RETAINED_LABEL = "shunter/retained"
 _DEFAULT_SPEC = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "20Gi"}}}
+_DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+# Network file systems. Any node reaches them, whatever the binding mode and the access mode.
+_FILE_SYSTEMS = {
+    "efs.csi.aws.com",
+    "fsx.csi.aws.com",
+    "fsx.openzfs.csi.aws.com",
+    "file.csi.azure.com",
+    "filestore.csi.storage.gke.io",
+    "nfs.csi.k8s.io",
+}
 
 
 @dataclass(frozen=True)
@@ -72,14 +82,14 @@ def attach_volumes(job: TrainJob, step: StepDraft, declared: Collection[str]) ->
 
 
 @dataclass(frozen=True)
-class ExistingClaim:
+class ExistingPvc:
     """A PVC in the job's namespace that could serve as its `initializer` volume."""
 
     access_modes: Sequence[str]
     labels: Mapping[str, str]
 
 
-class MissingClaim(LookupError):
+class MissingPvc(LookupError):
     """The PVC that `shunter/claim` names does not exist yet."""
 
 
@@ -92,7 +102,7 @@ def initializer_volumes(step: StepDraft) -> list[Manifest]:
     ]
 
 
-def own_claim_name(job_name: str) -> str:
+def own_pvc_name(job_name: str) -> str:
     return f"{INITIALIZER_VOLUME}-{job_name}"
 
 
@@ -100,12 +110,12 @@ def candidate_names(job_name: str, annotations: Annotations) -> list[str]:
     """Return the PVCs that could serve as the `initializer` volume, best first."""
     if annotations.claim:
         return [annotations.claim]
-    return [own_claim_name(job_name), INITIALIZER_VOLUME]
+    return [own_pvc_name(job_name), INITIALIZER_VOLUME]
 
 
 def choose_pvc(
-    draft: JobDraft, declared: PvcTemplate | None, existing: Mapping[str, ExistingClaim]
-) -> ClaimChoice | None:
+    draft: JobDraft, declared: PvcTemplate | None, existing: Mapping[str, ExistingPvc]
+) -> PvcChoice | None:
     """Keep the PVC in the status, or choose the first candidate that exists, or else a new one."""
     job, annotations = draft.job, draft.annotations
     if not (users := [step for step in draft.steps if initializer_volumes(step)]):
@@ -113,17 +123,17 @@ def choose_pvc(
     if job.status and job.status.claim:
         return job.status.claim
     nodes = max(step.pods_per_job * step.replicas for step in users)
-    candidates, own = candidate_names(job.name, annotations), own_claim_name(job.name)
+    candidates, own = candidate_names(job.name, annotations), own_pvc_name(job.name)
     labels = existing[own].labels if own in existing else {}
     is_taken = not annotations.claim and RETAINED_LABEL in labels and KEPT_LABEL not in labels
     name = next((n for n in candidates if n in existing and not (is_taken and n == own)), None)
     if name is None and annotations.claim:
-        raise MissingClaim(annotations.claim)
+        raise MissingPvc(annotations.claim)
     if name is None:
         modes = declared.template["spec"].get("accessModes", []) if declared else []
         single_node = nodes == 1 and SHARED not in modes
         set_by_job = KEEP_CLAIM in (job.metadata.annotations or {})  # the user may still edit it
-        return ClaimChoice(
+        return PvcChoice(
             name=f"{own}-{job.metadata.uid[:8]}" if is_taken else own,
             created=True,
             single_node=single_node,
@@ -139,14 +149,14 @@ def choose_pvc(
         )
     # A PVC named after the job is not shared, unless it holds an earlier job's results.
     alone = name == own and not {KEPT_LABEL, RETAINED_LABEL} & pvc.labels.keys()
-    return ClaimChoice(
+    return PvcChoice(
         name=name,
         folder=None if alone else f"{job.name}-{job.metadata.uid}",
         single_node=SHARED not in pvc.access_modes,
     )
 
 
-def initializer_pvc(draft: JobDraft, choice: ClaimChoice, declared: PvcTemplate | None) -> Manifest:
+def initializer_pvc(draft: JobDraft, choice: PvcChoice, declared: PvcTemplate | None) -> Manifest:
     """Return the manifest of a new `initializer` PVC."""
     job, annotations = draft.job, draft.annotations
     template = declared.template if declared else {}
@@ -165,3 +175,56 @@ def initializer_pvc(draft: JobDraft, choice: ClaimChoice, declared: PvcTemplate 
     if annotations.keep_claim:
         pvc["metadata"]["labels"][KEPT_LABEL] = "true"
     return pvc | {"spec": spec}
+
+
+class KnownPvc(Protocol):
+    """A PVC as the operator has observed it."""
+
+    @property
+    def bound(self) -> bool: ...
+
+    @property
+    def spec(self) -> Manifest: ...
+
+
+@dataclass(frozen=True)
+class BoundPvc:
+    """A bound PVC, for callers that cannot observe the cluster."""
+
+    bound: bool = True
+    spec: Manifest = field(default_factory=dict)
+
+
+class KnownPvcs(Protocol):
+    """The namespace's PVCs by name."""
+
+    def get(self, name: str, /) -> KnownPvc | None: ...
+
+
+@dataclass(frozen=True)
+class ClusterStorage:
+    """The cluster's StorageClasses and the namespace's PVCs, as far as they are known."""
+
+    classes: Sequence[Manifest] = ()
+    claims: KnownPvcs = field(default_factory=dict[str, KnownPvc])
+
+    def is_bound_by_first_pod(self, existing: KnownPvc | None, planned: Manifest | None) -> bool:
+        """True if the PVC's first pod decides which nodes can mount it, or if that is unknown."""
+        if existing and existing.bound:
+            return False
+        spec = existing.spec if existing else planned["spec"] if planned else None
+        if spec is None or not (found := self._class(spec.get("storageClassName"))):
+            return True
+        waits = found.get("volumeBindingMode") == "WaitForFirstConsumer"
+        return waits and found["provisioner"] not in _FILE_SYSTEMS
+
+    def _class(self, name: str | None) -> Manifest | None:
+        """Return the named StorageClass, or the newest default one, as Kubernetes does."""
+
+        def matches(metadata: Manifest) -> bool:
+            if name is None:
+                return bool(metadata.get("annotations", {}).get(_DEFAULT_CLASS) == "true")
+            return bool(metadata["name"] == name)
+
+        found = (each for each in self.classes if matches(each["metadata"]))
+        return max(found, key=lambda c: c["metadata"].get("creationTimestamp", ""), default=None)

@@ -27,7 +27,7 @@ from shunter_steps.data.messages import (
     parse_tools,
     reasoning_of,
 )
-from shunter_steps.data.text_files import Row
+from shunter_steps.data.readers import Row
 
 MAX_CHARACTERS = 2_000_000
 _TOOLS = ("tools", "functions")

@@ -1,6 +1,7 @@
-"""Maps a container's volume mounts to local directories, and rewrites the paths that it uses."""
+"""Resolves a container's volume mounts and environment variables on this machine."""
 
 import hashlib
+import math
 import os
 import re
 import stat
@@ -10,15 +11,18 @@ from contextlib import suppress
 from pathlib import Path
 
 from shunter.api.base import Manifest
-from shunter.backends.local.run_folder import RunFolder
-from shunter.planning.torch_policy import SHARED_MEMORY
+from shunter.api.core import amount
+from shunter.backends.local.run_directory import RunDirectory
+from shunter.planning.frameworks.torch import SHARED_MEMORY
 
 # Characters that a shell reads the same way with or without quotes.
 _PLAIN = re.compile(r"[\w./+@-]*", re.ASCII)
+_REFERENCE = re.compile(r"\$\$|\$\(([^)$]*)\)")
+_FIELD = re.compile(r"metadata\.(labels|annotations)\['(.*)'\]")
 
 
 def mount_directories(
-    run: RunFolder, pod_name: str, pod: Manifest, container: Manifest
+    run: RunDirectory, pod_name: str, pod: Manifest, container: Manifest
 ) -> dict[str, Path]:
     volumes = {volume["name"]: volume for volume in pod.get("volumes", [])}
     directories = {}
@@ -31,7 +35,7 @@ def mount_directories(
     return directories
 
 
-def _directory(run: RunFolder, pod_name: str, volume: Manifest, sub_path: str) -> Path:
+def _directory(run: RunDirectory, pod_name: str, volume: Manifest, sub_path: str) -> Path:
     match volume:
         case {"hostPath": {"path": path}}:
             return Path(path, sub_path)
@@ -85,3 +89,56 @@ def _link_directory() -> Path:
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o022:
         raise PermissionError(f"{directory} is writable by another user; remove it, or set TMPDIR")
     return directory
+
+
+def expand(text: str, variables: Mapping[str, str]) -> str:
+    """Replace `$(NAME)` with its value if it has one, and `$$` with `$`."""
+    return _REFERENCE.sub(lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)
+
+
+def container_variables(
+    run: RunDirectory, metadata: Manifest, container: Manifest
+) -> dict[str, str]:
+    """Resolve the variables. A missing Secret is skipped, so the shell's own values apply."""
+    variables: dict[str, str] = {}
+    for source in container.get("envFrom", []):
+        for kind, field in (("Secret", "secretRef"), ("ConfigMap", "configMapRef")):
+            if field in source:
+                keys = _keys(run, kind, source[field]["name"])
+                variables |= {source.get("prefix", "") + key: text for key, text in keys.items()}
+    for entry in container.get("env", []):
+        if "valueFrom" not in entry:
+            variables[entry["name"]] = expand(entry.get("value", ""), variables)
+        elif (value := _look_up(run, metadata, container, entry["valueFrom"])) is not None:
+            variables[entry["name"]] = value
+    return variables
+
+
+def _keys(run: RunDirectory, kind: str, name: str) -> dict[str, str]:
+    files = (path for path in run.keys(kind, name).glob("*") if path.is_file())
+    return {path.name: path.read_text(encoding="utf-8").removesuffix("\n") for path in files}
+
+
+def _look_up(
+    run: RunDirectory, metadata: Manifest, container: Manifest, source: Manifest
+) -> str | None:
+    match source:
+        case {"secretKeyRef": {"name": name, "key": key}}:
+            return _keys(run, "Secret", name).get(key)
+        case {"configMapKeyRef": {"name": name, "key": key}}:
+            return _keys(run, "ConfigMap", name).get(key)
+        case {"fieldRef": {"fieldPath": path}}:
+            return _pod_field(metadata, path)
+        case {"resourceFieldRef": {"resource": resource, **options}}:
+            side, _, name = resource.partition(".")
+            quantity = container.get("resources", {}).get(side, {}).get(name, 0)
+            return str(math.ceil(amount(quantity) / (amount(options.get("divisor", 1)) or 1)))
+    return None
+
+
+def _pod_field(metadata: Manifest, path: str) -> str:
+    if found := _FIELD.fullmatch(path):
+        return str(metadata.get(found[1], {}).get(found[2], ""))
+    if path.startswith("status."):  # the pod's and the host's IP addresses
+        return "127.0.0.1"
+    return str(metadata.get(path.removeprefix("metadata."), "localhost"))

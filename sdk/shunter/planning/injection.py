@@ -1,14 +1,16 @@
-"""What a job's pods get so that they can report: Kubeflow's variables, token and CA.
+"""What is added to a planned Job as it is created: the progress endpoint, and the pods' user.
 
-It is added to a planned Job last, since only whoever creates that knows the endpoint's address.
+`plan` cannot add these, because only the operator or the local runner knows them.
 """
 
+import re
+from collections.abc import Mapping
 from urllib.parse import urlsplit
 
 from shunter.api import names
 from shunter.api.base import Manifest
-from shunter.planning.draft import mount_paths, set_defaults, set_values
-from shunter.planning.merge import copy_json
+from shunter.api.names import DEFAULT_USER_LABEL
+from shunter.planning.draft import copy_json, mount_paths, set_defaults, set_values
 from shunter.protocol import progress
 from shunter.protocol.termination import REPORT_VARIABLE
 
@@ -17,6 +19,8 @@ NO_PROXY = ("no_proxy", "NO_PROXY")
 _TOKEN_VOLUME, _TOKEN_DIRECTORY = "kubeflow-trainer-token", "/var/run/secrets/kubeflow/trainer"
 _PROXIES = ("https_proxy", "all_proxy", "no_proxy")
 _CACHING_MODULES = {names.INITIALIZER_MODULE, names.PREPARE_MODULE}
+_DEFAULT_ID = 1000
+_USERS, _GROUPS = "openshift.io/sa.scc.uid-range", "openshift.io/sa.scc.supplemental-groups"
 
 
 def is_trainer(job: Manifest) -> bool:
@@ -89,3 +93,31 @@ def _bypass_proxy(container: Manifest, host: str) -> None:
         hosts = [lists[name]] if name in lists else [*lists.values(), *unknown]
         value = "*" if hosts == ["*"] else ",".join(filter(None, [*hosts, host]))
         set_values(container, {name: value})
+
+
+def wants_default_user(job: Manifest) -> bool:
+    return bool(job["metadata"]["labels"].get(DEFAULT_USER_LABEL) == "true")
+
+
+def with_default_user(job: Manifest, namespace_annotations: Mapping[str, str]) -> Manifest:
+    """Return the Job with a user and fsGroup, unless its runtime or a patch sets them.
+
+    OpenShift admits only the IDs that it has allotted to the namespace. Other clusters assign none,
+    and a new block volume belongs to root.
+    """
+    if not wants_default_user(job):
+        return job
+    user, group = (_first_id(namespace_annotations.get(key, "")) for key in (_USERS, _GROUPS))
+    if user:
+        ids = {"runAsUser": user, "fsGroup": group or user}
+    else:
+        ids = dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), _DEFAULT_ID)
+    template = job["spec"]["template"]
+    pod = template["spec"] | {"securityContext": ids | template["spec"].get("securityContext", {})}
+    return job | {"spec": job["spec"] | {"template": template | {"spec": pod}}}
+
+
+def _first_id(ranges: str) -> int | None:
+    """Return the first ID of a range such as 1000680000/10000 or 1000680000-1000689999."""
+    found = re.match(r"(\d{1,10})[/-]", ranges)
+    return int(found[1]) if found else None

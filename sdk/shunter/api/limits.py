@@ -1,11 +1,19 @@
-"""Size limits for a TrainJob, a runtime and their plan, so that no job exhausts the operator."""
+"""Limits on the size and depth of TrainJobs, runtimes and plans, which protect the operator."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from shunter.api.base import Manifest
 from shunter.api.errors import InvalidInput
+
+MAX_DEPTH = 64
+TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+_DEPTH_KEPT = 2 * MAX_DEPTH  # so that `check_depth` still refuses a truncated object
+_SAFE_BRACKETS = 800  # Python's recursion limit is 1,000
+_TEXT_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"|([\[{])|([\]}])')
 
 
 @dataclass(frozen=True)
@@ -60,3 +68,42 @@ def check_plan_size(parts: Sequence[tuple[object, int]]) -> None:
         problem = f"with its patches and replicas, the job's Jobs would hold more than {limit}"
         fix = "use parallelism instead of replicas, or move long lists into a ConfigMap"
         raise InvalidInput("replicatedJobs", f"{problem}; {fix}")
+
+
+def parse_response(content: bytes) -> Manifest:
+    """Parse an API server's JSON response, even if an object in it is nested too deeply."""
+    try:
+        body: Manifest = json.loads(content)
+    except RecursionError:
+        body = json.loads(_truncate_nesting(content))
+    return body
+
+
+def truncate_deep_json(content: bytes) -> bytes:
+    """Return JSON that Python can parse, by truncating objects that are nested too deeply."""
+    is_safe = content.count(b"{") + content.count(b"[") < _SAFE_BRACKETS
+    return content if is_safe else _truncate_nesting(content)
+
+
+def check_depth(value: object, field: str) -> None:
+    """Refuse a value that is nested more than MAX_DEPTH levels deep."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nested = [each for each in level if isinstance(each, dict | list)]
+        if not nested:
+            return
+        level = [v for each in nested for v in (each.values() if isinstance(each, dict) else each)]
+    raise InvalidInput(field, f"{TOO_DEEP}; remove that part")
+
+
+def _truncate_nesting(content: bytes) -> bytes:
+    kept, depth, start = [], 0, 0
+    for token in _TEXT_OR_BRACKET.finditer(content):
+        opens, closes = token.groups()
+        depth += bool(opens)
+        if opens and depth == _DEPTH_KEPT:
+            kept.append(content[start : token.end()])
+        elif closes and depth == _DEPTH_KEPT:
+            start = token.start()
+        depth -= bool(closes)
+    return b"".join([*kept, content[start:]])

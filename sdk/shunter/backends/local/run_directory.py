@@ -21,7 +21,7 @@ def shunter_home() -> Path:
     return Path(os.environ.get("SHUNTER_HOME") or "~/.shunter").expanduser().absolute()
 
 
-class RunFolder:
+class RunDirectory:
     """One run's directory under $SHUNTER_HOME."""
 
     def __init__(self, path: Path) -> None:

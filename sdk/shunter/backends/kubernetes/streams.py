@@ -1,19 +1,68 @@
-"""Runs Python in a pod's container, as `kubectl exec` does."""
+"""Streams from a pod: its log, and the output of a command run through `exec`."""
 
 import contextlib
+import io
 import json
 import socket
-from collections.abc import Generator
+import time
+from collections import Counter, deque
+from collections.abc import Generator, Iterator
 from urllib.parse import urlencode, urlsplit
 
+import urllib3
 from websocket import WebSocket, WebSocketBadStatusException, WebSocketException, create_connection
 
 from shunter.api.errors import BackendError
-from shunter.backends.kubernetes.connection import Connection
+from shunter.backends.kubernetes.connection import ApiError, Connection
 from shunter.kubeconfig import ClusterAccess, Proxy
 
-_CONNECT_SECONDS, _QUIET_SECONDS = 30, 300
+_SECOND = len("2026-01-01T00:00:00")
+_QUIET_SECONDS = 300  # a stream that is silent this long may be dead
+_MAX_FAILURES = 60
+_EXEC_CONNECT_SECONDS = 30
 _STDOUT, _STDERR, _ENDING = b"\x01", b"\x02", b"\x03"
+
+
+def pod_log(api: Connection, pod_path: str, container: str, *, follow: bool) -> Iterator[str]:
+    """Yield a container's log. Following survives a dropped stream, and repeats no line."""
+    # A stream resumes only from a whole second, so remember the last second's lines.
+    recent: deque[str] = deque()
+    failures, running = 0, follow
+    while True:
+        query = {"container": container, "timestamps": "true", "follow": str(running).lower()}
+        if recent:
+            query["sinceTime"] = f"{recent[0][:_SECOND]}Z"
+        repeats = Counter(recent)
+        try:
+            for line in _lines(api, pod_path, query):
+                failures = 0
+                if repeats[line]:
+                    repeats[line] -= 1
+                elif line.endswith("\n") or not running:
+                    recent.append(line)
+                    while recent[0][:_SECOND] < line[:_SECOND]:
+                        recent.popleft()
+                    yield line.partition(" ")[2].rstrip("\r\n")
+            if not running:
+                return
+            pod = api.find(pod_path)
+            running = bool(pod and pod["status"]["phase"] not in ("Succeeded", "Failed"))
+        except (BackendError, urllib3.exceptions.HTTPError) as error:
+            if isinstance(error, ApiError) and error.code in (400, 404):
+                return  # the container never started, or the pod has gone
+            failures += not isinstance(error, urllib3.exceptions.ReadTimeoutError)
+            refused = isinstance(error, ApiError) and error.code in (401, 403)
+            if not follow or refused or failures > _MAX_FAILURES:
+                raise BackendError(f"cannot read the log: {error}") from None
+        if running or failures:
+            time.sleep(1)
+
+
+def _lines(api: Connection, pod_path: str, query: dict[str, str]) -> Iterator[str]:
+    response = api.open("GET", f"{pod_path}/log", query, timeout=_QUIET_SECONDS)
+    response.auto_close = False  # type: ignore[attr-defined]
+    with response:
+        yield from io.TextIOWrapper(response, "utf-8", "replace", newline="\n")  # type: ignore[type-var]
 
 
 def python_in(
@@ -63,7 +112,7 @@ def _websocket(access: ClusterAccess, target: str) -> WebSocket:
 
 def _connect(server: tuple[str, int], proxy: Proxy | None) -> socket.socket:
     if not proxy:
-        return socket.create_connection(server, _CONNECT_SECONDS)
+        return socket.create_connection(server, _EXEC_CONNECT_SECONDS)
     if proxy.scheme == "https":
         problem = f"cannot run a command in a pod through {proxy.url}"
         raise BackendError(f"{problem}; use an http:// or socks5:// proxy")
@@ -71,7 +120,7 @@ def _connect(server: tuple[str, int], proxy: Proxy | None) -> socket.socket:
 
     tunnel: socket.socket = socks.create_connection(
         server,
-        _CONNECT_SECONDS,
+        _EXEC_CONNECT_SECONDS,
         proxy_type=socks.PROXY_TYPES[proxy.scheme.upper()],
         proxy_addr=proxy.host,
         proxy_port=proxy.port,

@@ -3,20 +3,32 @@
 Cells stay text as written. `datasets` would guess types, and turn 007 into 7 or 1.50 into 1.5.
 """
 
+import bz2
 import csv
+import gzip
+import io
 import json
+import lzma
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, BinaryIO, TextIO
 
 from shunter.training.settings import Settings, Source
 from shunter_steps.core.step import StepError
-from shunter_steps.data.columns import is_known_column, normal
-from shunter_steps.data.text_files import COMPRESSIONS, MAX_LINE_LENGTH, Row, as_text, lines_of
+from shunter_steps.data.columns import is_known_column, normalize_name
 
+MAX_LINE_LENGTH = 16 * 2**20
+COMPRESSIONS: dict[str, Callable[..., Any]] = {
+    ".gz": partial(gzip.open, mode="rt"),
+    ".bz2": partial(bz2.open, mode="rt"),
+    ".xz": partial(lzma.open, mode="rt"),
+}
 FORMATS = "JSON, JSON Lines, CSV, TSV, Parquet, Arrow or text"
 _SUFFIXES: dict[str, Source] = {
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], "json"),
@@ -32,6 +44,36 @@ _SEPARATORS = ",\t;|"
 _TITLE_LINES = 20
 _QUOTING = "quote each cell that contains quotes, and double the inner ones"
 _BATCH_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row of a data file."""
+
+    place: str
+    """Its location for error messages, such as `data.jsonl line 3`."""
+    value: Any
+
+
+@contextmanager
+def as_text(stream: BinaryIO, name: str) -> Iterator[TextIO]:
+    unpack = COMPRESSIONS.get(PurePath(name).suffix.lower(), io.TextIOWrapper)
+    try:
+        with unpack(stream, encoding="utf-8-sig") as file:
+            yield file
+    except UnicodeDecodeError:
+        raise StepError(f"{name} is not UTF-8 text; save it as UTF-8") from None
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
+        raise StepError(f"{name} cannot be decompressed ({error}); replace the file") from None
+
+
+def lines_of(file: TextIO, name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 1), ""), 1):
+        if len(line) > MAX_LINE_LENGTH:
+            raise StepError(f"{name} line {number} is over {MAX_LINE_LENGTH // 2**20} MiB long")
+        yield line
 
 
 def format_of(path: Path) -> Source | None:
@@ -60,7 +102,7 @@ def rows_of(
         if form == "json":
             yield from _json_rows(file, name)
         elif form == "csv":
-            yield from _csv_rows(file, name, set(map(normal, settings.column_map.values())))
+            yield from _csv_rows(file, name, set(map(normalize_name, settings.column_map.values())))
         else:
             for number, line in enumerate(lines_of(file, name), 1):
                 yield Row(f"{name} line {number}", {"text": line.removesuffix("\n")})
@@ -240,7 +282,9 @@ def _find_header(file: TextIO, name: str, mapped: set[str]) -> tuple[int, str]:
         reader, above = csv.reader(lines, delimiter=separator, skipinitialspace=True), 0
         with suppress(csv.Error):
             for cells in reader:
-                known = sum(is_known_column(cell) or normal(cell) in mapped for cell in cells)
+                known = sum(
+                    is_known_column(cell) or normalize_name(cell) in mapped for cell in cells
+                )
                 candidates.append((min(known, 2), sum(map(bool, cells)), above, separator))
                 above = reader.line_num
     candidates.sort(key=lambda entry: entry[2])
@@ -273,7 +317,7 @@ def _holds_rows(cell: str, width: int) -> bool:
 
 
 def _checked_header(cells: list[str], place: str) -> list[str]:
-    names = [normal(cell) for cell in cells if cell.strip()]
+    names = [normalize_name(cell) for cell in cells if cell.strip()]
     if len(set(names)) < len(names):
         raise StepError(f"{place} names a column twice: {', '.join(names[:20])}; keep one of each")
     return cells
@@ -297,7 +341,7 @@ def _arrow_rows(stream: BinaryIO, name: str, form: str, column: str | None) -> I
         batches: Any
         if form == "parquet":
             table = pyarrow.parquet.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
-            wanted = [own for own in table.schema_arrow.names if normal(own) == column]
+            wanted = [own for own in table.schema_arrow.names if normalize_name(own) == column]
             batches = table.iter_batches(_BATCH_ROWS, columns=wanted or None, use_threads=False)
         else:
             stream.seek(8 if stream.read(6) == b"ARROW1" else 0)  # skip the file format's magic

@@ -1,1 +1,0 @@
-from shunter_steps.checkpoint.remote import Remote as FolderDestination  # noqa: F401

@@ -1,3 +1,0 @@
-from shunter.lifecycle.status import ended, without_activity
-
-__all__ = ["ended", "without_activity"]

@@ -1,3 +1,0 @@
-"""The command that starts torchtune."""
-
-TUNE_RUN = ["tune", "run"]
