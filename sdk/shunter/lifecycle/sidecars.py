@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from shunter.api.status import Reason, TrainJobStatus, timestamp
 from shunter.lifecycle.actions import Action, Delete, StopPod
@@ -11,12 +11,13 @@ from shunter.lifecycle.status import Note
 from shunter.planning.plan import Plan
 
 # A container that can read the files of a user's own code may be uploading them. Files on a pod
-# volume would be lost if it were stopped, so there it gets as long as it needs.
+# volume would be lost with the pod, so a container that reads those is never stopped.
 _GRACE_PERIODS = {
     SharedFiles.NOWHERE: timedelta(seconds=10),
     SharedFiles.PERSISTENT_VOLUME: timedelta(minutes=30),
     SharedFiles.POD_VOLUME: None,
 }
+_NEVER = datetime.max.replace(tzinfo=UTC)
 
 
 def with_ended_jobs(plan: Plan, observed: Observed, now: datetime) -> Observed:
@@ -30,8 +31,9 @@ def with_ended_jobs(plan: Plan, observed: Observed, now: datetime) -> Observed:
 
 
 def sidecar_wait(plan: Plan, observed: Observed) -> tuple[Note | None, datetime | None]:
-    """Returns the note about a container that still runs, and when it will be stopped."""
-    for job, lingering, due in _waits(plan, observed):
+    """Returns a note about the container that will be stopped first, and the time of that stop."""
+    waits = sorted(_waits(plan, observed), key=lambda wait: wait[2] or _NEVER)
+    for job, lingering, due in waits:
         problem = f'{job.step} has finished, but its container "{lingering.other}" still runs'
         fate = f"is stopped at {timestamp(due)}" if due else "may be uploading from a pod volume"
         fix = "an init container with restartPolicy: Always would end with it"
@@ -67,7 +69,6 @@ def _waits(plan: Plan, observed: Observed) -> Iterator[tuple[JobState, Lingering
         if waiting and done >= (job.size or len(pods)):
             last = max(waiting, key=lambda lingering: lingering.since)
             # Shunter's engines write their results to the PVC, and export them in a later step.
-            period = _GRACE_PERIODS[
-                SharedFiles.NOWHERE if plan.has_checkpoints else last.shares_files
-            ]
+            shared = SharedFiles.NOWHERE if plan.has_checkpoints else last.shares_files
+            period = _GRACE_PERIODS[shared]
             yield job, last, datetime.fromisoformat(last.since) + period if period else None

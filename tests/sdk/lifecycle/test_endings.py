@@ -1,5 +1,7 @@
 """What an ending says and to whom, and pods that would never end by themselves."""
 
+from datetime import timedelta
+
 import pytest
 
 from shunter.api.status import timestamp
@@ -44,6 +46,21 @@ def test_a_container_that_may_hold_the_only_copy_is_not_stopped():
     assert world.status.reason == "WaitingForPod"
     assert world.pod()["status"]["phase"] == "Running"
     assert world.complete("node").status.phase == "Complete"
+
+
+def test_a_container_that_is_never_stopped_does_not_delay_the_stop_of_another():
+    mounts = [{"name": "out", "mountPath": "/out"}]
+    pod = {"volumes": [{"name": "out", "emptyDir": {}}]}
+    steps = [step("aside", pod=pod, container={"volumeMounts": mounts}), step("node")]
+    for each, shared in zip(steps, (mounts, []), strict=True):
+        other = {"name": "proxy", "image": "proxy", "volumeMounts": shared}
+        each["template"]["spec"]["template"]["spec"]["containers"].append(other)
+    world = World(train_job(), runtime(*steps)).settle()
+    ended = {"terminated": {"exitCode": 0, "finishedAt": timestamp(world.now)}}
+    for name in ("aside", "node"):
+        states = [{"name": name, "state": ended}, {"name": "proxy", "state": {"running": {}}}]
+        world.pod(step=name)["status"]["containerStatuses"] = states
+    assert world.decide().wake_at == world.now + timedelta(seconds=10)
 
 
 def test_a_job_that_kubernetes_would_retry_is_deleted_and_not_stopped():
