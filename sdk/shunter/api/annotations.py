@@ -29,7 +29,7 @@ class StallLimits(BaseModel):
 
     start: int = 3600
     step: int | None = None
-    """If not given: ten minutes, or ten of the slowest step."""
+    """The default is ten minutes, or ten times the slowest step if that is longer."""
     save: int = 1800
 
     @classmethod
@@ -96,9 +96,8 @@ class Annotations(BaseModel):
     @property
     def storage_requests(self) -> list[str]:
         """The fields that ask for a PVC."""
-        given = (self.claim, self.storage_class, self.storage_size, self.keep_claim or None)
         fields = ("claim", "storage_class", "storage_size", "keep_claim")
-        return [field for field, value in zip(fields, given, strict=True) if value is not None]
+        return [field for field in fields if getattr(self, field) not in (None, False)]
 
 
 KEYS = [str(field.alias) for field in Annotations.model_fields.values()]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from functools import cache, lru_cache
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
@@ -13,6 +13,13 @@ from shunter.api.errors import InvalidInput, suggestion
 
 Manifest = dict[str, Any]
 M = TypeVar("M", bound=BaseModel)
+T = TypeVar("T", covariant=True)
+
+
+class ByName(Protocol[T]):
+    """Looks up a namespace's objects by name. It has no iteration, so no rule can be quadratic."""
+
+    def get(self, key: str, /) -> T | None: ...
 
 
 class Model(BaseModel):

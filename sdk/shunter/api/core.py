@@ -68,7 +68,8 @@ class Resource(Model):
     @model_validator(mode="before")
     @classmethod
     def _is_within_limits(cls, data: object) -> object:
-        check_spec_size(data)
+        if isinstance(data, dict):
+            check_spec_size(data.get("spec"))
         return data
 
     @property

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 
 from shunter.api.base import Manifest
@@ -11,49 +10,41 @@ from shunter.api.errors import InvalidInput
 
 MAX_DEPTH = 64
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+_SPEC_VALUES, _SPEC_MIB = 25_000, 3
+_PLAN_VALUES, _PLAN_MIB = 200_000, 16
 _DEPTH_KEPT = 2 * MAX_DEPTH  # so that `check_depth` still refuses a truncated object
 _SAFE_BRACKETS = 800  # Python's recursion limit is 1,000
 _TEXT_OR_BRACKET = re.compile(rb'"(?:[^"\\]++|\\.)*+"|([\[{])|([\]}])')
 
 
-@dataclass(frozen=True)
-class SizeLimit:
-    """A limit on the number of values in a manifest, and on the length of its text."""
+def _exceeded(parts: Iterable[tuple[object, int]], max_values: int, mebibytes: int) -> str | None:
+    """Return the first limit that the (object, number of copies) pairs exceed, if any.
 
-    values: int
-    """Each mapping, list and scalar counts as one."""
-    mebibytes: int
-    """The total length of keys and strings."""
-
-    def exceeded_by(self, parts: Iterable[tuple[object, int]]) -> str | None:
-        """Return the first limit that the (object, number of copies) pairs exceed, if any."""
-        values = characters = 0
-        for part, copies in parts:
-            pending = [part]
-            while pending:
-                value = pending.pop()
-                values += copies
-                if isinstance(value, dict):
-                    characters += copies * sum(map(len, map(str, value)))
-                    pending.extend(value.values())
-                elif isinstance(value, list):
-                    pending.extend(value)
-                elif isinstance(value, str):
-                    characters += copies * len(value)
-                if values > self.values:
-                    return f"{self.values:,} values"
-                if characters > self.mebibytes * 2**20:
-                    return f"{self.mebibytes} MiB of text"
-        return None
+    Each mapping, list and scalar counts as one value. Keys and strings count as text.
+    """
+    values = characters = 0
+    for part, copies in parts:
+        pending = [part]
+        while pending:
+            value = pending.pop()
+            values += copies
+            if isinstance(value, dict):
+                characters += copies * sum(map(len, map(str, value)))
+                pending.extend(value.values())
+            elif isinstance(value, list):
+                pending.extend(value)
+            elif isinstance(value, str):
+                characters += copies * len(value)
+            if values > max_values:
+                return f"{max_values:,} values"
+            if characters > mebibytes * 2**20:
+                return f"{mebibytes} MiB of text"
+    return None
 
 
-SPEC_LIMIT = SizeLimit(values=25_000, mebibytes=3)
-PLAN_LIMIT = SizeLimit(values=200_000, mebibytes=16)
-
-
-def check_spec_size(body: object) -> None:
+def check_spec_size(spec: object) -> None:
     """Refuse an oversized spec. Call it before validation, which multiplies the memory."""
-    if isinstance(body, dict) and (limit := SPEC_LIMIT.exceeded_by([(body.get("spec"), 1)])):
+    if limit := _exceeded([(spec, 1)], _SPEC_VALUES, _SPEC_MIB):
         fix = "move long lists and scripts into a ConfigMap, and use envFrom or a volume"
         raise InvalidInput("spec", f"holds more than {limit}; {fix}")
 
@@ -62,9 +53,9 @@ def check_plan_size(parts: Sequence[tuple[object, int]]) -> None:
     """Refuse oversized (object, number of copies) pairs, before the copies are made."""
     # The length of the JSON bounds both counts, and takes far less time to find than they do.
     lengths = accumulate(len(json.dumps(part)) * copies for part, copies in parts)
-    if all(length <= PLAN_LIMIT.values for length in lengths):
+    if all(length <= _PLAN_VALUES for length in lengths):
         return
-    if limit := PLAN_LIMIT.exceeded_by(parts):
+    if limit := _exceeded(parts, _PLAN_VALUES, _PLAN_MIB):
         problem = f"with its patches and replicas, the job's Jobs would hold more than {limit}"
         fix = "use parallelism instead of replicas, or move long lists into a ConfigMap"
         raise InvalidInput("replicatedJobs", f"{problem}; {fix}")

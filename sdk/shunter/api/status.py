@@ -17,7 +17,7 @@ def timestamp(moment: datetime) -> str:
 
 
 class Phase(StrEnum):
-    """The stage of its life that a job is in."""
+    """The stage that a job has reached."""
 
     PENDING = "Pending"
     INITIALIZING = "Initializing"

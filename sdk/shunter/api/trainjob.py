@@ -132,3 +132,7 @@ class TrainJob(Resource):
         if not re.fullmatch(DNS_LABEL, self.name):
             raise InvalidInput("metadata.name", DNS_LABEL_FIX)
         return self
+
+    @property
+    def has_started(self) -> bool:
+        return bool(self.status and self.status.jobs_status)

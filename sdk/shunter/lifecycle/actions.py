@@ -123,7 +123,7 @@ def refusal_of(action: Action, code: int, error: str) -> Refusal | None:
         return Refusal(message=f"cannot create {target}: {error}", permanent=is_invalid)
     if isinstance(action, PatchPvc) and code not in (404, 409, 429):
         message = f'cannot make PVC "{action.name}" outlive the job: {error}'
-        return Refusal(message=message, permanent=False, leaves_pvc_owned=True)
+        return Refusal(message=message, leaves_pvc_owned=True)
     return None
 
 
@@ -198,9 +198,8 @@ def _start(steps: StepStates, step: Step, resumes: int) -> Iterator[Action | Not
 def _without_finished(steps: StepStates, group: Manifest) -> Manifest:
     """Lowers a PodGroup's `minMember` by the finished Jobs, whose pods do not come back."""
     jobs = (job for step in steps.plan.steps if step.in_pod_group for job in step.jobs)
-    pods = sum(
-        j["spec"]["parallelism"] for j in jobs if j["metadata"]["name"] not in steps.finished
-    )
+    unfinished = (job for job in jobs if job["metadata"]["name"] not in steps.finished)
+    pods = sum(job["spec"]["parallelism"] for job in unfinished)
     return group | {"spec": group["spec"] | {"minMember": pods}}
 
 
@@ -243,6 +242,6 @@ def _check_reusable(pvc: PvcState, planned: Manifest) -> None:
 
 
 def _comparable(key: str, value: Any) -> Any:
-    return (
-        amount((value or {}).get("requests", {}).get("storage", 0)) if key == "resources" else value
-    )
+    if key == "resources":
+        return amount((value or {}).get("requests", {}).get("storage", 0))
+    return value

@@ -144,7 +144,7 @@ def stuck_pods(steps: StepStates, now: datetime) -> tuple[list[Delete], datetime
     for pod in steps.observed.pods:
         if pod.finished or not (due := _overdue_at(pod)):
             continue
-        if pod.lost_since and steps.plan.recovery:
+        if pod.lost_since and steps.plan.max_restarts is not None:
             lost = datetime.fromisoformat(pod.lost_since)
             due = min(due, lost + timedelta(seconds=LOST_NODE_SECONDS))
         if due <= now:

@@ -5,21 +5,13 @@ import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from shunter.api import names
-from shunter.api.base import Manifest
+from shunter.api.base import ByName, Manifest
 from shunter.api.status import Reason, TrainJobStatus
-from shunter.planning.pvcs import RETAINED_LABEL
+from shunter.planning.pvcs import RETAINED_LABEL, ExistingPvc
 from shunter.protocol.termination import Report, read_report
-
-T = TypeVar("T", covariant=True)
-
-
-class ByName(Protocol[T]):
-    """Looks up a namespace's objects by name. It has no iteration, so no rule can be quadratic."""
-
-    def get(self, key: str, /) -> T | None: ...
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -145,12 +137,9 @@ class PodState(Child):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class PvcState(Child):
+class PvcState(Child, ExistingPvc):
     """The observed state of a PVC."""
 
-    bound: bool = True
-    labels: Mapping[str, str] = field(default_factory=dict)
-    spec: Manifest = field(default_factory=dict)
     version: str = ""
     other_owners: Sequence[Manifest] = ()
     records: Mapping[str, tuple[int, int]] = field(default_factory=dict)
@@ -172,7 +161,7 @@ class Refusal:
     """The API server's error for the last action, as the status shows it."""
 
     message: str
-    permanent: bool
+    permanent: bool = False
     reason: Reason = Reason.CREATION_REFUSED
     leaves_pvc_owned: bool = False
 
@@ -219,7 +208,7 @@ def child_state(body: Manifest) -> Child:
 
 
 def job_state(body: Manifest) -> JobState:
-    labels, spec, status = _labels(body), body["spec"], body.get("status", {})
+    labels, spec, status = body["metadata"].get("labels", {}), body["spec"], body.get("status", {})
     conditions = {c["type"]: c for c in status.get("conditions", []) if c["status"] == "True"}
     # FailureTarget is as final as Failed, and comes while the pods' logs can still be read.
     failed = conditions.get("FailureTarget") or conditions.get("Failed")
@@ -247,7 +236,7 @@ def job_state(body: Manifest) -> JobState:
 
 
 def pod_state(body: Manifest) -> PodState:
-    labels, status = _labels(body), body.get("status", {})
+    labels, status = body["metadata"].get("labels", {}), body.get("status", {})
     # A sidecar is killed when its pod ends, so its exit code says nothing about the cause.
     sidecars = {c["name"] for c in body["spec"].get("initContainers", []) if c.get("restartPolicy")}
     containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
@@ -265,6 +254,7 @@ def pod_state(body: Manifest) -> PodState:
     ]
     causes = [status] if status.get("phase") == "Failed" else waits
     cause: Manifest = next((cause for cause in causes if cause.get("reason")), {})
+    reports = (read_report(_ended(worker).get("message", "")) for worker in workers)
     return PodState(
         **_identity(body),
         job=labels.get("batch.kubernetes.io/job-name", ""),
@@ -275,9 +265,7 @@ def pod_state(body: Manifest) -> PodState:
         reason=cause.get("reason", ""),
         message=cause.get("message", ""),
         exit=next(filter(None, map(_bad_exit, workers)), None),
-        report=next(
-            filter(None, (read_report(_ended(c).get("message", "")) for c in workers)), None
-        ),
+        report=next(filter(None, reports), None),
         attempt=_number(labels, names.ATTEMPT_LABEL),
         trainjob_uid=labels.get(names.JOBSET_UID_LABEL, ""),
         grace_ends=body["metadata"].get("deletionTimestamp", ""),
@@ -344,7 +332,7 @@ def pvc_state(body: Manifest) -> PvcState:
     return PvcState(
         **_identity(body),
         bound=bound,
-        labels=_labels(body),
+        labels=metadata.get("labels", {}),
         spec=body["spec"],
         version=metadata.get("resourceVersion", ""),
         other_owners=tuple(owner for owner in owners if owner["kind"] != "TrainJob"),
@@ -391,11 +379,6 @@ def _identity(body: Manifest) -> dict[str, Any]:
         "owner_kind": owner.get("kind", ""),
         "terminating": "deletionTimestamp" in metadata,
     }
-
-
-def _labels(body: Manifest) -> dict[str, str]:
-    labels: dict[str, str] = body["metadata"].get("labels", {})
-    return labels
 
 
 def _number(labels: dict[str, str], key: str) -> int:

@@ -74,7 +74,7 @@ def _why_pending(steps: StepStates, pod: PodState) -> Note | None:
 
 def _unbound(pvc: PvcState, cause: str) -> Note:
     fix = "with shunter/storage-class set to a class that can provision it"
-    if SHARED in pvc.spec.get("accessModes", []):
+    if pvc.allows_many_nodes:
         fix = (
             f"with one node or, as several nodes need {SHARED}, with such a class in "
             "shunter/storage-class or such a PVC in shunter/claim"

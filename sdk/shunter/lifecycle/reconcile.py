@@ -10,7 +10,7 @@ from shunter.api.errors import InvalidInput
 from shunter.api.limits import check_depth
 from shunter.api.names import CONTROLLER
 from shunter.api.runtime import Runtime
-from shunter.api.status import Phase, Reason
+from shunter.api.status import Reason
 from shunter.api.trainjob import TrainJob
 from shunter.lifecycle.actions import (
     Create,
@@ -21,25 +21,13 @@ from shunter.lifecycle.actions import (
     name_in_use,
 )
 from shunter.lifecycle.decide import decide
-from shunter.lifecycle.observed import Observed
+from shunter.lifecycle.observed import Observed, PvcState
 from shunter.lifecycle.retention import with_retention
 from shunter.lifecycle.sidecars import stop_sidecars
-from shunter.lifecycle.status import Note, changed, invalid, noted, redacted
-from shunter.lifecycle.suspension import (
-    deadline,
-    expired,
-    follow_suspension,
-    stay_suspended,
-    with_missed_suspension,
-)
+from shunter.lifecycle.status import Note, changed, invalid, redacted
+from shunter.lifecycle.suspension import stay_suspended, wait_unplanned, with_missed_suspension
 from shunter.planning.plan import job_annotations, plan
-from shunter.planning.pvcs import (
-    ClusterStorage,
-    ExistingPvc,
-    MissingPvc,
-    candidate_names,
-    own_pvc_name,
-)
+from shunter.planning.pvcs import ClusterStorage, MissingPvc, candidate_names, own_pvc_name
 from shunter.planning.snapshot import read_snapshot, snapshot
 
 
@@ -69,7 +57,7 @@ def reconcile(
 
 
 def pvcs_to_read(body: Manifest, live_runtime: Manifest | None) -> set[str]:
-    """Returns the PVCs that the job chooses among. The choice is final, so no cache may serve."""
+    """Returns the PVCs that the job chooses among. The choice is final, so read them afresh."""
     annotations = {
         **(live_runtime["metadata"].get("annotations", {}) if live_runtime else {}),
         **body["metadata"].get("annotations", {}),
@@ -85,18 +73,17 @@ def _reconcile(
 ) -> Decision:
     runtime = _runtime(job, live_runtime, observed)
     if isinstance(runtime, Note):
-        return _wait(job, runtime, observed, now)
+        return wait_unplanned(job, runtime, observed, now)
     ignored: list[InvalidInput] = []
     if observed.snapshot:  # a typo in a later `kubectl annotate` must not end the run
         job.metadata.annotations, ignored = without_invalid(job.metadata.annotations or {})
     # Looking up a PVC that is not watched costs a request, so stop once the choice is made.
     candidates = {} if observed.status.claim else _candidate_pvcs(job, runtime, observed)
+    storage = ClusterStorage(observed.storage_classes, observed.claims)
     try:
-        planned = plan(
-            job, runtime, candidates, ClusterStorage(observed.storage_classes, observed.claims)
-        )
+        planned = plan(job, runtime, candidates, storage)
     except MissingPvc as error:
-        return _wait(job, missing_pvc(str(error)), observed, now)
+        return wait_unplanned(job, missing_pvc(str(error)), observed, now)
     except InvalidInput as error:
         if not observed.snapshot or not observed.status.jobs_status:  # it has never been valid
             raise
@@ -132,22 +119,14 @@ def _runtime(job: TrainJob, live: Manifest | None, observed: Observed) -> Runtim
     return Note(Reason.WAITING_FOR_RUNTIME, f"{problem}; {fix}")
 
 
-def _candidate_pvcs(job: TrainJob, runtime: Runtime, observed: Observed) -> dict[str, ExistingPvc]:
+def _candidate_pvcs(job: TrainJob, runtime: Runtime, observed: Observed) -> dict[str, PvcState]:
     return {
-        name: ExistingPvc(pvc.spec.get("accessModes", []), pvc.labels)
+        name: pvc
         for name in candidate_names(job.name, job_annotations(job, runtime))
         if (pvc := observed.claims.get(name))
         # The PVC of an earlier job with this name is about to be deleted.
         and not (name == own_pvc_name(job.name) and pvc.is_leftover(job.metadata.uid))
     }
-
-
-def _wait(job: TrainJob, note: Note, observed: Observed, now: datetime) -> Decision:
-    status = follow_suspension(job, observed.status, now)
-    if late := expired(job, status, now):
-        return clean_up(job.metadata.uid, late, observed, now)
-    phase = Phase.SUSPENDED if job.spec.suspend else Phase.PENDING
-    return Decision(noted(status, phase, note), wake_at=deadline(job, status))
 
 
 def _fix_process_count(body: Manifest, observed: Observed) -> Iterator[SetProcessCount]:

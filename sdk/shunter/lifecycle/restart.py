@@ -28,7 +28,8 @@ _HEALTHY_AFTER = timedelta(minutes=15)
 
 def after_failure(steps: StepStates, status: TrainJobStatus, now: datetime) -> TrainJobStatus:
     """Returns the status of a job that fails, restarts, or still waits to learn the cause."""
-    return (_by_max_restarts if steps.plan.recovery else _by_failure_policy)(steps, status, now)
+    rules = _by_failure_policy if steps.plan.max_restarts is None else _by_max_restarts
+    return rules(steps, status, now)
 
 
 def backoff_end(status: TrainJobStatus, now: datetime) -> datetime | None:
@@ -84,8 +85,7 @@ def _by_max_restarts(steps: StepStates, status: TrainJobStatus, now: datetime) -
 def _reason_to_stop(
     steps: StepStates, failure: Failure, signature: str | None, status: TrainJobStatus
 ) -> Note | None:
-    assert steps.plan.recovery
-    limit, text, job = steps.plan.recovery.max_restarts, failure.text, f"Job {failure.job.name}"
+    limit, text, job = steps.plan.max_restarts, failure.text, f"Job {failure.job.name}"
     if not limit or _is_permanent(steps, failure):
         return Note(Reason.FAILED_JOBS, f"{text} ({job})")
     if signature and status.last_failure and signature == status.last_failure.signature:

@@ -69,7 +69,7 @@ def holds_work(status: TrainJobStatus) -> bool:
 
 
 def contents(status: TrainJobStatus) -> str:
-    """Returns what the PVC may hold. For an older status, it is inferred from the steps."""
+    """Returns what the PVC may hold. A status without that field is judged by its steps."""
     if not status.claim or status.claim.contents:
         return (status.claim and status.claim.contents) or Contents.INPUTS
     steps = status.jobs_status or []

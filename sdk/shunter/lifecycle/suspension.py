@@ -6,9 +6,9 @@ from datetime import datetime, timedelta
 from shunter.api.errors import InvalidInput
 from shunter.api.status import Phase, Reason, TrainJobStatus, timestamp
 from shunter.api.trainjob import TrainJob
-from shunter.lifecycle.actions import Decision, SuspendJob
+from shunter.lifecycle.actions import Decision, SuspendJob, clean_up
 from shunter.lifecycle.observed import Observed
-from shunter.lifecycle.status import Note, changed, ended, redacted, with_condition
+from shunter.lifecycle.status import Note, changed, ended, noted, redacted, with_condition
 from shunter.planning.plan import Plan
 
 SUSPENDED = Note(Reason.SUSPENDED, "suspended until spec.suspend is false")
@@ -58,6 +58,15 @@ def stay_suspended(
     ]
     status = with_condition(changed(observed.status, jobs_status=steps), Phase.SUSPENDED, note, now)
     return Decision(redacted(status, job.manifest()), suspend_running(job, observed))
+
+
+def wait_unplanned(job: TrainJob, note: Note, observed: Observed, now: datetime) -> Decision:
+    """Holds a job that cannot be planned yet. Its suspension and its deadline still apply."""
+    status = follow_suspension(job, observed.status, now)
+    if late := expired(job, status, now):
+        return clean_up(job.metadata.uid, late, observed, now)
+    phase = Phase.SUSPENDED if job.spec.suspend else Phase.PENDING
+    return Decision(noted(status, phase, note), wake_at=deadline(job, status))
 
 
 def deadline(job: TrainJob, status: TrainJobStatus) -> datetime | None:

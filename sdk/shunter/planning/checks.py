@@ -12,10 +12,10 @@ from shunter.api.names import Role
 from shunter.api.runtime import JobSetSpec, Runtime
 from shunter.api.status import PvcChoice
 from shunter.api.trainjob import TrainJob
-from shunter.planning.draft import JobDraft, has_started, role_of, runtime_field
+from shunter.planning.draft import JobDraft, role_of, runtime_field
 from shunter.planning.frameworks import framework_of
 from shunter.planning.neuron import is_trainium
-from shunter.planning.pvcs import KnownPvc
+from shunter.planning.pvcs import ExistingPvc
 from shunter.planning.steps import AUXILIARY_ROLES, USE_FINETUNE
 from shunter.training.topology import OWN_CODE
 
@@ -119,25 +119,22 @@ def check_annotations(draft: JobDraft, engine: str) -> None:
 
 
 def check_storage_annotations(
-    job: TrainJob, choice: PvcChoice | None, existing: KnownPvc | None
+    job: TrainJob, choice: PvcChoice | None, existing: ExistingPvc | None
 ) -> None:
     """Refuse annotations that the chosen PVC cannot meet. `existing` is None for a new PVC."""
     own = read_annotations(job.metadata.annotations or {})
     if not choice:
         if asked := own.storage_requests:
-            if has_started(job):
+            if job.has_started:
                 raise _refusal(asked[0], "the job has started without a PVC", "recreate the job")
             problem = "the runtime has no trainer, or mounts another volume at /workspace"
             raise _refusal(asked[0], problem, "remove this, or that volume")
         return
     if own.claim and own.claim != choice.name:
         raise _refusal("claim", f'the job has started on PVC "{choice.name}"', "recreate the job")
-    if existing and existing.spec:
-        _check_existing(own, choice.name, existing.spec)
-
-
-def _check_existing(own: Annotations, name: str, spec: Manifest) -> None:
-    uses = f'the job uses the existing PVC "{name}"'
+    if not existing or not (spec := existing.spec):
+        return
+    uses = f'the job uses the existing PVC "{choice.name}"'
     other = "name another PVC in shunter/claim"
     if own.storage_class not in (None, given := spec.get("storageClassName", "")):
         raise _refusal("storage_class", f'{uses}, of class "{given}"', f"remove this, or {other}")

@@ -108,8 +108,7 @@ class StepDraft:
     @property
     def pvcs(self) -> set[str]:
         """The names of the PVCs among its volumes."""
-        sources = (volume.get("persistentVolumeClaim") for volume in self.pod.get("volumes", []))
-        return {source["claimName"] for source in sources if source}
+        return {pvc for volume in self.pod.get("volumes", []) if (pvc := pvc_of(volume))}
 
     @property
     def volumes(self) -> dict[str, Manifest]:
@@ -164,12 +163,11 @@ class JobDraft:
     def step(self, role: Role) -> StepDraft | None:
         return next((step for step in self.steps if step.role is role), None)
 
+    def steps_with(self, *roles: Role) -> list[StepDraft]:
+        return [step for step in self.steps if step.role in roles]
+
     def hostname(self, step: StepDraft, replica: int = 0, pod: int = 0) -> str:
         return f"{self.job.name}-{step.name}-{replica}-{pod}.{self.subdomain}"
-
-
-def has_started(job: TrainJob) -> bool:
-    return bool(job.status and job.status.jobs_status)
 
 
 def runtime_field(runtime: Runtime, path: str) -> str:
@@ -196,10 +194,8 @@ def _draft(runtime: Runtime, job: ReplicatedJob) -> StepDraft:
         raise InvalidInput(field, f"is the {role} step, so it needs replicas: 1")
     if role and role.container not in [c.name for c in job.template.spec.template.spec.containers]:
         raise InvalidInput(field, f'is the {role} step, so it needs a container "{role.container}"')
-    depends_on = list(job.depends_on or [])
-    return StepDraft(
-        job.name, role, job.replicas, job.group_name, depends_on, job.template.manifest()
-    )
+    depends_on, template = list(job.depends_on or []), job.template.manifest()
+    return StepDraft(job.name, role, job.replicas, job.group_name, depends_on, template)
 
 
 def completed_before(steps: Sequence[StepDraft]) -> dict[str, set[str]]:
@@ -237,6 +233,11 @@ def set_defaults(container: Manifest, values: Mapping[str, str]) -> None:
 
 def env_names(container: Manifest) -> set[str]:
     return {entry["name"] for entry in container.get("env", [])}
+
+
+def pvc_of(volume: Manifest) -> str | None:
+    name: str | None = volume.get("persistentVolumeClaim", {}).get("claimName")
+    return name
 
 
 def mount_paths(container: Manifest) -> set[str]:

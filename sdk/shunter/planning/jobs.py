@@ -63,13 +63,12 @@ def headless_service(draft: JobDraft) -> Manifest | None:
     network = draft.jobset.network or Network()
     if network.enable_dns_hostnames is False:
         return None
-    return child(draft.job, "v1", "Service", draft.subdomain) | {
-        "spec": {
-            "clusterIP": "None",
-            "selector": {names.JOBSET_NAME_LABEL: draft.job.name},
-            "publishNotReadyAddresses": network.publish_not_ready_addresses is not False,
-        }
+    spec = {
+        "clusterIP": "None",
+        "selector": {names.JOBSET_NAME_LABEL: draft.job.name},
+        "publishNotReadyAddresses": network.publish_not_ready_addresses is not False,
     }
+    return child(draft.job, "v1", "Service", draft.subdomain) | {"spec": spec}
 
 
 def build_jobs(draft: JobDraft) -> dict[str, list[Manifest]]:
@@ -85,6 +84,7 @@ def build_jobs(draft: JobDraft) -> dict[str, list[Manifest]]:
         group_size = sum(other.replicas for other in steps if other.group == step.group)
         for index in range(step.replicas):
             name = f"{job.name}-{step.name}-{index}"
+            key = hashlib.sha1(f"{job.metadata.namespace}/{name}".encode(), usedforsecurity=False)
             labels = shared | {
                 "replicatedjob-name": step.name,
                 "replicatedjob-replicas": step.replicas,
@@ -93,10 +93,10 @@ def build_jobs(draft: JobDraft) -> dict[str, list[Manifest]]:
                 "group-name": step.group,
                 "group-replicas": group_size,
                 "job-group-index": in_group[step.group],
-                "job-key": _job_key(job.metadata.namespace, name),
+                "job-key": key.hexdigest(),
             }
             in_group[step.group] += 1
-            prefixed = {names.JOBSET_PREFIX + key: str(value) for key, value in labels.items()}
+            prefixed = {names.JOBSET_PREFIX + label: str(value) for label, value in labels.items()}
             jobs[step.name].append(_job(draft, step, name, prefixed))
     return jobs
 
@@ -140,10 +140,6 @@ def _add_labels_and_annotations(job: Manifest, labels: dict[str, str]) -> None:
     for metadata in (job["metadata"], job["spec"]["template"]["metadata"]):
         for field in ("labels", "annotations"):
             metadata[field] = metadata.get(field, {}) | labels
-
-
-def _job_key(namespace: str, name: str) -> str:
-    return hashlib.sha1(f"{namespace}/{name}".encode(), usedforsecurity=False).hexdigest()
 
 
 def _check_sizes(job: TrainJob, steps: Sequence[StepDraft]) -> None:

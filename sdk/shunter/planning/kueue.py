@@ -9,15 +9,12 @@ QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 TOPOLOGY_GATE = "kueue.x-k8s.io/topology"
 _MANAGER = "kueue.x-k8s.io/manager"
 _POD_SET_LABEL = "kueue.x-k8s.io/podset"
-_WORKLOAD_KEYS = [
-    f"kueue.x-k8s.io/{name}"
-    for name in (
-        "prebuilt-workload-name",
-        "multikueue-origin",
-        "multikueue-origin-uid",
-        "trainjob-override-idx",
-    )
-]
+_WORKLOAD_KEYS = (
+    "kueue.x-k8s.io/prebuilt-workload-name",
+    "kueue.x-k8s.io/multikueue-origin",
+    "kueue.x-k8s.io/multikueue-origin-uid",
+    "kueue.x-k8s.io/trainjob-override-idx",
+)
 
 
 def is_from_kueue(entry: Manifest) -> bool:

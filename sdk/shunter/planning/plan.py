@@ -22,7 +22,6 @@ from shunter.planning.draft import (
     JobDraft,
     apply_patches,
     draft_steps,
-    has_started,
     jobset_metadata,
     set_values,
     step_patches,
@@ -32,7 +31,7 @@ from shunter.planning.frameworks.base import Framework
 from shunter.planning.injection import DEFAULT_ENDPOINT, with_default_user, with_reporting
 from shunter.planning.kueue import without_admission
 from shunter.planning.pvcs import ClusterStorage, ExistingPvc
-from shunter.planning.recovery import Recovery, configure_recovery
+from shunter.planning.recovery import configure_recovery
 from shunter.planning.resources import complete_devices, tolerate_accelerator_taints
 from shunter.planning.trainer import Training, configure_devices, configure_trainer
 from shunter.training.topology import OWN_CODE, TOPOLOGY_VARIABLE
@@ -78,7 +77,8 @@ class Plan:
     processes_per_node: int | None
     training: Training | None
     export_to: str | None
-    recovery: Recovery | None
+    max_restarts: int | None
+    """The limit of Shunter's own restart policy. None means that JobSet's rules apply."""
     ignored: Sequence[InvalidInput] = ()
     """Errors in annotations that were ignored because the job has already started."""
 
@@ -116,7 +116,7 @@ def plan(
     `claims` are the namespace's PVCs, which matter only until the status records the choice. For a
     job that has started or is `accepted`, a bad annotation is ignored and not refused.
     """
-    accepted = accepted or has_started(job)
+    accepted = accepted or job.has_started
     ignored = list(islice(checks.misplaced_annotations(job, runtime), 1))
     if ignored and not accepted:
         raise ignored[0]
@@ -135,12 +135,10 @@ def plan(
             return replace(_plan(draft, claims or {}, storage or ClusterStorage()), ignored=ignored)
         except InvalidInput as error:
             given = job.metadata.annotations or {}
-            rest = {
-                k: v for k, v in given.items() if k in strict or annotation_field(k) != error.field
-            }
-            if not accepted or rest == given:
+            culprit = next((key for key in given if annotation_field(key) == error.field), None)
+            if not accepted or not culprit or culprit in strict:
                 raise
-            job = _annotated(job, rest)
+            job = _annotated(job, {key: value for key, value in given.items() if key != culprit})
             ignored.append(error)
 
 
@@ -148,7 +146,7 @@ def preview(job: TrainJob, runtime: Runtime, *, accepted: bool = False) -> Plan:
     """Plan a new job for a namespace that has no PVC except the one that the job names."""
     named = job_annotations(job, runtime).claim
     fresh = job.model_copy(update={"status": None})
-    claims = {named: ExistingPvc([pvcs.SHARED], {})} if named else {}
+    claims = {named: ExistingPvc(spec={"accessModes": [pvcs.SHARED]})} if named else {}
     return plan(fresh, runtime, claims, accepted=accepted)
 
 
@@ -159,7 +157,7 @@ def helper_plan(job: TrainJob, runtime: Runtime) -> Plan:
     It keeps the tolerations, as the volume may be local to a tainted node.
     """
     as_run = plan(job, runtime)
-    storage = ClusterStorage(claims=dict.fromkeys(as_run.mounted_claims, pvcs.BoundPvc()))
+    storage = ClusterStorage(claims=dict.fromkeys(as_run.mounted_claims, ExistingPvc()))
     planned = plan(parse(TrainJob, without_admission(job.manifest())), runtime, storage=storage)
     for step, admitted in zip(planned.steps, as_run.steps, strict=True):
         for own, other in zip(step.jobs, admitted.jobs, strict=True):
@@ -192,7 +190,7 @@ def _plan(draft: JobDraft, existing: Mapping[str, ExistingPvc], storage: Cluster
         tolerate_accelerator_taints(step)
     # A job keeps the PVC that it started with, and does not gain one.
     has_pvc = job.status and job.status.claim
-    wants_pvc = has_pvc or (draft.annotations.storage_requests and not has_started(job))
+    wants_pvc = has_pvc or (draft.annotations.storage_requests and not job.has_started)
     if wants_pvc and not any(map(pvcs.initializer_volumes, draft.steps)):
         volumes.add_workspace(draft)
 
@@ -203,7 +201,7 @@ def _plan(draft: JobDraft, existing: Mapping[str, ExistingPvc], storage: Cluster
         new_pvcs.insert(0, pvcs.initializer_pvc(draft, choice, initializer))
     volumes.mount_pvcs(draft, choice, new_pvcs, storage)
 
-    recovery = configure_recovery(draft, training)
+    max_restarts = configure_recovery(draft, training)
     steps.mark_temporary_export(draft, new_pvcs)
     steps.mark_secret_variables(draft.steps)
     jobset = jobset_metadata(draft)
@@ -226,14 +224,14 @@ def _plan(draft: JobDraft, existing: Mapping[str, ExistingPvc], storage: Cluster
         processes_per_node=framework.processes_per_node(trainer) if trainer else None,
         training=training,
         export_to=draft.annotations.export_to,
-        recovery=recovery,
+        max_restarts=max_restarts,
     )
 
 
 def _apply_job(draft: JobDraft, framework: Framework) -> Training | None:
     """Apply the TrainJob's patches, initializers and trainer to the runtime's steps."""
     patches, trainer = step_patches(draft), draft.step(Role.TRAINER)
-    auxiliary = [step for step in draft.steps if trainer and step.role in steps.AUXILIARY_ROLES]
+    auxiliary = draft.steps_with(*steps.AUXILIARY_ROLES) if trainer else []
     for step in draft.steps:
         if step not in auxiliary:
             apply_patches(step, patches)

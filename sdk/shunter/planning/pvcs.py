@@ -2,16 +2,15 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from shunter.api.annotations import KEEP_CLAIM, Annotations
-from shunter.api.base import Manifest
+from shunter.api.base import ByName, Manifest
 from shunter.api.errors import InvalidInput
 from shunter.api.names import INITIALIZER_VOLUME
 from shunter.api.runtime import RetentionPolicy
 from shunter.api.status import PvcChoice
 from shunter.api.trainjob import TrainJob
-from shunter.planning.draft import JobDraft, StepDraft, copy_json, merge_into, runtime_field
+from shunter.planning.draft import JobDraft, StepDraft, copy_json, merge_into, pvc_of, runtime_field
 from shunter.planning.jobs import child
 
 SHARED = "ReadWriteMany"
@@ -20,7 +19,7 @@ KEPT_LABEL = "shunter/kept"
 # On a PVC that holds a deleted job's work. A later job of the same name gets a new PVC.
 RETAINED_LABEL = "shunter/retained"
 _DEFAULT_SPEC = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "20Gi"}}}
-_DEFAULT_CLASS = "storageclass.kubernetes.io/is-default-class"
+_DEFAULT = ("storageclass.kubernetes.io/is-default-class", "true")
 # Network file systems. Any node reaches them, whatever the binding mode and the access mode.
 _FILE_SYSTEMS = {
     "efs.csi.aws.com",
@@ -81,12 +80,17 @@ def attach_volumes(job: TrainJob, step: StepDraft, declared: Collection[str]) ->
         step.pod.setdefault("volumes", []).append({"name": name, "persistentVolumeClaim": pvc})
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ExistingPvc:
-    """A PVC in the job's namespace that could serve as its `initializer` volume."""
+    """A PVC in the job's namespace, as far as it is known."""
 
-    access_modes: Sequence[str]
-    labels: Mapping[str, str]
+    bound: bool = True
+    labels: Mapping[str, str] = field(default_factory=dict)
+    spec: Manifest = field(default_factory=dict)
+
+    @property
+    def allows_many_nodes(self) -> bool:
+        return SHARED in self.spec.get("accessModes", [])
 
 
 class MissingPvc(LookupError):
@@ -95,11 +99,7 @@ class MissingPvc(LookupError):
 
 def initializer_volumes(step: StepDraft) -> list[Manifest]:
     """Return the step's volumes whose claimName is the placeholder `initializer`."""
-    return [
-        volume
-        for volume in step.pod.get("volumes", [])
-        if volume.get("persistentVolumeClaim", {}).get("claimName") == INITIALIZER_VOLUME
-    ]
+    return [v for v in step.pod.get("volumes", []) if pvc_of(v) == INITIALIZER_VOLUME]
 
 
 def own_pvc_name(job_name: str) -> str:
@@ -141,7 +141,7 @@ def choose_pvc(
         )
 
     pvc = existing[name]
-    if nodes > 1 and SHARED not in pvc.access_modes:
+    if nodes > 1 and not pvc.allows_many_nodes:
         raise InvalidInput(
             "spec.trainer.numNodes",
             f'{nodes} nodes need a {SHARED} PVC, but "{name}" is not one; use 1 node, '
@@ -152,7 +152,7 @@ def choose_pvc(
     return PvcChoice(
         name=name,
         folder=None if alone else f"{job.name}-{job.metadata.uid}",
-        single_node=SHARED not in pvc.access_modes,
+        single_node=not pvc.allows_many_nodes,
     )
 
 
@@ -177,38 +177,14 @@ def initializer_pvc(draft: JobDraft, choice: PvcChoice, declared: PvcTemplate | 
     return pvc | {"spec": spec}
 
 
-class KnownPvc(Protocol):
-    """A PVC as the operator has observed it."""
-
-    @property
-    def bound(self) -> bool: ...
-
-    @property
-    def spec(self) -> Manifest: ...
-
-
-@dataclass(frozen=True)
-class BoundPvc:
-    """A bound PVC, for callers that cannot observe the cluster."""
-
-    bound: bool = True
-    spec: Manifest = field(default_factory=dict)
-
-
-class KnownPvcs(Protocol):
-    """The namespace's PVCs by name."""
-
-    def get(self, name: str, /) -> KnownPvc | None: ...
-
-
 @dataclass(frozen=True)
 class ClusterStorage:
     """The cluster's StorageClasses and the namespace's PVCs, as far as they are known."""
 
     classes: Sequence[Manifest] = ()
-    claims: KnownPvcs = field(default_factory=dict[str, KnownPvc])
+    claims: ByName[ExistingPvc] = field(default_factory=dict[str, ExistingPvc])
 
-    def is_bound_by_first_pod(self, existing: KnownPvc | None, planned: Manifest | None) -> bool:
+    def is_bound_by_first_pod(self, existing: ExistingPvc | None, planned: Manifest | None) -> bool:
         """True if the PVC's first pod decides which nodes can mount it, or if that is unknown."""
         if existing and existing.bound:
             return False
@@ -220,11 +196,9 @@ class ClusterStorage:
 
     def _class(self, name: str | None) -> Manifest | None:
         """Return the named StorageClass, or the newest default one, as Kubernetes does."""
-
-        def matches(metadata: Manifest) -> bool:
-            if name is None:
-                return bool(metadata.get("annotations", {}).get(_DEFAULT_CLASS) == "true")
-            return bool(metadata["name"] == name)
-
-        found = (each for each in self.classes if matches(each["metadata"]))
+        if name is not None:
+            return next((c for c in self.classes if c["metadata"]["name"] == name), None)
+        found = (
+            c for c in self.classes if _DEFAULT in c["metadata"].get("annotations", {}).items()
+        )
         return max(found, key=lambda c: c["metadata"].get("creationTimestamp", ""), default=None)

@@ -1,7 +1,5 @@
 """Configures a job to recover from failures: restart limit, graceful stop and checkpoint URIs."""
 
-from dataclasses import dataclass
-
 from shunter.api.annotations import CHECKPOINTS_TO, RESUME_FROM, annotation_field
 from shunter.api.errors import InvalidInput
 from shunter.api.names import JOB_VARIABLE, Role
@@ -22,15 +20,8 @@ _NO_CONSOLIDATION = {
 _WAIT_FOR_NODES = f"timeout={20 * 86_400}"
 
 
-@dataclass(frozen=True)
-class Recovery:
-    """Shunter's own restart policy, for a runtime that has no `failurePolicy`."""
-
-    max_restarts: int
-
-
-def configure_recovery(draft: JobDraft, training: Training | None) -> Recovery | None:
-    """Configure the steps, and return the restart policy. None means that JobSet's rules apply."""
+def configure_recovery(draft: JobDraft, training: Training | None) -> int | None:
+    """Configure the steps, and return the restart limit. None means that JobSet's rules apply."""
     has_engine = bool(training and not training.topology.runs_own_code)
     budget = draft.annotations.max_restarts
     if training and has_engine and budget is None:
@@ -43,7 +34,7 @@ def configure_recovery(draft: JobDraft, training: Training | None) -> Recovery |
             _enable_graceful_stop(draft.job, trainer)
         if timeout := draft.annotations.stall_timeout:
             set_defaults(trainer.main, {termination.STALL_VARIABLE: timeout})
-    return None if draft.jobset.failure_policy or budget is None else Recovery(budget)
+    return None if draft.jobset.failure_policy else budget
 
 
 def _handle_node_loss(trainer: StepDraft) -> None:
@@ -94,7 +85,7 @@ def _configure_checkpoint_uris(draft: JobDraft) -> None:
             raise InvalidInput(annotation_field(key), f"{problem}; {USE_FINETUNE}")
         cluster_uri(uri, annotation_field(key))
         owner = f"{job.metadata.namespace}/{job.name}"
-        for step in (step for step in draft.steps if step.role in roles):
+        for step in draft.steps_with(*roles):
             set_defaults(step.main, {variable: literal(uri), JOB_VARIABLE: owner})
             if step.role is Role.TRAINER:
                 add_credentials(step, annotations)

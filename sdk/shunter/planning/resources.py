@@ -94,12 +94,7 @@ def gpu_count(container: Manifest) -> int:
 
 
 def tolerate_accelerator_taints(step: StepDraft) -> None:
-    names = [
-        name
-        for container in step.containers
-        for name, count in requests_of(container).items()
-        if count
-    ]
+    names = [name for c in step.containers for name, count in requests_of(c).items() if count]
     taints = {taint for prefix, taint in _TAINTS.items() for n in names if n.startswith(prefix)}
     for taint in sorted(taints - {entry.get("key") for entry in step.pod.get("tolerations", [])}):
         toleration = {"key": taint, "operator": "Exists", "effect": "NoSchedule"}

@@ -1,4 +1,4 @@
-"""The ConfigMap with a job's copy of its runtime, which later edits of the runtime leave alone."""
+"""The ConfigMap that copies a job's runtime, so that later edits do not affect the job."""
 
 import json
 from functools import lru_cache

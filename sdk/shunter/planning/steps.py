@@ -20,6 +20,7 @@ from shunter.planning.draft import (
     env_value,
     literal,
     merge_into,
+    pvc_of,
     set_env,
     set_values,
 )
@@ -84,20 +85,16 @@ def cluster_uri(text: str, field: str) -> Uri:
 
 def inherit_from_trainer(step: StepDraft, trainer: StepDraft, settings: Sequence[str]) -> None:
     """Give an auxiliary step the trainer's variables, volumes, identity and settings."""
-    inherited = _pick(trainer.main, _CONTAINER_FIELDS)
+    inherited = {key: trainer.main[key] for key in _CONTAINER_FIELDS if key in trainer.main}
     reserved = {name for framework in FRAMEWORKS.values() for name in framework.reserved}
     if "env" in inherited:
         inherited["env"] = [entry for entry in inherited["env"] if entry["name"] not in reserved]
     if own_sources := step.main.get("envFrom"):
         inherited["envFrom"] = [*own_sources, *inherited.get("envFrom", [])]
     merge_into(step.main, inherited)
-    merge_into(step.pod, _pick(trainer.pod, _POD_FIELDS))
+    merge_into(step.pod, {key: trainer.pod[key] for key in _POD_FIELDS if key in trainer.pod})
     if settings:
         step.main["args"] = [*step.main.get("args", []), *settings]
-
-
-def _pick(source: Manifest, fields: Sequence[str]) -> Manifest:
-    return {field: source[field] for field in fields if field in source}
 
 
 def add_credentials(step: StepDraft, annotations: Annotations) -> None:
@@ -110,7 +107,7 @@ def add_credentials(step: StepDraft, annotations: Annotations) -> None:
 def configure_export(draft: JobDraft) -> None:
     """Tell `prepare` and `exporter` where the results go, and with which credentials."""
     job, annotations = draft.job, draft.annotations
-    auxiliary = [step for step in draft.steps if step.role in AUXILIARY_ROLES]
+    auxiliary = draft.steps_with(*AUXILIARY_ROLES)
     for step in auxiliary:
         add_credentials(step, annotations)
     if not annotations.export_to:
@@ -146,7 +143,7 @@ def mark_temporary_export(draft: JobDraft, new_pvcs: Sequence[Manifest]) -> None
     if not (mount := exporter.mount_containing(PurePosixPath(posixpath.normpath(uri.path)))):
         return
     volumes = exporter.volumes
-    pvcs = {n: v.get("persistentVolumeClaim", {}).get("claimName") for n, v in volumes.items()}
+    pvcs = {n: pvc_of(v) for n, v in volumes.items()}
     # The job's own PVC is deleted with the job once its results are exported.
     own = [pvcs[m["name"]] for m in exporter.mounts() if m["mountPath"].rstrip("/") == WORKSPACE]
     temporary = {
@@ -157,7 +154,7 @@ def mark_temporary_export(draft: JobDraft, new_pvcs: Sequence[Manifest]) -> None
     volume, pvc = volumes[mount["name"]], pvcs[mount["name"]]
     # A volume with no source is an emptyDir.
     if pvc in temporary or volume.keys() <= {"name", "emptyDir", "ephemeral"}:
-        for step in (step for step in draft.steps if step.role in AUXILIARY_ROLES):
+        for step in draft.steps_with(*AUXILIARY_ROLES):
             set_values(step.main, {names.TEMPORARY_MOUNT_VARIABLE: literal(mount["mountPath"])})
 
 

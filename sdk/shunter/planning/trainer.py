@@ -61,9 +61,8 @@ def configure_trainer(draft: JobDraft, framework: Framework) -> Training:
             raise InvalidInput("spec.trainer.env", f"{name} is set by Shunter; {fix}")
     legacy.split_config_argument(container)
     # Each field is replaced on its own: a new command keeps the runtime's args.
-    container |= {
-        key: value for key, value in (("image", spec.image), ("args", spec.args)) if value
-    }
+    given = {"image": spec.image, "args": spec.args}
+    container |= {key: value for key, value in given.items() if value}
     if launch := framework.configure(draft):
         container.pop("args", None)
         container |= {"command": launch.command} | ({"args": launch.args} if launch.args else {})
@@ -147,9 +146,8 @@ def _checked(training: Training) -> Training:
     settings, topology = training.parsed, training.topology
     for key, _, value in (word.partition("=") for word in training.settings):
         if "$(" in value and key in ("objective", "pretrain", "dataset", "model.init"):
-            raise InvalidInput(
-                ARGS_FIELD, f"{key} decides what is fetched, so it cannot be a variable"
-            )
+            problem = f"{key} decides what is fetched, so it cannot be a variable"
+            raise InvalidInput(ARGS_FIELD, problem)
     ENGINES[topology.engine].validate(settings, None)
     if not any("$(" in s and s.startswith(("parallel.", "global_")) for s in training.settings):
         check_devices(settings, topology)

@@ -20,7 +20,6 @@ from shunter.planning.draft import (
     add_tolerations,
     completed_before,
     env_value,
-    has_started,
     keep_together,
     literal,
     merge_into,
@@ -61,7 +60,7 @@ done
 
 def add_workspace(draft: JobDraft) -> None:
     """Mount the job's PVC at /workspace in a runtime that has none, if that path is free."""
-    users = [step for step in draft.steps if step.role in (Role.TRAINER, *AUXILIARY_ROLES)]
+    users = draft.steps_with(Role.TRAINER, *AUXILIARY_ROLES)
     is_taken = any(WORKSPACE in mount_paths(step.main) for step in users)
     if is_taken or not draft.step(Role.TRAINER):
         return
@@ -78,7 +77,7 @@ def mount_pvcs(
     """Mount the chosen PVC, schedule the steps near it, and create the PVCs' directories."""
     new = {pvc["metadata"]["name"]: pvc for pvc in new_pvcs}
     # Before the start, a PVC with the new one's name is an earlier job's, and is being deleted.
-    is_there = choice and (has_started(draft.job) or not choice.created)
+    is_there = choice and (draft.job.has_started or not choice.created)
     chosen = storage.claims.get(choice.name) if choice and is_there else None
     check_storage_annotations(draft.job, choice, chosen)
     if choice:
@@ -101,17 +100,13 @@ def _mount_initializer(steps: Sequence[StepDraft], choice: PvcChoice) -> None:
         volume_names = {volume["name"] for volume in volumes}
         for mount in step.mounts():
             if mount["name"] in volume_names:
-                _set_sub_path(mount, choice.folder)
+                field = "subPathExpr" if "subPathExpr" in mount else "subPath"
+                inner = mount.get(field) or legacy.default_sub_path(mount["mountPath"])
+                if path := "/".join(filter(None, [choice.folder, inner])):
+                    mount[field] = path
         if choice.folder:
             for container in step.containers:
                 _share_cache(container, volume_names, choice.folder)
-
-
-def _set_sub_path(mount: Manifest, directory: str | None) -> None:
-    field = "subPathExpr" if "subPathExpr" in mount else "subPath"
-    inner = mount.get(field) or legacy.default_sub_path(mount["mountPath"])
-    if path := "/".join(part for part in (directory, inner) if part):
-        mount[field] = path
 
 
 def _share_cache(container: Manifest, volumes: Collection[str], directory: str) -> None:
@@ -137,7 +132,7 @@ def read_in_place(draft: JobDraft) -> None:
     """
     trainer = draft.step(Role.TRAINER)
     readers = [step for step in draft.steps if step.role not in _INITIALIZERS]
-    for step in (step for step in draft.steps if step.role in _INITIALIZERS):
+    for step in draft.steps_with(*_INITIALIZERS):
         path = _file_uri_path(step)
         if not trainer or not path or not (place := _shared_mount(trainer, path)):
             continue
@@ -160,11 +155,10 @@ def _file_uri_path(step: StepDraft) -> PurePosixPath | None:
 
 def _shared_mount(step: StepDraft, path: PurePosixPath) -> tuple[Manifest, Manifest] | None:
     """Return the mount and the volume that contain `path`, if all nodes can share the volume."""
-    if (mount := step.mount_containing(path)) and "subPathExpr" not in mount:
-        for volume in step.pod.get("volumes", []):
-            if volume["name"] == mount["name"] and volume.keys() & _SHARED_VOLUMES:
-                return mount, volume
-    return None
+    if not (mount := step.mount_containing(path)) or "subPathExpr" in mount:
+        return None
+    volume = step.volumes.get(mount["name"], {})
+    return (mount, volume) if volume.keys() & _SHARED_VOLUMES else None
 
 
 def _source(step: StepDraft, path: PurePosixPath) -> list[object] | None:

@@ -95,7 +95,7 @@ def read_history(stored: object) -> History:
 
 
 def history_in(config_map: Manifest | None, job_uid: str) -> History:
-    """Return the history in a ConfigMap. It is empty if that belongs to an earlier job."""
+    """Return the history in a ConfigMap. An earlier job's ConfigMap gives an empty one."""
     owners = config_map["metadata"].get("ownerReferences", []) if config_map else []
     if not config_map or all(owner["uid"] != job_uid for owner in owners):
         return History()

@@ -2,11 +2,11 @@ import pytest
 
 from shunter.api.annotations import KEYS
 from shunter.api.errors import InvalidInput
-from shunter.planning.pvcs import BoundPvc, ClusterStorage, ExistingPvc
+from shunter.planning.pvcs import ClusterStorage, ExistingPvc
 from shunter.protocol.termination import STALL_VARIABLE
 from tests.support.builders import STARTED, container_of, env_of, planned, runtime, step, train_job
 
-SHARED = {"data": ExistingPvc(["ReadWriteMany"], {})}
+SHARED = {"data": ExistingPvc(spec={"accessModes": ["ReadWriteMany"]})}
 VALUES = {
     "shunter/claim": "data",
     "shunter/storage-class": "fast",
@@ -27,7 +27,7 @@ def own_code(annotations=None, name="torch-distributed"):
 
 
 def outcome(plan):
-    return plan.objects(), plan.recovery, plan.claim
+    return plan.objects(), plan.max_restarts, plan.claim
 
 
 @pytest.mark.parametrize("key", KEYS)
@@ -95,7 +95,7 @@ def test_an_existing_pvc_must_be_what_the_job_asks_for(key, met, unmet):
     def on_it(value):
         job = own_code({"shunter/claim": "data", key: value})
         return planned(
-            job, claims=SHARED, storage=ClusterStorage(claims={"data": BoundPvc(spec=spec)})
+            job, claims=SHARED, storage=ClusterStorage(claims={"data": ExistingPvc(spec=spec)})
         )
 
     assert on_it(met).mounted_claims == {"data"}

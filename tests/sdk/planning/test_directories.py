@@ -1,7 +1,7 @@
 from shunter.planning.pvcs import ExistingPvc
 from tests.support.builders import claim, planned, pod_of, runtime, step, train_job
 
-SHARED = {"initializer": ExistingPvc(["ReadWriteMany"], {})}
+SHARED = {"initializer": ExistingPvc(spec={"accessModes": ["ReadWriteMany"]})}
 
 
 def made(plan):

@@ -1,7 +1,7 @@
 import pytest
 
 from shunter.planning.plan import helper_plan
-from shunter.planning.pvcs import BoundPvc, ClusterStorage, ExistingPvc
+from shunter.planning.pvcs import ClusterStorage, ExistingPvc
 from shunter.training.catalogue import shipped_runtime
 from tests.support.builders import STARTED, planned, pod_of, pod_patch, train_job
 
@@ -73,7 +73,10 @@ def test_a_class_that_no_pod_binds_needs_no_gpu_node(name, expected):
     [("ReadWriteMany", False, []), ("ReadWriteOnce", True, []), ("ReadWriteOnce", False, FIRST)],
 )
 def test_an_existing_pvc(mode, bound, expected):
-    claims, storage = {"initializer": ExistingPvc([mode], {})}, {"initializer": BoundPvc(bound)}
+    claims, storage = (
+        {"initializer": ExistingPvc(spec={"accessModes": [mode]})},
+        {"initializer": ExistingPvc(bound=bound)},
+    )
     plan = planned(on_gpus(), claims=claims, storage=ClusterStorage(claims=storage))
     assert on_the_trainers_nodes(plan) == expected
 

@@ -14,8 +14,11 @@ from tests.support.builders import (
     train_job,
 )
 
-SHARED, SINGLE = ExistingPvc(["ReadWriteMany"], {}), ExistingPvc(["ReadWriteOnce"], {})
-KEPT = ExistingPvc(["ReadWriteMany"], {"shunter/kept": "true"})
+SHARED, SINGLE = (
+    ExistingPvc(spec={"accessModes": ["ReadWriteMany"]}),
+    ExistingPvc(spec={"accessModes": ["ReadWriteOnce"]}),
+)
+KEPT = ExistingPvc(spec={"accessModes": ["ReadWriteMany"]}, labels={"shunter/kept": "true"})
 ALL = dict.fromkeys(["fsx", "initializer-job", "initializer"], SHARED)
 
 

@@ -33,8 +33,8 @@ def plan_of(name="finetune", own=None, spec=None, **annotations):
 )
 def test_every_shipped_runtime_restarts_and_leaves_a_lost_node(name, budget):
     plan = plan_of(name)
-    assert plan.recovery.max_restarts == budget
-    assert plan_of(name, max_restarts=" 3").recovery.max_restarts == 3
+    assert plan.max_restarts == budget
+    assert plan_of(name, max_restarts=" 3").max_restarts == 3
     waits = [
         t["tolerationSeconds"] for t in pod_of(plan, "node")["tolerations"] if "node." in t["key"]
     ]
@@ -44,12 +44,12 @@ def test_every_shipped_runtime_restarts_and_leaves_a_lost_node(name, budget):
 
 
 def test_another_runtime_keeps_jobsets_rules_unless_it_asks():
-    assert plan_of("test").recovery is None
+    assert plan_of("test").max_restarts is None
     assert "tolerations" not in pod_of(plan_of("test"), "node")
-    assert plan_of("test", max_restarts="2").recovery.max_restarts == 2
+    assert plan_of("test", max_restarts="2").max_restarts == 2
     default = {"shunter/max-restarts": "2"}
     recipe = runtime(failurePolicy={"maxRestarts": 1}, annotations=default)
-    assert plan_of("test", recipe).recovery is None
+    assert plan_of("test", recipe).max_restarts is None
 
 
 def test_the_jobs_own_timeouts_win():

@@ -1,4 +1,4 @@
-"""The `torch` policy: tells `torchrun` on each node how many nodes there are, and the first."""
+"""The `torch` policy: gives each node's `torchrun` the node count, its rank and the master."""
 
 import math
 

@@ -75,8 +75,6 @@ def config_for(model: str, method: str, nodes: int, single: bool) -> str:
 
 
 TUNE_RUN = ["tune", "run"]
-
-
 _COMPONENTS = ("model", "optimizer", "lr_scheduler", "loss", "profiler")
 _SCHEDULE = "torchtune.training.lr_schedulers.get_cosine_schedule_with_warmup"
 _SIZES = "vocab_size num_layers num_heads num_kv_heads embed_dim intermediate_dim max_seq_len"
@@ -100,8 +98,6 @@ _RUNTIME_KEYS = (
     *("output_dir", "tokenizer", "checkpointer", "metric_logger"),
     *("resume_from_checkpoint", "save_adapter_weights_only", "enable_async_checkpointing"),
 )
-
-
 _WORKER = "shunter-tune-worker"
 _CPU_OVERRIDES = {
     "device": "cpu",
@@ -169,9 +165,8 @@ def _on_kubeflows_runtime(draft: JobDraft, single: bool) -> Launch:
     asked = _entries(args)
     if path := next((key for key in _PATHS if key in asked), None):
         raise InvalidInput(ARGS_FIELD, f"{path} belongs to the runtime; remove it")
-    method = _parse(
-        {k: v for k, v in asked.items() if k.startswith("model.") or k == "epochs"}
-    ).method
+    known = {k: v for k, v in asked.items() if k.startswith("model.") or k == "epochs"}
+    method = _parse(known).method
     kept = {key: value for key, value in _entries(command).items() if key in _PATHS}
     # Without these, each config downloads Alpaca and trains on that.
     if draft.step(Role.DATASET):
@@ -212,9 +207,8 @@ def _as_words(values: Mapping[str, str]) -> list[str]:
 
 
 def _entries(words: Sequence[str]) -> dict[str, str]:
-    return split_entries(
-        (word for word in words if "=" in word and word[0] not in "-~"), ARGS_FIELD
-    )
+    overrides = (word for word in words if "=" in word and word[0] not in "-~")
+    return split_entries(overrides, ARGS_FIELD)
 
 
 def _canonical(values: Mapping[str, str]) -> dict[str, str]:
