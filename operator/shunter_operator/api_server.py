@@ -110,6 +110,12 @@ class ApiServer:
     async def patch(self, path: str, changes: Manifest) -> Manifest:
         return await self.request("PATCH", path, changes)
 
+    async def save(self, path: str, body: Manifest) -> Manifest:
+        """Replaces the object if `body` has its resourceVersion, and otherwise creates it."""
+        if "resourceVersion" in body["metadata"]:
+            return await self.request("PUT", path, body)
+        return await self.request("POST", path.rpartition("/")[0], body)
+
     async def find(self, path: str) -> Manifest | None:
         """Returns the object, or None if it does not exist."""
         try:

@@ -2,9 +2,9 @@
 
 import json
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from shunter.api.base import Manifest
 from shunter.api.limits import parse_response
@@ -12,8 +12,6 @@ from shunter.api.names import TRAINJOB_LABEL
 from shunter_operator.kinds import TRAINJOB, Kind
 
 _REMEMBERED_DELETIONS, _REMEMBERED_WRITES = 10_000, 1000
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V", bound=Hashable)
 
 
 class JobKey(NamedTuple):
@@ -42,33 +40,15 @@ class Entry:
     state: Any
 
 
-class Index(Generic[K, V]):
-    """A mapping of keys to sets, which drops empty sets."""
-
-    def __init__(self) -> None:
-        self._sets: dict[K, set[V]] = {}
-
-    def __getitem__(self, key: K) -> list[V]:
-        return list(self._sets.get(key, ()))
-
-    def add(self, key: K, value: V) -> None:
-        self._sets.setdefault(key, set()).add(value)
-
-    def discard(self, key: K, value: V) -> None:
-        self._sets.get(key, set()).discard(value)
-        if not self._sets.get(key, True):
-            del self._sets[key]
-
-
 class Cache:
     """Holds the newest known version of each object, from watches, lists and write responses."""
 
     def __init__(self, wake: Callable[[JobKey], None]) -> None:
         self._wake = wake
         self._entries: dict[ObjectKey, Entry] = {}
-        self._groups: Index[tuple[Kind, str, str], ObjectKey] = Index()
-        self._readers: Index[ObjectKey, JobKey] = Index()
-        self._read_by: Index[JobKey, ObjectKey] = Index()
+        self._groups: dict[tuple[Kind, str, str], set[ObjectKey]] = {}
+        self._readers: dict[ObjectKey, set[JobKey]] = {}
+        self._read_by: dict[JobKey, set[ObjectKey]] = {}
         self._deleted: OrderedDict[str, int] = OrderedDict()
         self._writes: OrderedDict[int, tuple[ObjectKey, int]] = OrderedDict()
 
@@ -82,9 +62,9 @@ class Cache:
             return
         group = metadata.get("labels", {}).get(TRAINJOB_LABEL, "")
         if old:
-            self._groups.discard((kind, key.namespace, old.group), key)
+            _discard(self._groups, (kind, key.namespace, old.group), key)
         self._entries[key] = entry = Entry(metadata["uid"], version, group, state)
-        self._groups.add((kind, key.namespace, group), key)
+        self._groups.setdefault((kind, key.namespace, group), set()).add(key)
         if not old or old.state != state:
             self._notify(key, entry)
 
@@ -113,7 +93,7 @@ class Cache:
 
     def evict(self, key: ObjectKey) -> None:
         if entry := self._entries.pop(key, None):
-            self._groups.discard((key.kind, key.namespace, entry.group), key)
+            _discard(self._groups, (key.kind, key.namespace, entry.group), key)
             self._notify(key, entry)
 
     def evict_unlisted(
@@ -140,11 +120,11 @@ class Cache:
         return [
             key
             for key in self.keys(kind)
-            if not kind.labels or self._entries[key].group or not self._readers[key]
+            if not kind.labels or self._entries[key].group or key not in self._readers
         ]
 
     def group(self, kind: Kind, namespace: str, group: str) -> list[ObjectKey]:
-        return self._groups[kind, namespace, group]
+        return list(self._groups.get((kind, namespace, group), ()))
 
     def children(self, kind: Kind, job: JobKey) -> list[Any]:
         keys = sorted(self.group(kind, *job), key=lambda each: each.name)
@@ -152,34 +132,30 @@ class Cache:
 
     def read(self, key: ObjectKey, reader: JobKey) -> Any:
         """Returns an object's state, and wakes `reader` when it appears, changes or is deleted."""
-        self._readers.add(key, reader)
-        self._read_by.add(reader, key)
+        self._readers.setdefault(key, set()).add(reader)
+        self._read_by.setdefault(reader, set()).add(key)
         entry = self._entries.get(key)
         return entry and entry.state
 
     def reads(self, reader: JobKey) -> list[ObjectKey]:
-        return self._read_by[reader]
+        return list(self._read_by.get(reader, ()))
 
     def forget_reads(self, reader: JobKey) -> None:
-        for key in self._read_by[reader]:
-            self._readers.discard(key, reader)
-            self._read_by.discard(reader, key)
+        for key in self._read_by.pop(reader, ()):
+            _discard(self._readers, key, reader)
 
     def _notify(self, key: ObjectKey, entry: Entry) -> None:
         if owner := key.name if key.kind is TRAINJOB else entry.group:
             self._wake(JobKey(key.namespace, owner))
-        for reader in self._readers[key]:
+        for reader in self._readers.get(key, ()):
             self._wake(reader)
 
 
-@dataclass(frozen=True)
-class Lookup:
-    """Adapts a function to the `ByName` protocol."""
-
-    find: Callable[[str], Any]
-
-    def get(self, key: str, /) -> Any:
-        return self.find(key)
+def _discard(sets: dict[Any, set[Any]], key: object, member: object) -> None:
+    """Removes a member from `sets[key]`, and the key too once its set is empty."""
+    sets[key].discard(member)
+    if not sets[key]:
+        del sets[key]
 
 
 def _key_of(kind: Kind, body: Manifest) -> ObjectKey:

@@ -16,11 +16,12 @@ from shunter_operator.api_server import ApiServer
 from shunter_operator.cache import Cache
 from shunter_operator.health import serving_health
 from shunter_operator.leader import LeaderElection
-from shunter_operator.observer import WarningEvents
+from shunter_operator.observer import Observer, WarningEvents
 from shunter_operator.progress.endpoint import Endpoint, serving_progress
 from shunter_operator.reconciler import Reconciler
 from shunter_operator.watches import Watches
 from shunter_operator.work_queue import WorkQueue
+from shunter_operator.writer import Writer
 
 log = logging.getLogger(__name__)
 _DISCOVERY_SECONDS, _GC_THRESHOLD = 60, 20_000
@@ -88,7 +89,9 @@ class Controller:
         self.is_leader = True
         log.info("ready")
         events = WarningEvents(self.api, self._queue.add)
-        reconciler = Reconciler(self.api, self.cache, self.watches, events, endpoint)
+        observer = Observer(self.api, self.cache, events)
+        writer = Writer(self.api, self.cache, endpoint)
+        reconciler = Reconciler(self.cache, self.watches, observer, writer)
         with metrics.leading(self.cache):
             await _until_first(self._queue.serve(reconciler, self._options.workers), events.poll())
 

@@ -11,7 +11,6 @@ import kopf
 from shunter_operator.api_server import PAGE_SIZE
 from shunter_operator.controller import Controller
 from shunter_operator.kinds import WATCHED, Kind
-from shunter_operator.watches import kopf_session
 
 # The server ends each watch itself, so one that is silent for longer is dead.
 _WATCH_SECONDS = 60
@@ -53,7 +52,7 @@ async def start(settings: kopf.OperatorSettings, memo: Any, **_: Any) -> None:
 @kopf.on.login()
 async def log_in(memo: Any, **_: Any) -> kopf.AiohttpSession:
     controller = _controller(memo)
-    session = kopf_session(controller.api, controller.watches, controller.cache)
+    session = controller.watches.session()
     return kopf.AiohttpSession(server=controller.api.url, aiohttp_session=session)
 
 

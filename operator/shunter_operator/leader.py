@@ -7,6 +7,7 @@ import time
 from datetime import UTC, datetime
 
 from shunter.api.base import Manifest
+from shunter.api.errors import BackendError
 from shunter_operator.api_server import API_FAILURES, ApiServer
 from shunter_operator.kinds import Kind
 
@@ -18,15 +19,11 @@ _RETRY_SECONDS = 1
 _ANSWER_SECONDS = 4  # a request that hangs must leave time for another
 
 
-class LostLeadership(Exception):
-    """The Lease could not be renewed in time."""
-
-
 class LeaderElection:
     """Acquires, renews and releases the operator's Lease."""
 
     def __init__(self, api: ApiServer, namespace: str, identity: str) -> None:
-        self._api, self._namespace, self._identity = api, namespace, identity
+        self._api, self._identity = api, identity
         self._path = _LEASE.path(namespace, _NAME)
         # Clocks differ between machines, so expiry counts from when we last saw the Lease change.
         self._seen: Manifest | None = None
@@ -47,7 +44,7 @@ class LeaderElection:
                     while not await self._try():
                         await asyncio.sleep(_RETRY_SECONDS)
             except TimeoutError:
-                raise LostLeadership("could not renew the Lease") from None
+                raise BackendError("could not renew the Lease") from None
 
     async def release(self) -> None:
         with contextlib.suppress(*API_FAILURES):
@@ -70,13 +67,10 @@ class LeaderElection:
             "leaseDurationSeconds": _DURATION_SECONDS,
             "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
         }
-        if not (lease := await self._api.find(self._path)):
-            new = {"metadata": {"name": _NAME}, "spec": spec}
-            await self._api.request("POST", _LEASE.path(self._namespace), new)
-        elif self._is_free(lease["spec"]):
-            await self._api.request("PUT", self._path, lease | {"spec": spec})
-        else:
+        lease = await self._api.find(self._path)
+        if lease and not self._is_free(lease["spec"]):
             return False
+        await self._api.save(self._path, (lease or {"metadata": {"name": _NAME}}) | {"spec": spec})
         return True
 
     def _is_free(self, spec: Manifest) -> bool:

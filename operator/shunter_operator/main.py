@@ -14,7 +14,6 @@ from shunter.kubeconfig import ClusterAccess
 from shunter_operator import handlers  # noqa: F401 (importing it registers them)
 from shunter_operator.api_server import API_FAILURES, ApiServer
 from shunter_operator.controller import Controller
-from shunter_operator.leader import LostLeadership
 from shunter_operator.logs import FORMATS, configure_logging
 from shunter_operator.progress.endpoint import add_progress_options
 
@@ -36,7 +35,7 @@ def main() -> None:
     configure_logging(options.log_format)
     try:
         asyncio.run(_run(options))
-    except (*API_FAILURES, LostLeadership, BackendError) as error:
+    except (*API_FAILURES, BackendError) as error:
         problem = str(error) or repr(error)
         if options.log_format == "text":
             sys.exit(f"error: {problem}")

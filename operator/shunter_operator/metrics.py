@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -48,7 +47,7 @@ _ERRORS = Counter(
 API_ERRORS, INTERNAL_ERRORS = _ERRORS.labels("api"), _ERRORS.labels("internal")
 
 
-@contextmanager
+@contextlib.contextmanager
 def leading(cache: Cache) -> Iterator[None]:
     """Exports the leader's metrics. A standby has no cache, so it exports no job's series."""
     REGISTRY.register(jobs := JobMetrics(cache))
@@ -73,13 +72,7 @@ def _trainer(status: TrainJobStatus) -> TrainerStatus:
 
 def _reported(name: str) -> Reading:
     """Returns a reader of one trainer metric. Other names that a job reports get no series."""
-
-    def read(status: TrainJobStatus) -> float | None:
-        with contextlib.suppress(ValueError):
-            return float(_trainer(status).metric(name) or "")
-        return None
-
-    return read
+    return lambda status: float(_trainer(status).metric(name) or "")
 
 
 def _progress(status: TrainJobStatus) -> float | None:
@@ -92,9 +85,7 @@ def _remaining(status: TrainJobStatus) -> float | None:
 
 
 def _last_report(status: TrainJobStatus) -> float | None:
-    with contextlib.suppress(ValueError):
-        return datetime.fromisoformat(_trainer(status).last_updated_time or "").timestamp()
-    return None
+    return datetime.fromisoformat(_trainer(status).last_updated_time or "").timestamp()
 
 
 _JOB_METRICS: dict[str, tuple[str, Reading]] = {
@@ -156,8 +147,9 @@ def _per_job(jobs: dict[JobKey, TrainJobStatus]) -> Iterator[GaugeMetricFamily]:
     for name, (meaning, read) in _JOB_METRICS.items():
         family = GaugeMetricFamily(f"shunter_trainjob_{name}", meaning, labels=_JOB)
         for job, status in jobs.items():
-            if (value := read(status)) is not None:
-                family.add_metric(job, value)
+            with contextlib.suppress(ValueError):  # not reported, or not a number
+                if (value := read(status)) is not None:
+                    family.add_metric(job, value)
         yield family
 
 

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
 
 from shunter.api.base import Manifest, parse
@@ -14,7 +15,7 @@ from shunter.lifecycle.observed import Observed, PodState, Refusal
 from shunter.lifecycle.reconcile import pvcs_to_read
 from shunter.planning.snapshot import snapshot_name
 from shunter_operator.api_server import API_FAILURES, ApiError, ApiServer
-from shunter_operator.cache import Cache, JobKey, Lookup, ObjectKey
+from shunter_operator.cache import Cache, JobKey, ObjectKey
 from shunter_operator.kinds import (
     BY_NAME,
     EVENT,
@@ -28,7 +29,8 @@ from shunter_operator.kinds import (
 )
 
 log = logging.getLogger(__name__)
-_LOG_SECONDS = 5
+_CLASSES = "/apis/storage.k8s.io/v1/storageclasses"
+_CLASSES_SECONDS, _LOG_SECONDS = 30, 5
 
 
 class Observer:
@@ -36,7 +38,8 @@ class Observer:
 
     def __init__(self, api: ApiServer, cache: Cache, events: "WarningEvents") -> None:
         self._api, self._cache, self._events = api, cache, events
-        self._storage_classes = StorageClasses(api)
+        self._classes: Sequence[Manifest] = ()
+        self._classes_stale_at, self._classes_lock = 0.0, asyncio.Lock()
 
     def forget_reads(self, key: JobKey) -> None:
         self._cache.forget_reads(key)
@@ -59,9 +62,7 @@ class Observer:
         kind = BY_NAME[reference["kind"]]
         if not is_object_name(reference["name"]):
             return None
-        self._cache.read(
-            ObjectKey(kind, key.namespace if kind.namespaced else "", reference["name"]), key
-        )
+        self._read(kind, key, reference["name"])  # so that the runtime's creation wakes the job
         likely = pvcs_to_read(body, None)
         runtime, _ = await asyncio.gather(
             self._api.find(kind.path(key.namespace, reference["name"])),
@@ -86,7 +87,7 @@ class Observer:
         self, key: JobKey, body: Manifest, conflicts: set[ObjectKey], refusal: Refusal | None
     ) -> Observed:
         """Returns the state. `conflicts` are unlabelled objects with names that the job needs."""
-        storage_classes = await self._storage_classes.get()
+        storage_classes = await self._storage_classes()
         jobs = [
             *self._cache.children(JOB, key),
             *(self._read(JOB, key, target.name) for target in conflicts if target.kind is JOB),
@@ -95,12 +96,12 @@ class Observer:
             status=parse(TrainJobStatus, body.get("status", {})),
             jobs={job.name: job for job in jobs if job},
             pods=self._cache.children(POD, key),
-            claims=Lookup(lambda name: self._read(PVC, key, name)),
-            services=Lookup(lambda name: self._read(SERVICE, key, name)),
+            claims=SimpleNamespace(get=lambda name: self._read(PVC, key, name)),
+            services=SimpleNamespace(get=lambda name: self._read(SERVICE, key, name)),
             own_pvcs=self._cache.children(PVC, key),
             own_services=self._cache.children(SERVICE, key),
             snapshot=self._read(SNAPSHOT, key, snapshot_name(key.name)),
-            warnings=Lookup(lambda uid: self._events.read(uid, key)),
+            warnings=SimpleNamespace(get=lambda uid: self._events.read(uid, key)),
             refusal=refusal,
             storage_classes=storage_classes,
         )
@@ -108,12 +109,12 @@ class Observer:
             return observed
         logs = await asyncio.gather(*(self._log_tail(key.namespace, pod) for pod in failed))
         by_uid = {pod.uid: tail for pod, tail in zip(failed, logs, strict=True)}
-        return replace(
-            observed, pods=[replace(p, log=by_uid.get(p.uid, "")) for p in observed.pods]
-        )
+        pods = [replace(pod, log=by_uid.get(pod.uid, "")) for pod in observed.pods]
+        return replace(observed, pods=pods)
 
     def _read(self, kind: Kind, key: JobKey, name: str) -> Any:
-        return self._cache.read(ObjectKey(kind, key.namespace, name), key)
+        namespace = key.namespace if kind.namespaced else ""
+        return self._cache.read(ObjectKey(kind, namespace, name), key)
 
     async def _log_tail(self, namespace: str, pod: PodState) -> str:
         assert pod.exit
@@ -123,37 +124,24 @@ class Observer:
             "tailLines": LOG_LINES,
             "limitBytes": LOG_BYTES,
         }
+        path = f"{POD.path(namespace, pod.name)}/log"
         try:
             async with asyncio.timeout(_LOG_SECONDS):
-                tail = await self._api.send(
-                    "GET", f"{POD.path(namespace, pod.name)}/log", None, query
-                )
+                tail = await self._api.send("GET", path, None, query)
         except API_FAILURES:
             return ""  # its node may be gone; the exit code still says something
         return tail.decode(errors="replace")
 
-
-_CLASSES = "/apis/storage.k8s.io/v1/storageclasses"
-_CLASSES_SECONDS = 30
-
-
-class StorageClasses:
-    """The cluster's StorageClasses, listed on demand and cached briefly."""
-
-    def __init__(self, api: ApiServer) -> None:
-        self._api, self._lock = api, asyncio.Lock()
-        self._classes: Sequence[Manifest] = ()
-        self._stale_at = 0.0
-
-    async def get(self) -> Sequence[Manifest]:
-        async with self._lock:
-            if time.monotonic() >= self._stale_at:
+    async def _storage_classes(self) -> Sequence[Manifest]:
+        """Returns the cluster's StorageClasses, which are listed on demand and cached briefly."""
+        async with self._classes_lock:
+            if time.monotonic() >= self._classes_stale_at:
                 try:
                     self._classes = (await self._api.request("GET", _CLASSES))["items"]
                 except ApiError as error:
                     # Without them, the first steps run on the trainer's nodes, which is safe.
                     log.warning("cannot list storage classes: %r", error)
-                self._stale_at = time.monotonic() + _CLASSES_SECONDS
+                self._classes_stale_at = time.monotonic() + _CLASSES_SECONDS
         return self._classes
 
 

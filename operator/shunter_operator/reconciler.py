@@ -10,16 +10,15 @@ from functools import partial
 from shunter.api.base import Manifest
 from shunter.api.status import Reason, TrainJobStatus
 from shunter.lifecycle.actions import Action, Create, Decision, PatchPvc, refusal_of
-from shunter.lifecycle.observed import Observed, Refusal
+from shunter.lifecycle.observed import Refusal
 from shunter.lifecycle.reconcile import is_ours, reconcile
 from shunter.lifecycle.status import public_message, status_events, with_operator_error
 from shunter.planning.snapshot import snapshot_name
-from shunter_operator.api_server import ApiError, ApiServer
+from shunter_operator.api_server import ApiError
 from shunter_operator.cache import Cache, JobKey, ObjectKey
 from shunter_operator.kinds import BY_NAME, PVC, SNAPSHOT, TRAINJOB
 from shunter_operator.logs import about
-from shunter_operator.observer import Observer, WarningEvents
-from shunter_operator.progress.endpoint import Endpoint
+from shunter_operator.observer import Observer
 from shunter_operator.watches import Watches
 from shunter_operator.writer import NameTaken, Writer
 
@@ -40,17 +39,9 @@ class RetryState:
 class Reconciler:
     """Reconciles one TrainJob per call, and returns the seconds until the next call is due."""
 
-    def __init__(
-        self,
-        api: ApiServer,
-        cache: Cache,
-        watches: Watches,
-        events: WarningEvents,
-        endpoint: Endpoint | None,
-    ) -> None:
+    def __init__(self, cache: Cache, watches: Watches, observer: Observer, writer: Writer) -> None:
         self._cache, self._watches = cache, watches
-        self._observer = Observer(api, cache, events)
-        self._writer = Writer(api, cache, endpoint)
+        self._observer, self._writer = observer, writer
         self._retries: dict[JobKey, RetryState] = {}
 
     async def __call__(self, key: JobKey) -> float | None:
@@ -96,28 +87,21 @@ class Reconciler:
             observed = await observe()
         if observed.needs_runtime and status.jobs_status:
             # A snapshot that Kubeflow Trainer made lacks the label that we watch.
-            await self._observer.refresh(
-                ObjectKey(SNAPSHOT, key.namespace, snapshot_name(key.name))
-            )
+            snapshot = ObjectKey(SNAPSHOT, key.namespace, snapshot_name(key.name))
+            await self._observer.refresh(snapshot)
             observed = await observe()
         fresh: set[str] = set()
         if observed.needs_runtime:
             runtime = await self._observer.live_runtime(key, body, fresh)
         while True:
-            decision = await self._reconcile(key, body, runtime, observed)
+            try:
+                decision = reconcile(body, runtime, observed, datetime.now(UTC))
+            except Exception as error:
+                if (stuck := with_operator_error(status, error)) != status:
+                    await self._record(key, body, status, stuck)
+                raise
             if status.ending or not await self._observer.refresh_unwatched(key, fresh):
                 return status, decision
-
-    async def _reconcile(
-        self, key: JobKey, body: Manifest, runtime: Manifest | None, observed: Observed
-    ) -> Decision:
-        status = observed.status
-        try:
-            return reconcile(body, runtime, observed, datetime.now(UTC))
-        except Exception as error:
-            if (stuck := with_operator_error(status, error)) != status:
-                await self._record(key, body, status, stuck)
-            raise
 
     async def _record(
         self, key: JobKey, body: Manifest, before: TrainJobStatus, status: TrainJobStatus
@@ -146,9 +130,7 @@ class Reconciler:
         if failed := await self._writer.carry_out(body, actions):
             action, error = failed
             if isinstance(error, NameTaken):
-                refusal = Refusal(
-                    message=str(error), permanent=False, reason=Reason.WAITING_FOR_NAME
-                )
+                refusal = Refusal(message=str(error), reason=Reason.WAITING_FOR_NAME)
             if refusal := refusal or refusal_of(action, error.code, str(error)):
                 delay = _POLL_SECONDS
                 # An ended job's status no longer changes, so only the log can say this.

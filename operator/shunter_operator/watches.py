@@ -24,6 +24,10 @@ from shunter_operator.kinds import CHILDREN, RUNTIMES, TRAINJOB, WATCHED, Kind
 
 log = logging.getLogger(__name__)
 _KUBEFLOW_FINALIZER = "trainer.kubeflow.org/resource-in-use"
+# A starting API server also returns these codes, so they are fatal only after a minute or so.
+_REFUSALS, _MAX_REFUSALS = (401, 403, 404), 24
+_UPDATES = (b'{"type":"ADDED"', b'{"type":"MODIFIED"')
+_EXPIRED, _PAGE_SECONDS, _MAX_LINE = 410, 30, 16 * 2**20
 
 
 @dataclass
@@ -45,18 +49,16 @@ class Watches:
         self._kinds = {kind.path(namespace): kind for kind in WATCHED}
         self._lists = {kind: _List() for kind in WATCHED}
         self._may_list = asyncio.Event()
-        self._refusals: asyncio.Queue[Exception] = asyncio.Queue()
+        self._refusals: Counter[Kind] = Counter()
+        self._fatal: asyncio.Queue[Exception] = asyncio.Queue()
 
-    def kind_at(self, path: str) -> Kind | None:
-        """Returns the kind listed at a path, which may have a prefix, as behind Rancher."""
-        return next((kind for own, kind in self._kinds.items() if path.endswith(own)), None)
-
-    def give_up(self, error: Exception) -> None:
-        self._refusals.put_nowait(error)
+    def session(self) -> aiohttp.ClientSession:
+        """Returns the session through which kopf lists and watches."""
+        return self._api.session(self._intercept, response_class=_Response)
 
     async def until_refused(self) -> NoReturn:
         """Raises once the API server will not let the operator list or watch."""
-        raise await self._refusals.get()
+        raise await self._fatal.get()
 
     async def discovered(self) -> None:
         """Waits until kopf has found every kind on the API server."""
@@ -69,8 +71,41 @@ class Watches:
         for each in self._lists.values():
             await each.done.wait()
 
-    async def begin_list(self, kind: Kind) -> None:
-        """Waits for the turn to list. TrainJobs go last, so no child is newer than its status."""
+    async def _intercept(
+        self, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+    ) -> aiohttp.ClientResponse:
+        path, query = request.url.path, request.url.query
+        # The path may have a prefix, as behind Rancher.
+        if not (kind := next((k for own, k in self._kinds.items() if path.endswith(own)), None)):
+            async with asyncio.timeout(_PAGE_SECONDS):
+                return await send(request)
+        if "watch" in query:
+            response = await self._checked(kind, await send(request))
+            response.content = _WatchStream(response.content, self._cache)  # type: ignore[assignment]
+            return response
+        if "continue" not in query:
+            await self._begin_list(kind)
+        async with asyncio.timeout(_PAGE_SECONDS):
+            response = await self._checked(kind, await send(request))
+            page = parse_response(await response.read())
+        await self._take_page(kind, page)
+        assert isinstance(response, _Response)
+        response.page = page | {"items": []}  # or kopf would start a task for each item
+        return response
+
+    async def _checked(
+        self, kind: Kind, response: aiohttp.ClientResponse
+    ) -> aiohttp.ClientResponse:
+        self._refusals[kind] = self._refusals[kind] + 1 if response.status in _REFUSALS else 0
+        if response.ok:
+            return response
+        error = await ApiError.of(response)
+        if self._refusals[kind] >= _MAX_REFUSALS:
+            self._fatal.put_nowait(error)  # kopf hangs on its way out if one of its watchers raises
+        raise aiohttp.ClientConnectionError(str(error))  # which kopf retries for ever
+
+    async def _begin_list(self, kind: Kind) -> None:
+        """Waits for the turn to list. TrainJobs go last, so no status is older than its Jobs."""
         (own := self._lists[kind]).asked.set()
         await self._may_list.wait()
         for other in self._lists.values() if kind is TRAINJOB else ():
@@ -78,7 +113,7 @@ class Watches:
                 await other.begun.wait()
         own.known, own.uids = self._cache.listable(kind), set()
 
-    async def take_page(self, kind: Kind, page: Manifest) -> None:
+    async def _take_page(self, kind: Kind, page: Manifest) -> None:
         (own := self._lists[kind]).begun.set()
         own.uids |= await self._take_items(kind, page)
         if not page["metadata"].get("continue"):
@@ -127,12 +162,6 @@ def _version(page: Manifest) -> int:
     return int(page["metadata"]["resourceVersion"])
 
 
-# A server that is starting returns these too, so they are fatal only after about a minute.
-_REFUSALS, _MAX_REFUSALS = (401, 403, 404), 24
-_UPDATES = (b'{"type":"ADDED"', b'{"type":"MODIFIED"')
-_EXPIRED, _PAGE_SECONDS, _MAX_LINE = 410, 30, 16 * 2**20
-
-
 class _Response(aiohttp.ClientResponse):
     page: Manifest | None = None
 
@@ -161,42 +190,3 @@ class _WatchStream:
             head, _, rest = line.partition(b',"object":')
             if head not in _UPDATES or not self._cache.has(rest.removesuffix(b"}\n")):
                 yield truncate_deep_json(line)
-
-
-def kopf_session(api: ApiServer, watches: Watches, cache: Cache) -> aiohttp.ClientSession:
-    refusals: Counter[Kind] = Counter()
-
-    async def checked(
-        kind: Kind, request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-    ) -> aiohttp.ClientResponse:
-        response = await send(request)
-        refusals[kind] = refusals[kind] + 1 if response.status in _REFUSALS else 0
-        if response.ok:
-            return response
-        error = await ApiError.of(response)
-        if refusals[kind] >= _MAX_REFUSALS:
-            watches.give_up(error)  # kopf hangs on its way out if one of its watchers raises
-        raise aiohttp.ClientConnectionError(str(error))  # which kopf retries for ever
-
-    async def follow(
-        request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
-    ) -> aiohttp.ClientResponse:
-        query = request.url.query
-        if not (kind := watches.kind_at(request.url.path)):
-            async with asyncio.timeout(_PAGE_SECONDS):
-                return await send(request)
-        if "watch" in query:
-            response = await checked(kind, request, send)
-            response.content = _WatchStream(response.content, cache)  # type: ignore[assignment]
-            return response
-        if "continue" not in query:
-            await watches.begin_list(kind)
-        async with asyncio.timeout(_PAGE_SECONDS):
-            response = await checked(kind, request, send)
-            page = parse_response(await response.read())
-        await watches.take_page(kind, page)
-        assert isinstance(response, _Response)
-        response.page = page | {"items": []}  # or kopf would start a task for each item
-        return response
-
-    return api.session(follow, response_class=_Response)

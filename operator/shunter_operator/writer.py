@@ -146,9 +146,8 @@ class Writer:
             if error.code != 404:
                 raise
             problem = f"the cluster has no {kind.api_version} {kind.name}"
-            raise ApiError(
-                404, f"{problem}; install its scheduler, and the job continues"
-            ) from None
+            fix = "install its scheduler, and the job continues"
+            raise ApiError(404, f"{problem}; {fix}") from None
 
 
 def event_manifest(job: Manifest, event: Event) -> Manifest:

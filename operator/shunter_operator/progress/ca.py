@@ -42,8 +42,7 @@ class CertificateAuthority:
             key = ec.generate_private_key(ec.SECP256R1())
             made = {CA_KEY: _signed(key, key, None), _PRIVATE_KEY: _private(key)}
             body = (secret or {"metadata": {"name": SECRET_NAME}}) | {"stringData": made}
-            method, target = ("PUT", path) if secret else ("POST", _SECRET.path(self._namespace))
-            secret = await self._api.request(method, target, body)
+            secret = await self._api.save(path, body)
         certificate, private = (base64.b64decode(secret["data"][k]) for k in (CA_KEY, _PRIVATE_KEY))
         if certificate.decode() == self._certificate:
             return
@@ -68,11 +67,9 @@ class CertificateAuthority:
         self._checked[namespace] = now + _RECHECK_SECONDS
         path, data = CONFIG_MAP.path(namespace, CA_CONFIG_MAP), {CA_KEY: self._certificate}
         try:
-            if not (found := await self._api.find(path)):
-                body = {"metadata": {"name": CA_CONFIG_MAP}, "data": data}
-                await self._api.request("POST", CONFIG_MAP.path(namespace), body)
-            elif found.get("data") != data:
-                await self._api.request("PUT", path, found | {"data": data})
+            found = await self._api.find(path) or {"metadata": {"name": CA_CONFIG_MAP}}
+            if found.get("data") != data:
+                await self._api.save(path, found | {"data": data})
         except API_FAILURES as error:
             log.warning("%s: pods cannot report without %s: %r", namespace, CA_CONFIG_MAP, error)
 

@@ -5,8 +5,8 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import Counter
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -25,14 +25,6 @@ _TRUST_SECONDS, _REPORTS_PER_TRUST = 5, 200
 _RELOAD_SECONDS, _RETRY_SECONDS, _BODY_SECONDS = 60, 2, 10
 
 
-@dataclass
-class _VerifiedPod:
-    """A pod that was recently verified to belong to its job, which saves two reads per report."""
-
-    job: JobId
-    reports_left: int = _REPORTS_PER_TRUST
-
-
 class Endpoint:
     """Authenticates pods' progress reports and passes them to the `ProgressWriter`."""
 
@@ -40,7 +32,9 @@ class Endpoint:
         self._api, self.url = api, url
         self.ca = CertificateAuthority(api, secret_namespace, urlsplit(url).hostname or "")
         self._tokens, self._store = TokenVerifier(api), ProgressWriter(api)
-        self._verified: dict[tuple[TokenPod, str], _VerifiedPod] = {}
+        # Remembering the recently verified pods saves two reads per report.
+        self._verified: dict[tuple[TokenPod, str], JobId] = {}
+        self._reports: Counter[tuple[TokenPod, str]] = Counter()
         self._verified_until = 0.0
 
     @contextlib.asynccontextmanager
@@ -87,13 +81,14 @@ class Endpoint:
     async def _job_of(self, sender: TokenPod, namespace: str, name: str) -> JobId:
         if self._verified_until < time.monotonic():
             self._verified, self._verified_until = {}, time.monotonic() + _TRUST_SECONDS
-        if not (known := self._verified.get((sender, name))):
-            known = _VerifiedPod(await self._look_up(sender, namespace, name))
-            known = self._verified.setdefault((sender, name), known)
-        if not known.reports_left:
+            self._reports.clear()
+        if not (job := self._verified.get(key := (sender, name))):
+            job = await self._look_up(sender, namespace, name)
+            self._verified[key] = job
+        self._reports[key] += 1
+        if self._reports[key] > _REPORTS_PER_TRUST:
             raise Rejected(429, "this pod reports too often; once in five seconds is enough")
-        known.reports_left -= 1
-        return known.job
+        return job
 
     async def _look_up(self, sender: TokenPod, namespace: str, name: str) -> JobId:
         """Verifies the pod by UID, since any pod may request any audience and names are reused."""

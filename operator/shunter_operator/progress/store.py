@@ -98,8 +98,7 @@ class ProgressWriter:
             # Without the label that we watch, so that no replica keeps it in memory.
             metadata = {"name": name, "ownerReferences": [owner_reference(job.name, job.uid)]}
             body = {"metadata": (stored or {}).get("metadata", {}) | metadata}
-            method, target = ("PUT", path) if stored else ("POST", CONFIG_MAP.path(job.namespace))
-            await self._api.request(method, target, body | {"data": {HISTORY_KEY: text}})
+            await self._api.save(path, body | {"data": {HISTORY_KEY: text}})
         except (ApiError, InvalidInput) as error:
             if not _is_final(error):
                 raise
