@@ -11,7 +11,7 @@ from shunter.api.annotations import EXPORT_REPLACE, EXPORT_TO
 from shunter.api.base import parse
 from shunter.api.errors import BackendError, InvalidInput
 from shunter.api.names import Role
-from shunter.api.status import Contents, PvcChoice, TrainJobStatus
+from shunter.api.status import Contents, Phase, PvcChoice, TrainJobStatus
 from shunter.api.trainjob import TrainJob
 from shunter.backends.base import Backend, Refused, StoredJob, as_deleted, pick_job
 from shunter.backends.local.preflight import absolute_uri
@@ -29,6 +29,8 @@ _FIELD = "DIR"
 def fetch_results(backend: Backend, job: StoredJob, directory: Path, replace: bool) -> None:
     check_destination(directory, replace=replace, names=(), field=_FIELD)
     volume = backend.require_volume(job)
+    # A job that runs again keeps its UID, so a copy made earlier must not pass for its results.
+    is_final = job.is_over and not (job.phase == Phase.FAILED and backend.can_reopen)
     with volume.open() as reader, reader.read("*", {}) as transfer:
         if not transfer.sizes:
             raise Refused("", f'job "{job.name}" is {job.phase}, and has written no results')
@@ -41,9 +43,9 @@ def fetch_results(backend: Backend, job: StoredJob, directory: Path, replace: bo
         # Stage the files until all of them have been verified.
         with tempfile.TemporaryDirectory(prefix=".shunter-arriving-", dir=directory) as stage:
             _receive(transfer, Path(stage))
-            uid = job.uid if job.is_over else ""
+            uid = job.uid if is_final else ""
             copy_results(Path(stage), directory, uid, replace=replace, move=True, field=_FIELD)
-    if job.is_over:
+    if is_final:
         volume.record_copy(directory)
     if transfer.links:
         complain(f"Left out these links, which lead to no file: {', '.join(transfer.links)}")

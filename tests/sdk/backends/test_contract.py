@@ -122,6 +122,8 @@ class Contract:
         replace_job(backend, given)
         with pytest.raises(Refused):
             backend.patch(first, {"spec": {"suspend": False}})
+        with pytest.raises((Refused, BackendError)):
+            backend.delete(first, keep=False)
         assert backend.get("job").body["spec"]["suspend"]
 
 

@@ -92,6 +92,17 @@ def test_a_copy_counts_only_while_it_is_there(backend, tmp_path):
     assert delete_job(backend, job)
 
 
+def test_a_copy_from_before_a_resume_is_no_copy_of_the_model(backend, tmp_path):
+    script = f"mkdir -p /workspace/output; touch /workspace/output/log; test -e go && ({WRITES})"
+    failed = finished(backend, tmp_path, script=script)
+    cli("results", "job", tmp_path / "out", check=True)
+    (tmp_path / "go").touch()
+    resumption(backend, failed, [], None).start()
+    job = ended(backend)
+    assert job.phase == "Complete"
+    assert only_copy(backend, job)
+
+
 def test_a_copy_of_the_output_is_no_copy_of_what_lies_beside_it(backend, tmp_path):
     output = output_to(tmp_path / "out", replace=False)
     script = f"{WRITES}; sleep 1.5; echo weights > /workspace/model.pt"

@@ -20,7 +20,6 @@ from shunter.api.status import TrainJobStatus, timestamp
 from shunter.api.trainjob import DNS_LABEL, TrainJob
 from shunter.backends.base import (
     Backend,
-    NotFound,
     Pod,
     Refused,
     ShippedRuntimes,
@@ -152,9 +151,7 @@ class LocalBackend(ShippedRuntimes, Backend):
         return LocalVolume(self._run_of(job), job, choice) if choice else None
 
     def patch(self, job: StoredJob, change: Manifest) -> None:
-        run, current, spec = self._run(job.name), self.get(job.name), change.get("spec", {})
-        if current.uid != job.uid:
-            raise Refused("", f'job "{job.name}" was replaced by another of that name')
+        run, current, spec = self._run(job.name), self._current(job), change.get("spec", {})
         request = read_stored(run.request)
         merge_into(request["job"], change)
         if "trainer" in spec:
@@ -168,15 +165,14 @@ class LocalBackend(ShippedRuntimes, Backend):
     def reopen(self, job: StoredJob) -> None:
         request = read_stored(self._run_of(job).request)
         request["job"]["spec"]["suspend"] = False
-        self._restart(job, reopened(self.get(job.name).status), request)
+        self._restart(job, reopened(self._current(job).status), request)
 
     def has_controller(self, job: StoredJob) -> bool:
         return self._run_of(job).has_runner()
 
     def detach(self, job: StoredJob) -> None:
-        with contextlib.suppress(NotFound):
-            if self.get(job.name).uid == job.uid:
-                self.stop(job.name)
+        with contextlib.suppress(Refused):
+            self.stop(self._current(job).name)
 
     def has_accelerators(self, topology: Topology) -> bool:
         return gpus_per_node(topology.nodes) > 0
@@ -199,7 +195,7 @@ class LocalBackend(ShippedRuntimes, Backend):
 
     def delete(self, job: StoredJob, *, keep: bool) -> bool:
         """Delete a run. One that is kept moves to deleted/, which frees its name."""
-        self.stop(job.name, _SAVE_SECONDS if keep else 3 * GRACE_SECONDS)
+        self.stop(self._current(job).name, _SAVE_SECONDS if keep else 3 * GRACE_SECONDS)
         run = self._run(job.name)
         ended = stored_job(run) or job
         volume = self.volume(ended)
@@ -276,6 +272,12 @@ class LocalBackend(ShippedRuntimes, Backend):
         uris = ((job, job.annotations.get(RESUME_FROM, "")) for job in waiting)
         sources = ((job, Path(uri.removeprefix("file://"))) for job, uri in uris)
         return [(job, source) for job, source in sources if source.is_relative_to(run.path)]
+
+    def _current(self, job: StoredJob) -> StoredJob:
+        """Read the job again. Refuse if another job has taken its name."""
+        if (current := self.get(job.name)).uid != job.uid:
+            raise Refused("", f'job "{job.name}" was replaced by another of that name')
+        return current
 
     def _run_of(self, job: StoredJob) -> RunDirectory:
         if job.is_deleted:
