@@ -6,7 +6,7 @@ from shunter.api.annotations import CHECKPOINTS_TO, EXPORT_REPLACE, EXPORT_TO, R
 from shunter.api.base import parse
 from shunter.api.errors import InvalidInput
 from shunter.api.trainjob import TrainJob
-from shunter.backends.base import ShippedRuntimes, StoredJob, Submission
+from shunter.backends.base import RuntimeSource, StoredJob, Submission
 from shunter.backends.kubernetes.backend import KubernetesBackend
 from shunter.training.catalogue import shipped_runtime
 from shunter.ui.results import locations
@@ -16,7 +16,7 @@ from tests.support.builders import planned, train_job
 URI, OTHER = "s3://bucket/first", "s3://bucket/other"
 
 
-class Runtimes(ShippedRuntimes):
+class Runtimes(RuntimeSource):
     shares_files = False
 
     def runtime_of(self, job):

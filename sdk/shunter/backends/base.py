@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import ClassVar
 
 from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput, suggestion
@@ -127,16 +127,8 @@ class Pod:
         return f"{state.step}-{state.index}" if state.index or state.step == "node" else state.step
 
 
-class RuntimeSource(Protocol):
-    """Anything that can look up runtimes."""
-
-    def runtimes(self) -> Sequence[Runtime]: ...
-
-    def runtime(self, name: str, kind: str | None = None) -> Runtime | None: ...
-
-
-class ShippedRuntimes:
-    """The runtimes that ship with the package."""
+class RuntimeSource:
+    """Looks up runtimes: those that ship with the package, unless a subclass has its own."""
 
     def runtimes(self) -> Sequence[Runtime]:
         return list(filter(None, map(catalogue.shipped_runtime, catalogue.shipped_names())))
@@ -144,12 +136,25 @@ class ShippedRuntimes:
     def runtime(self, name: str, kind: str | None = None) -> Runtime | None:
         return None if kind == "TrainingRuntime" else catalogue.shipped_runtime(name)
 
+    def runtime_for(self, submission: Submission) -> Runtime:
+        wanted = submission.job.spec.runtime_ref
+        given = [runtime for runtime in submission.runtimes if runtime.name == wanted.name]
+        if runtime := next((runtime for runtime in given if runtime.kind == wanted.kind), None):
+            return runtime
+        if not given and (runtime := self.runtime(wanted.name, wanted.kind)):
+            return runtime
+        known = [*submission.runtimes, *self.runtimes()]
+        if other := next((runtime for runtime in known if runtime.name == wanted.name), None):
+            problem = f'"{wanted.name}" is a {other.kind}; set that kind'
+            raise NotFound("spec.runtimeRef.kind", problem)
+        raise unknown_runtime("spec.runtimeRef.name", wanted.name, known)
+
 
 class Backend(RuntimeSource, ABC):
     """Stores and runs TrainJobs. The defaults suit a remote backend that has its own controller."""
 
     name: ClassVar[str]
-    """Its key in `BACKENDS`."""
+    """The backend's key in `BACKENDS`."""
     place: str
     """Where its jobs run, for messages: `on this machine`."""
     namespace: str | None = None
@@ -187,7 +192,7 @@ class Backend(RuntimeSource, ABC):
 
     @abstractmethod
     def delete(self, job: StoredJob, *, keep: bool) -> bool:
-        """Delete the job, and its PVC unless `keep`. Return whether `deleted_jobs` lists it."""
+        """Delete the job by UID, and its PVC unless `keep`. True if `deleted_jobs` lists it."""
 
     @abstractmethod
     def remove_kept(self, job: StoredJob) -> None:
@@ -262,22 +267,34 @@ class Backend(RuntimeSource, ABC):
         return job
 
     def plan_of(self, job: StoredJob, *, for_helper: bool = False) -> Plan | None:
-        """Return the job's plan, or None if it has none. `for_helper` suits it to helper pods."""
+        """Return the job's plan, or with `for_helper` that of its helper pods. None if invalid."""
         with contextlib.suppress(InvalidInput):
             if runtime := self.runtime_of(job):
                 return (helper_plan if for_helper else plan)(parse(TrainJob, job.body), runtime)
         return None
-
-    def _sharing(self, job: StoredJob, pvc: str) -> Sequence[StoredJob]:
-        """Return the other jobs, deleted or not, that use a PVC of that name."""
-        others = (j for j in [*self.list(), *self.deleted_jobs()] if j.uid != job.uid)
-        return [j for j in others if j.status.claim and j.status.claim.name == pvc]
 
     def require_volume(self, job: StoredJob) -> Volume:
         if not (volume := self.volume(job)):
             problem = f'job "{job.name}" has no volume'
             raise Refused("", f"{problem}; only files under {OUTPUT_PATH} on a PVC are kept")
         return volume
+
+    def _sharing(self, job: StoredJob, pvc: str) -> Sequence[StoredJob]:
+        """Return the other jobs, deleted or not, that use a PVC of that name."""
+        others = (j for j in [*self.list(), *self.deleted_jobs()] if j.uid != job.uid)
+        return [j for j in others if j.status.claim and j.status.claim.name == pvc]
+
+    def _in_use(self, job: StoredJob, pvc: str, others: Collection[str]) -> Refused:
+        problem = f'PVC "{pvc}" also holds the work of {", ".join(sorted(others))}'
+        return Refused(job.reference, f"{problem}; delete that first")
+
+    def _name_taken(self, name: str) -> NameTaken:
+        fix = "rename this one, or delete that one (shunter run --replace does so)"
+        return NameTaken("metadata.name", f'a job "{name}" exists {self.place}; {fix}')
+
+    def _no_such_job(self, name: str) -> NotFound:
+        problem = f'there is no job "{name}" {self.place}'
+        return NotFound("", f"{problem}; `shunter list` lists the jobs")
 
 
 def pick_job(deleted: Sequence[StoredJob], reference: str) -> StoredJob | None:
@@ -297,33 +314,6 @@ def as_deleted(body: Manifest, status: TrainJobStatus, *, is_whole: bool = True)
     return StoredJob(body | {"status": deleted.manifest()}, is_whole)
 
 
-def in_use(job: StoredJob, pvc: str, others: Collection[str]) -> Refused:
-    problem = f'PVC "{pvc}" also holds the work of {", ".join(sorted(others))}'
-    return Refused(job.reference, f"{problem}; delete that first")
-
-
-def runtime_for(submission: Submission, backend: RuntimeSource) -> Runtime:
-    wanted = submission.job.spec.runtime_ref
-    given = [runtime for runtime in submission.runtimes if runtime.name == wanted.name]
-    if runtime := next((runtime for runtime in given if runtime.kind == wanted.kind), None):
-        return runtime
-    if not given and (runtime := backend.runtime(wanted.name, wanted.kind)):
-        return runtime
-    known = [*submission.runtimes, *backend.runtimes()]
-    if other := next((runtime for runtime in known if runtime.name == wanted.name), None):
-        raise NotFound("spec.runtimeRef.kind", f'"{wanted.name}" is a {other.kind}; set that kind')
-    raise unknown_runtime("spec.runtimeRef.name", wanted.name, known)
-
-
 def unknown_runtime(field: str, name: str, known: Sequence[Runtime]) -> NotFound:
     fix = suggestion(name, [r.name for r in known]) if known else "install Shunter's runtimes"
     return NotFound(field, f'there is no runtime "{name}"; {fix}')
-
-
-def name_taken(name: str, place: str) -> Refused:
-    fix = "rename this one, or delete that one (shunter run --replace does so)"
-    return NameTaken("metadata.name", f'a job "{name}" exists {place}; {fix}')
-
-
-def no_such_job(name: str, place: str) -> NotFound:
-    return NotFound("", f'there is no job "{name}" {place}; `shunter list` lists the jobs')

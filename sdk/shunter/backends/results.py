@@ -70,7 +70,7 @@ def copy_results(
     move: bool = False,
     field: str = "--output",
 ) -> None:
-    """Copy or move the results. An earlier copy stays until then, and is restored on an error."""
+    """Copy or move the results. An earlier copy goes last, and is restored on an error."""
     names = sorted(path.name for path in results.iterdir())
     check_destination(directory, replace=replace, names=names, field=field)
     directory.mkdir(parents=True, exist_ok=True)
@@ -92,10 +92,8 @@ def copy_results(
         with _locked(directory):
             check_destination(directory, replace=replace, names=names, field=field)
             earlier = _recorded_names(directory)
-            out = [
-                (directory / name, aside / name) for name in sorted(earlier, key=_swap_order)[::-1]
-            ]
-            into = [(arrived / name, directory / name) for name in sorted(names, key=_swap_order)]
+            out = [(directory / name, aside / name) for name in _in_order(earlier)[::-1]]
+            into = [(arrived / name, directory / name) for name in _in_order(names)]
             _swap(directory, [*out, *into], sorted({*earlier, *names}))
             write_stored(directory / RECORD, record)
 
@@ -115,8 +113,8 @@ def _swap(directory: Path, renames: list[tuple[Path, Path]], names: list[str]) -
         raise
 
 
-def _swap_order(name: str) -> int:
-    return _LAST.index(name) if name in _LAST else -1
+def _in_order(names: Iterable[str]) -> list[str]:
+    return sorted(names, key=lambda name: _LAST.index(name) if name in _LAST else -1)
 
 
 def _flushed(path: Path) -> os.stat_result:

@@ -37,9 +37,8 @@ class Transfer:
         """Symbolic links that were left out, as they lead to a directory or to nothing."""
         for name in self.sizes:
             if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-                raise BackendError(
-                    f'"{name}" would be written outside the directory, so nothing was fetched'
-                )
+                problem = f'"{name}" would be written outside the directory'
+                raise BackendError(f"{problem}, so nothing was fetched")
 
     def chunks(self, name: str) -> Iterator[bytes]:
         """Yield one file's bytes. Call this for every file, in the order of `sizes`."""

@@ -2,9 +2,8 @@
 
 import logging
 import sys
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -127,9 +126,8 @@ def run(
     if written and namespace and written != namespace:
         raise InvalidInput("metadata.namespace", f'is "{written}", not "{namespace}"; drop one')
     submission = Submission(given.job, given.runtimes, directory=given.directory)
-    raise typer.Exit(
-        run_job(chosen_backend(local, namespace, written), submission, output, replace)
-    )
+    backend = chosen_backend(local, namespace, written)
+    raise typer.Exit(run_job(backend, submission, output, replace))
 
 
 @app.command("list")
@@ -261,9 +259,8 @@ def resume(
     """Resume a suspended, interrupted or failed job from its last checkpoint."""
     from shunter.cli.run import resume_job
 
-    raise typer.Exit(
-        resume_job(chosen_backend(local, namespace), name, settings or [], nodes, output)
-    )
+    backend = chosen_backend(local, namespace)
+    raise typer.Exit(resume_job(backend, name, settings or [], nodes, output))
 
 
 @app.command()
@@ -294,22 +291,15 @@ def delete(
         bool, typer.Option("--keep", help="Keep its PVC, with any results or checkpoints.")
     ] = False,
 ) -> None:
-    """Stop a job and delete it with its PVC. Asks first if that has its only results."""
+    """Stop a job and delete it with its PVC. Asks first if the results exist only there."""
     from shunter.cli.delete import delete_command
 
     delete_command(chosen_backend(local, namespace), name, agreed=yes, keep=keep)
 
 
-class CacheAction(StrEnum):
-    """What `shunter cache` does."""
-
-    LIST = "list"
-    PRUNE = "prune"
-
-
 @app.command()
 def cache(
-    action: Annotated[CacheAction, typer.Argument()] = CacheAction.LIST,
+    action: Annotated[Literal["list", "prune"], typer.Argument()] = "list",
     local: Local = False,
     namespace: Namespace = None,
     pvc: Annotated[
@@ -325,7 +315,7 @@ def cache(
     from shunter.cli.delete import list_cache, prune_cache
 
     backend = chosen_backend(local, namespace)
-    if action is CacheAction.PRUNE:
+    if action == "prune":
         prune_cache(backend, pvc, older_than, yes)
     else:
         list_cache(backend, pvc)

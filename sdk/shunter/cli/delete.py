@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Sequence
-from datetime import UTC, datetime
 
 from rich.filesize import decimal
 
@@ -27,9 +26,8 @@ def delete_command(backend: Backend, name: str, *, agreed: bool, keep: bool) -> 
     if place and not confirm(question):
         ways = f"`shunter results {name} DIR` or `shunter export {name} --to URI`"
         fix = f"pass --yes, once {ways} has saved what you need"
-        raise InvalidInput(
-            "", f"{name} was not deleted; {fix}{'' if job.is_deleted else ', or --keep'}"
-        )
+        other = "" if job.is_deleted else ", or --keep"
+        raise InvalidInput("", f"{name} was not deleted; {fix}{other}")
     is_kept = delete_job(backend, job, discard=not keep)
     say(f"Deleted {name}")
     if is_kept:
@@ -52,7 +50,7 @@ def list_cache(backend: Backend, pvc: str | None) -> None:
 
 def prune_cache(backend: Backend, pvc: str | None, days: float, agreed: bool) -> None:
     found = _removable(backend, pvc)
-    old = [h for h in found if h.used <= time.time() - days * _DAY or not days]
+    old = [entry for entry in found if entry.used <= time.time() - days * _DAY or not days]
     if (directories := [entry for entry in old if entry.kind == "job"]) and not agreed:
         _print(directories)
         if not confirm("These may hold the only copy of a job's results. Delete them too?"):
@@ -67,7 +65,7 @@ def prune_cache(backend: Backend, pvc: str | None, days: float, agreed: bool) ->
                 removed.append(entry)
     left = len(old) - len(removed)
     busy = f", and left {left} that a job is using" if left > 0 else ""
-    say(f"Removed {len(removed)} item(s), {decimal(sum(h.size for h in removed))}{busy}")
+    say(f"Removed {len(removed)} item(s), {decimal(sum(entry.size for entry in removed))}{busy}")
 
 
 def _removable(backend: Backend, pvc: str | None) -> dict[StoredEntry, StoredJob | None]:
@@ -98,13 +96,5 @@ def _volume(backend: Backend, job: StoredJob) -> StoredEntry:
 
 
 def _print(found: Sequence[StoredEntry]) -> None:
-    rows = [
-        (
-            _KINDS[h.kind],
-            decimal(h.size),
-            age(datetime.fromtimestamp(h.used, UTC).isoformat()),
-            h.label,
-        )
-        for h in found
-    ]
+    rows = [(_KINDS[e.kind], decimal(e.size), age(e.used), e.label) for e in found]
     print_table([("KIND", "SIZE", "USED", "OF"), *rows])

@@ -4,22 +4,17 @@ import io
 import json
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterable, Sequence
-from datetime import UTC, datetime
-from enum import StrEnum
-from typing import Any
+from datetime import datetime
+from typing import Any, Literal
 
 import yaml
 
 from shunter.api.redaction import redact
 from shunter.protocol.logs import escaped
 
-
-class Format(StrEnum):
-    """The formats of `--output`."""
-
-    YAML = "yaml"
-    JSON = "json"
+Format = Literal["yaml", "json"]
 
 
 def escape_unencodable_output() -> None:
@@ -38,9 +33,7 @@ def complain(text: str) -> None:
 
 def print_manifest(manifest: dict[str, Any], form: Format) -> None:
     safe = redact(manifest)
-    print(
-        json.dumps(safe, indent=2) if form is Format.JSON else yaml.safe_dump(safe, sort_keys=False)
-    )
+    print(json.dumps(safe, indent=2) if form == "json" else yaml.safe_dump(safe, sort_keys=False))
 
 
 def print_table(rows: Iterable[Sequence[object]]) -> None:
@@ -50,8 +43,10 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
         say("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def age(since: str) -> str:
-    seconds = max(0, int((datetime.now(UTC) - datetime.fromisoformat(since)).total_seconds()))
+def age(since: str | float) -> str:
+    """Return the time since an ISO 8601 or Unix timestamp, such as `3h`."""
+    start = datetime.fromisoformat(since).timestamp() if isinstance(since, str) else since
+    seconds = max(0, int(time.time() - start))
     units = ((86_400, "d"), (3600, "h"), (60, "m"))
     return next((f"{seconds // n}{unit}" for n, unit in units if seconds >= 2 * n), f"{seconds}s")
 

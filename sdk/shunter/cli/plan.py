@@ -11,7 +11,7 @@ from shunter.api.errors import InvalidInput
 from shunter.api.names import IN_PLACE_VARIABLE, Role
 from shunter.api.redaction import redact
 from shunter.api.uris import FileUri, HubUri, parse_uri
-from shunter.backends.base import ShippedRuntimes, Submission, runtime_for
+from shunter.backends.base import RuntimeSource, Submission
 from shunter.backends.local.preflight import with_absolute_uris
 from shunter.cli.output import Format, print_manifest, print_table, say
 from shunter.planning.draft import env_value
@@ -21,14 +21,7 @@ from shunter.planning.snapshot import snapshot
 from shunter.planning.steps import STORAGE_URI
 from shunter.training.catalogue import known_config
 from shunter.training.engines import ENGINES, estimate_workload
-from shunter.training.fit import (
-    Device,
-    Misfit,
-    chosen_device,
-    gib,
-    misfit,
-    named_device,
-)
+from shunter.training.fit import Device, Misfit, chosen_device, gib, misfit, named_device
 from shunter.training.hardware import CHIPS, DEVICES, EFA, WITHOUT_FP8
 from shunter.training.memory import GIB, Workload
 from shunter.training.model_files import read_config
@@ -42,7 +35,7 @@ def show_plan(
 ) -> None:
     given = read_job_files(files)
     job = with_absolute_uris(given.job, given.directory)
-    runtime = runtime_for(Submission(job, given.runtimes), ShippedRuntimes())
+    runtime = RuntimeSource().runtime_for(Submission(job, given.runtimes))
     planned = preview(job, runtime)
     needs = estimate(planned, device, model_config)
     if form:
@@ -72,23 +65,15 @@ def print_plan(plan: Plan) -> None:
         pods = sum(job["spec"]["parallelism"] for job in step.jobs)
         after = ", ".join(dependency.name for dependency in step.depends_on) or "-"
         rows.append((step.name, pods, after, _work(main, step.role) if pods else "-"))
-    if line := _devices(plan):
-        say(line)
+    if (trainer := plan.step(Role.TRAINER)) and plan.training:
+        topology, efa = plan.training.topology, count_of(trainer.main, EFA)
+        on = f" on {topology.device}" if topology.device else ""
+        if on or efa:
+            say(f"Each node: {topology.processes_per_node} process(es){on}, {efa} EFA interface(s)")
     if plan.export_to:
         say(f"Export to {plan.export_to}")
     say()
     print_table(rows)
-
-
-def _devices(plan: Plan) -> str | None:
-    """Describe each node's devices, if the job has a named device or EFA."""
-    if not (trainer := plan.step(Role.TRAINER)) or not plan.training:
-        return None
-    topology, efa = plan.training.topology, count_of(trainer.main, EFA)
-    if not topology.device and not efa:
-        return None
-    on = f" on {topology.device}" if topology.device else ""
-    return f"Each node: {topology.processes_per_node} process(es){on}, {efa} EFA interface(s)"
 
 
 def _work(container: Manifest, role: Role | None) -> str:
@@ -142,11 +127,10 @@ def estimate(plan: Plan, device: str | None, config: Path | None) -> Estimate | 
         return Estimate(replace(workload, topology=topology), card, storage)
     if topology.accelerated and not device:
         return Estimate(workload, chosen_device(topology), storage)
-    share = topology.memory and Device(
-        "its share of the limit", topology.memory / topology.processes_per_node
-    )
+    share = (topology.memory or 0) / topology.processes_per_node
+    cpu = Device("its share of the limit", share) if share else None
     topology = topology.model_copy(update={"on_gpus": False, "device": None})
-    return Estimate(replace(workload, topology=topology), share or None, storage)
+    return Estimate(replace(workload, topology=topology), cpu, storage)
 
 
 def print_estimate(plan: Plan, found: Estimate | None) -> None:

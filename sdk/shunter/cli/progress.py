@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from types import TracebackType
 from typing import Self
 
 from rich.console import Console, RenderableType
@@ -57,7 +56,7 @@ class ProgressDisplay:
             self._bars.start()
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *error: object) -> None:
         if self._console.is_terminal:
             self._bars.stop()
 
@@ -98,16 +97,15 @@ class ProgressDisplay:
             self._bars.update(self._task(step), note=note)
         due = time.monotonic() >= self._next_line.get(step, 0) or progress.done == progress.total
         if due and not self._console.is_terminal:
-            goes_on = self._time_left and progress.done != progress.total
-            left = f", {self._time_left} left" if goes_on else ""
+            has_more = self._time_left and progress.done != progress.total
+            left = f", {self._time_left} left" if has_more else ""
             self.say(f"{step}: {plain_bar(progress.done, progress.total)} {note}{left}")
             self._next_line[step] = time.monotonic() + _PLAIN_INTERVAL
 
     def _task(self, step: str) -> TaskID:
         if step not in self._tasks:
-            self._tasks[step] = self._bars.add_task(
-                logs.escaped(step), start=False, total=1, note="waiting"
-            )
+            name = logs.escaped(step)
+            self._tasks[step] = self._bars.add_task(name, start=False, total=1, note="waiting")
         return self._tasks[step]
 
 

@@ -49,11 +49,8 @@ def fetch_results(backend: Backend, job: StoredJob, directory: Path, replace: bo
         volume.record_copy(directory)
     if transfer.links:
         complain(f"Left out these links, which lead to no file: {', '.join(transfer.links)}")
-    if (
-        job.is_deleted
-        and contents(job.status) == Contents.CHECKPOINTS
-        and "summary.json" not in names
-    ):
+    is_unfinished = contents(job.status) == Contents.CHECKPOINTS and "summary.json" not in names
+    if job.is_deleted and is_unfinished:
         ways = f"`shunter resume {job.reference}` resumes from its checkpoints"
         complain(f"{job.name} was deleted before it wrote its model; {ways}")
     elif not job.is_over:
@@ -63,18 +60,12 @@ def fetch_results(backend: Backend, job: StoredJob, directory: Path, replace: bo
 
 def job_on_pvc(backend: Backend, name: str, pvc: str) -> StoredJob:
     """Find a deleted job by its directory, as a user's own PVC carries no records of jobs."""
-    jobs = [
-        as_deleted(
-            {
-                "metadata": {"name": entry.label, "uid": entry.uid},
-                "spec": {"runtimeRef": {"name": "-"}},
-            },
-            TrainJobStatus(claim=PvcChoice(name=pvc, folder=entry.name)),
-            is_whole=False,
-        )
-        for entry in backend.cache_entries(pvc)
-        if entry.kind == "job"
-    ]
+    jobs = []
+    for entry in (entry for entry in backend.cache_entries(pvc) if entry.kind == "job"):
+        metadata = {"name": entry.label, "uid": entry.uid}
+        body = {"metadata": metadata, "spec": {"runtimeRef": {"name": "-"}}}
+        status = TrainJobStatus(claim=PvcChoice(name=pvc, folder=entry.name))
+        jobs.append(as_deleted(body, status, is_whole=False))
     if not (job := pick_job(jobs, name)):
         choices = ", ".join(other.reference for other in jobs) or "none"
         raise Refused("NAME", f'must name one job with a directory on "{pvc}": {choices}')

@@ -71,9 +71,8 @@ def checked_output(backend: Backend, directory: Path | None, replace: bool) -> O
     if not directory:
         return None
     if not backend.shares_files:
-        raise InvalidInput(
-            "--output", "works with --local; on a cluster, use shunter results afterwards"
-        )
+        fix = "on a cluster, use shunter results afterwards"
+        raise InvalidInput("--output", f"works with --local; {fix}")
     check_destination(directory, replace=replace)
     return output_to(directory, replace=replace)
 
@@ -125,22 +124,20 @@ def _announce_results(backend: Backend, job: StoredJob) -> None:
             except (InvalidInput, OSError):
                 say(f"The results are in {results}")
                 raise
-        shown = _shortest(output.directory) if output else results
+        shown = output.directory if output else results
+        if output and shown.is_relative_to(Path.cwd()):
+            shown = shown.relative_to(Path.cwd())
         has_model = (shown / "model").is_dir()
         say(f"The model is in {shown / 'model'}" if has_model else f"The results are in {shown}")
     elif output:
         complain(f"The job wrote nothing to {OUTPUT_PATH} on a PVC, so --output is empty")
 
 
-def _shortest(path: Path) -> Path:
-    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-
-
 class Follower:
     """Polls a job until it ends, and shows its status, logs and metrics."""
 
     def __init__(self, backend: Backend, display: ProgressDisplay, uid: str) -> None:
-        self._backend, self._display, self.uid = backend, display, uid
+        self._backend, self._display, self._uid = backend, display, uid
         self._lines: queue.Queue[tuple[str, str]] = queue.Queue(10_000)
         self._readers: dict[str, threading.Thread] = {}
         self._last_notice: str | None = None
@@ -170,7 +167,7 @@ class Follower:
         while True:
             try:
                 job = self._backend.get(name)
-                if job.uid != self.uid:
+                if job.uid != self._uid:
                     raise NotFound("", f'job "{name}" was replaced by another of that name')
                 self._read_new_pods(job)
             except BackendError:

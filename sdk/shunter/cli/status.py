@@ -9,7 +9,7 @@ from datetime import timedelta
 from time import time
 
 from shunter.api.errors import BackendError, InvalidInput
-from shunter.api.status import StepStatus, TrainJobStatus
+from shunter.api.status import Phase, StepStatus, TrainJobStatus
 from shunter.backends.base import Backend, StoredJob
 from shunter.cli.output import Format, age, complain, print_manifest, print_table, say
 from shunter.protocol.history import History, Point
@@ -42,6 +42,7 @@ def print_jobs(backend: Backend, form: Format | None) -> None:
 
 def print_status(backend: Backend, job: StoredJob) -> None:
     status, history, volume = job.status, history_of(backend, job), backend.volume(job)
+    is_complete = job.phase == Phase.COMPLETE
     can_draw = sys.stdout.isatty() and sys.stdout.encoding.lower().startswith("utf")
     fields = {
         "Name": job.name,
@@ -56,10 +57,8 @@ def print_status(backend: Backend, job: StoredJob) -> None:
         "Restarts": status.restarts,
         "Lost steps": status.lost_steps,
         "Goodput": status.goodput and f"{status.goodput:.0%}",
-        "Results": volume.results
-        if volume and (job.phase == "Complete" or job.is_deleted)
-        else None,
-        "Exported to": status.export_to if job.phase == "Complete" else None,
+        "Results": (is_complete or job.is_deleted) and volume and volume.results,
+        "Exported to": is_complete and status.export_to,
     }
     print_table((f"{name}:", value) for name, value in fields.items() if value)
     if steps := status.jobs_status:

@@ -17,7 +17,7 @@ class _Reporter:
         self._latest: bytes | None = None
         self._next_time, self._was_done = 0.0, False
         self._client = ProgressClient(self._undelivered)
-        atexit.register(self._empty, os.getpid())
+        atexit.register(self._flush, os.getpid())
 
     def put(self, body: bytes, is_done: bool) -> bool:
         self._latest = body
@@ -30,7 +30,7 @@ class _Reporter:
     def _undelivered(self) -> bytes | None:
         return None if (latest := self._latest) is self._client.delivered else latest
 
-    def _empty(self, owner: int) -> None:
+    def _flush(self, owner: int) -> None:
         if owner == os.getpid():
             self._client.send_now(_TIMEOUT_AT_EXIT)
 

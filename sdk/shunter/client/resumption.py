@@ -47,16 +47,14 @@ def resumption(
 ) -> Resumption:
     if job.phase == Phase.COMPLETE:
         raise Refused("", f'job "{job.name}" is Complete, which is final; start a new one')
+    can_reopen = backend.can_reopen and not job.is_deleted and job.status.reason != Reason.DAMAGED
     if not job.is_over:
         if settings:
             problem = "settings can be changed only for a failed job"
             raise InvalidInput("", f'{problem}, and "{job.name}" is {job.phase}; drop them')
         if nodes and not job.body["spec"].get("suspend"):
             raise InvalidInput("--nodes", f"needs a suspended job; run shunter suspend {job.name}")
-    elif (
-        settings or job.is_deleted or job.status.reason == Reason.DAMAGED or not backend.can_reopen
-    ):
-        # New settings need a new job, so that `prepare` checks them.
+    elif settings or not can_reopen:  # new settings need a new job, so that `prepare` checks them
         successor = backend.successor(job, _successor(backend, job, settings, nodes))
         successor = replace(successor, output=output or backend.output_of(job))
         return Resumption(successor.job.name, partial(backend.submit, successor))
@@ -105,10 +103,8 @@ def _successor(
     if status.reason == Reason.CLAIM_LOST:
         raise Refused("", status.message or "")
     if not planned or not planned.has_checkpoints or not status.claim:
-        problem = (
-            f'job "{job.name}" is {job.phase}, and its runtime is gone or keeps no checkpoints'
-        )
-        raise Refused("", f"{problem}; start a new one")
+        problem = "its runtime is gone or keeps no checkpoints"
+        raise Refused("", f'job "{job.name}" is {job.phase}, and {problem}; start a new one')
     if job.has_trained(planned):
         raise Refused("", f"its training is done; shunter export {job.name} exports the results")
     body = copy_of(job, free_name(backend, job))

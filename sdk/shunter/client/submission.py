@@ -29,7 +29,7 @@ from shunter.client.types import (
     TorchTuneConfig,
     Trainer,
 )
-from shunter.client.views import framework_of, runs_training_loop
+from shunter.client.views import framework_of, has_own_trainer
 from shunter.planning.frameworks.torchtune import TUNE_RUN
 from shunter.planning.neuron import is_trainium
 
@@ -71,23 +71,21 @@ def _program(spec: Manifest) -> list[object]:
 
 def _trainer(trainer: Trainer, runtime: Runtime, initializer: Initializer | None) -> Manifest:
     if isinstance(trainer, BuiltinTrainer):
-        is_torchtune = framework_of(runtime) == "torchtune"
-        if not is_torchtune and not runs_training_loop(runtime):
+        if not has_own_trainer(runtime):
             problem = f'runtime "{runtime.name}" has no trainer of its own'
             raise InvalidInput("trainer", f'{problem}; use runtime="finetune", or a CustomTrainer')
         return {
-            "command": TUNE_RUN if is_torchtune else None,
+            "command": TUNE_RUN if framework_of(runtime) == "torchtune" else None,
             "args": setting_arguments(trainer.config, initializer),
             "numNodes": trainer.config.num_nodes,
             "resourcesPerNode": _resources(trainer.config.resources_per_node),
         }
     if not isinstance(trainer, CustomTrainer | CustomTrainerContainer):
-        raise InvalidInput(
-            "trainer", "must be a CustomTrainer, CustomTrainerContainer or BuiltinTrainer"
-        )
+        problem = "must be a CustomTrainer, CustomTrainerContainer or BuiltinTrainer"
+        raise InvalidInput("trainer", problem)
     variables, command = dict(trainer.env or {}), None
     if isinstance(trainer, CustomTrainer):
-        if framework_of(runtime) == "torchtune" or runs_training_loop(runtime):
+        if has_own_trainer(runtime):
             problem = f'runtime "{runtime.name}" runs its own trainer'
             plain = "trainium-distributed" if is_trainium(runtime) else "torch-distributed"
             raise InvalidInput("trainer", f"{problem}; use a BuiltinTrainer, or {plain}")
@@ -118,9 +116,8 @@ def _resources(given: Mapping[str, Any] | None) -> Manifest | None:
     quantities = {}
     for key, quantity in (given or {}).items():
         name = key if "/" in key else key.lower()
-        quantities[re.sub("^mig-", "nvidia.com/mig-", _RESOURCE_NAMES.get(name, name))] = str(
-            quantity
-        )
+        name = re.sub("^mig-", "nvidia.com/mig-", _RESOURCE_NAMES.get(name, name))
+        quantities[name] = str(quantity)
     return {"requests": quantities, "limits": quantities} if quantities else None
 
 
@@ -215,9 +212,8 @@ def _script(trainer: CustomTrainer) -> str:
     # Dedenting a nested function would change its multi-line strings.
     block = f"if True:\n{source}" if source[0].isspace() else source
     call = f"{name}(**ast.literal_eval(os.environ[{ARGUMENTS_VARIABLE!r}]))"
-    return _sized(
-        f'{block}\n\nif __name__ == "__main__":\n    import ast, os\n    {call}\n', "func"
-    )
+    script = f'{block}\n\nif __name__ == "__main__":\n    import ast, os\n    {call}\n'
+    return _sized(script, "func")
 
 
 def _sized(text: str, field: str) -> str:

@@ -4,20 +4,10 @@ from datetime import datetime
 
 from shunter.api import names
 from shunter.api.base import Manifest
-from shunter.api.runtime import ReplicatedJob
-from shunter.api.runtime import Runtime as StoredRuntime
+from shunter.api.runtime import ReplicatedJob, Runtime
 from shunter.backends.base import Backend, StoredJob
 from shunter.backends.logs import newest_pods
-from shunter.client.types import (
-    UNKNOWN,
-    Event,
-    Runtime,
-    RuntimeKind,
-    RuntimeTrainer,
-    Step,
-    TrainerType,
-    TrainJob,
-)
+from shunter.client import types
 from shunter.planning.draft import env_value, role_of
 from shunter.planning.frameworks.torchtune import TUNE_RUN
 from shunter.planning.steps import STORAGE_URI
@@ -26,19 +16,19 @@ from shunter.training.engines import ENGINE_MODULES
 _DEVICES = ("nvidia.com/", "amd.com/", "aws.amazon.com/neuron", "google.com/tpu", "cpu")
 
 
-def _role_step(runtime: StoredRuntime | None, role: names.Role) -> ReplicatedJob | None:
+def _role_step(runtime: Runtime | None, role: names.Role) -> ReplicatedJob | None:
     jobs = runtime.spec.template.spec.replicated_jobs if runtime else []
     return next((job for job in jobs if role_of(job) is role), None)
 
 
-def role_container(runtime: StoredRuntime, role: names.Role) -> Manifest:
+def role_container(runtime: Runtime, role: names.Role) -> Manifest:
     """Return the main container of the step with that role, or nothing if there is none."""
     step = _role_step(runtime, role)
     containers = step.template.spec.template.spec.containers if step else []
     return next((c.manifest() for c in containers if c.name == role.container), {})
 
 
-def framework_of(runtime: StoredRuntime) -> str:
+def framework_of(runtime: Runtime) -> str:
     """Return the runtime's framework, inferred if it has no label, as Kubeflow's early ones do."""
     if label := (runtime.metadata.labels or {}).get(names.FRAMEWORK_LABEL):
         return label
@@ -47,41 +37,39 @@ def framework_of(runtime: StoredRuntime) -> str:
     return "torch" if runtime.spec.ml_policy and runtime.spec.ml_policy.torch else "plain"
 
 
-def runs_training_loop(runtime: StoredRuntime) -> bool:
+def has_own_trainer(runtime: Runtime) -> bool:
     command = role_container(runtime, names.Role.TRAINER).get("command", [])
-    return any(word in ENGINE_MODULES for word in command)
+    return framework_of(runtime) == "torchtune" or any(word in ENGINE_MODULES for word in command)
 
 
-def runtime_view(runtime: StoredRuntime) -> Runtime:
-    container, framework = role_container(runtime, names.Role.TRAINER), framework_of(runtime)
+def runtime_view(runtime: Runtime) -> types.Runtime:
+    container = role_container(runtime, names.Role.TRAINER)
     policy, step = runtime.spec.ml_policy, _role_step(runtime, names.Role.TRAINER)
     nodes = (policy.num_nodes if policy else step and step.template.spec.parallelism) or 1
     device, count = _device(container.get("resources", {}))
-    builtin = framework == "torchtune" or runs_training_loop(runtime)
-    trainer = RuntimeTrainer(
-        trainer_type=TrainerType.BUILTIN_TRAINER if builtin else TrainerType.CUSTOM_TRAINER,
-        framework=framework,
+    kind = "BuiltinTrainer" if has_own_trainer(runtime) else "CustomTrainer"
+    trainer = types.RuntimeTrainer(
+        trainer_type=types.TrainerType(kind),
+        framework=framework_of(runtime),
         image=container.get("image", ""),
         num_nodes=nodes,
         device=device,
         device_count=str(int(count) * nodes) if count.isdecimal() else count,
     )
     model = env_value(role_container(runtime, names.Role.MODEL), STORAGE_URI)
-    return Runtime(runtime.name, trainer, RuntimeKind(runtime.kind), model)
+    return types.Runtime(runtime.name, trainer, types.RuntimeKind(runtime.kind), model)
 
 
-def job_view(backend: Backend, job: StoredJob) -> TrainJob:
+def job_view(backend: Backend, job: StoredJob) -> types.TrainJob:
     stored, reference, status = backend.runtime_of(job), job.runtime_ref, job.status
-    runtime = (
-        runtime_view(stored)
-        if stored
-        else Runtime(reference.name, None, RuntimeKind(reference.kind))
-    )
+    named = types.Runtime(reference.name, None, types.RuntimeKind(reference.kind))
+    runtime = runtime_view(stored) if stored else named
     nodes = job.body["spec"].get("trainer", {}).get("numNodes")
     nodes = nodes or (runtime.trainer.num_nodes if runtime.trainer else 1)
     pods = newest_pods(backend, job)
     steps = [
-        Step(label, p.state.phase, p.state.name, *_device(p.resources)) for label, p in pods.items()
+        types.Step(label, pod.state.phase, pod.state.name, *_device(pod.resources))
+        for label, pod in pods.items()
     ]
     trainer = _role_step(stored, names.Role.TRAINER)
     nodes_up = sum(
@@ -91,7 +79,7 @@ def job_view(backend: Backend, job: StoredJob) -> TrainJob:
         for pod in pods.values()
     )
     running = nodes_up == nodes and not status.conditions
-    return TrainJob(
+    return types.TrainJob(
         name=job.name,
         runtime=runtime,
         steps=steps,
@@ -105,9 +93,9 @@ def job_view(backend: Backend, job: StoredJob) -> TrainJob:
     )
 
 
-def event_view(event: Manifest) -> Event:
+def event_view(event: Manifest) -> types.Event:
     time = event.get("firstTimestamp") or event.get("eventTime")
-    return Event(
+    return types.Event(
         involved_object_kind=event["involvedObject"]["kind"],
         involved_object_name=event["involvedObject"]["name"],
         message=event.get("message", ""),
@@ -119,4 +107,4 @@ def event_view(event: Manifest) -> Event:
 def _device(resources: Manifest) -> tuple[str, str]:
     limits = resources.get("limits", {})
     name = next((name for prefix in _DEVICES for name in limits if name.startswith(prefix)), None)
-    return (name.rpartition("/")[2], str(limits[name])) if name else (UNKNOWN, UNKNOWN)
+    return (name.rpartition("/")[2], str(limits[name])) if name else (types.UNKNOWN, types.UNKNOWN)

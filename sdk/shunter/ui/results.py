@@ -2,7 +2,6 @@
 
 import filecmp
 import shlex
-from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from shunter.api.annotations import EXPORT_TO
@@ -16,22 +15,19 @@ from shunter.lifecycle.retention import exported_to
 from shunter.planning.plan import Plan
 
 
-@dataclass(frozen=True)
-class _Location:
-    label: str
-    value: str = ""
-    """A path, URI or command to copy."""
-    note: str = ""
+def _location(label: str, value: str | Path = "", note: str = "") -> Manifest:
+    """Return one row of the list. `value` is a path, URI or command to copy."""
+    return {"label": label, "value": str(value), "note": note}
 
 
 def locations(backend: Backend, job: StoredJob, planned: Plan | None) -> list[Manifest]:
-    """Return the locations. There are none until training has ended, if the status is known."""
+    """Return the locations. A job that is known not to have trained has none."""
     is_unknown = job.is_deleted or job.status.reason == Reason.DAMAGED
     if not job.is_over or not (is_unknown or job.has_trained(planned)):
         return []
     if not (volume := backend.volume(job)):
         note = f"None were kept. The job has no volume for {OUTPUT_PATH}."
-        return [asdict(_Location("Results", note=note))]
+        return [_location("Results", note=note)]
     uri = exported_to(job.body, job.status)
     parsed = parse_uri(uri, EXPORT_TO) if uri else None
     if results := volume.results_path:
@@ -43,8 +39,8 @@ def locations(backend: Backend, job: StoredJob, planned: Plan | None) -> list[Ma
     if results and isinstance(parsed, FileUri):
         found.append(_local_export(parsed.path, results))
     elif uri and parsed:
-        found.append(_Location("Exported to", uri, _model_under(uri, parsed) if has_model else ""))
-    return [asdict(location) for location in found]
+        found.append(_location("Exported to", uri, _model_under(uri, parsed) if has_model else ""))
+    return found
 
 
 def _holds_model(directory: Path) -> bool:
@@ -62,25 +58,25 @@ def _makes_model(planned: Plan | None) -> bool:
     return bool(planned.step(Role.EXPORTER)) and not planned.training.parsed.synthetic
 
 
-def _on_this_machine(job: StoredJob, results: Path, copy: Path | None) -> list[_Location]:
+def _on_this_machine(job: StoredJob, results: Path, copy: Path | None) -> list[Manifest]:
     if _holds_model(results):
-        found = [_Location("Model", str(results / "model"), "Pass it to from_pretrained.")]
+        found = [_location("Model", results / "model", "Pass it to from_pretrained.")]
     elif any(results.glob("*")):
-        found = [_Location("Results", str(results), "They have no model directory to load.")]
+        found = [_location("Results", results, "They have no model directory to load.")]
     else:
-        found = [_Location("Results", note=f"There are none in the job's {OUTPUT_PATH}.")]
+        found = [_location("Results", note=f"There are none in the job's {OUTPUT_PATH}.")]
     if (results / "adapter/adapter_config.json").is_file():
-        found.append(_Location("LoRA adapter", str(results / "adapter")))
+        found.append(_location("LoRA adapter", results / "adapter"))
     if job.is_deleted:
-        found.append(_Location("Kept volume", str(results.parent)))
+        found.append(_location("Kept volume", results.parent))
     if copy and holds_results(copy, job.uid):
-        found.append(_Location("Copy", str(_model_or_all(copy))))
+        found.append(_location("Copy", _model_or_all(copy)))
     elif copy:
-        found.append(_Location("Copy", note=f"The one in {copy} has changed or is gone."))
+        found.append(_location("Copy", note=f"The one in {copy} has changed or is gone."))
     return found
 
 
-def _on_the_cluster(job: StoredJob, results: str, has_model: bool) -> list[_Location]:
+def _on_the_cluster(job: StoredJob, results: str, has_model: bool) -> list[Manifest]:
     namespace, directory = job.body["metadata"]["namespace"], f"./{job.name}"
     command = shlex.join(["shunter", "results", "-n", namespace, job.reference, directory])
     if not has_model:
@@ -89,16 +85,16 @@ def _on_the_cluster(job: StoredJob, results: str, has_model: bool) -> list[_Loca
         note = f"The model is then in {directory}/model. Pass that to from_pretrained."
     else:
         note = f"If the exporter wrote the model, it is then in {directory}/model."
-    return [_Location("Results", note=f"On {results}."), _Location("To fetch them", command, note)]
+    return [_location("Results", note=f"On {results}."), _location("To fetch them", command, note)]
 
 
-def _local_export(directory: Path, results: Path) -> _Location:
+def _local_export(directory: Path, results: Path) -> Manifest:
     """Locate a file:// export. Its summary.json shows whether a later job has replaced it."""
     own, sent = results / "summary.json", directory / "summary.json"
     is_replaced = own.is_file() and not (sent.is_file() and filecmp.cmp(own, sent, shallow=False))
     if is_replaced or not directory.is_dir() or _holds_model(results) != _holds_model(directory):
-        return _Location("Export", note=f"The one in {directory} has been replaced or is gone.")
-    return _Location("Exported to", str(_model_or_all(directory)))
+        return _location("Export", note=f"The one in {directory} has been replaced or is gone.")
+    return _location("Exported to", _model_or_all(directory))
 
 
 def _model_under(uri: str, parsed: Uri) -> str:

@@ -14,7 +14,7 @@ from shunter.api.errors import InvalidInput
 from shunter.api.redaction import HIDDEN, redact
 from shunter.api.trainjob import TrainJob
 from shunter.api.uris import FileUri, S3Uri, Uri, parse_uri
-from shunter.backends.base import Backend, StoredJob, Submission, runtime_for
+from shunter.backends.base import Backend, StoredJob, Submission
 from shunter.backends.local.preflight import absolute_uri
 from shunter.client.resumption import copy_of, free_name
 from shunter.lifecycle.retention import exported_to
@@ -105,7 +105,7 @@ def check_destinations(backend: Backend, first: StoredJob, submission: Submissio
         earlier = job_annotations(parse(TrainJob, first.body), runtime)
     except InvalidInput:  # so it never ran
         return
-    new = job_annotations(submission.job, runtime_for(submission, backend))
+    new = job_annotations(submission.job, backend.runtime_for(submission))
     status, is_local = first.status, backend.shares_files
 
     def place(uri: str | None) -> Uri | None:
@@ -116,7 +116,7 @@ def check_destinations(backend: Backend, first: StoredJob, submission: Submissio
             return S3Uri(parsed.bucket, parsed.key.strip("/"))
         return parsed
 
-    def holder(destination: Uri | None, what: str) -> str | None:
+    def conflict(destination: Uri | None, what: str) -> str | None:
         if not first.is_over:
             return f'is where "{first.name}" sends its {what}'
         if is_local and isinstance(destination, FileUri) and _is_empty(destination.path):
@@ -126,20 +126,19 @@ def check_destinations(backend: Backend, first: StoredJob, submission: Submissio
     exports = [exported_to(first.body, status), None if first.is_over else earlier.export_to]
     export = place(new.export_to)
     is_shared = export and export in map(place, exports) and not new.export_replace
-    if is_shared and (problem := holder(export, "results")):
+    if is_shared and (problem := conflict(export, "results")):
         fix = f'choose another URI, or add the annotation {EXPORT_REPLACE}: "true" to replace them'
         raise InvalidInput(EXPORT_TO, f"{problem}; {fix}")
 
     mirror, start = place(new.checkpoints_to), place(new.resume_from)
     is_shared = mirror and mirror == place(earlier.checkpoints_to)
     # `prepare` accepts a used mirror if the job resumes from it, or from the same run.
-    goes_on = start and (start == mirror or start != place(earlier.resume_from))
-    is_free = first.is_over and (goes_on or not status.checkpoint)
-    if is_shared and not is_free and (problem := holder(mirror, "checkpoints")):
-        other = (
-            f", or set {RESUME_FROM} to the same URI to resume from them" if first.is_over else ""
-        )
-        raise InvalidInput(CHECKPOINTS_TO, f"{problem}; choose another URI{other}")
+    resumes = start and (start == mirror or start != place(earlier.resume_from))
+    is_free = first.is_over and (resumes or not status.checkpoint)
+    if is_shared and not is_free and (problem := conflict(mirror, "checkpoints")):
+        other = f", or set {RESUME_FROM} to the same URI to resume from them"
+        fix = f"choose another URI{other if first.is_over else ''}"
+        raise InvalidInput(CHECKPOINTS_TO, f"{problem}; {fix}")
 
 
 def _is_empty(directory: Path) -> bool:

@@ -14,9 +14,8 @@ def secrets_of(job: StoredJob, runtime: Runtime | None = None) -> list[str]:
     """Return the values to redact, including this shell's, which a local run inherits."""
     manifests = [job.body["spec"], runtime and runtime.manifest()]
     values = [*secrets_in(manifests), *secret_values(os.environ)]
-    return [
-        line for value in values for line in value.splitlines()
-    ]  # logs are redacted line by line
+    # Logs are redacted line by line.
+    return [line for value in values for line in value.splitlines()]
 
 
 def shown(value: Any, secrets: Sequence[str]) -> Any:

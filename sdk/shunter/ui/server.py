@@ -7,7 +7,6 @@ import secrets
 import sys
 import traceback
 from collections.abc import Sequence
-from email.message import Message
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
@@ -48,53 +47,20 @@ class Denied(Exception):
         self.status = status
 
 
-class Guard:
-    """Checks each request's host, origin and key."""
-
-    def __init__(self, port: int) -> None:
-        # Not a cookie: a browser would send that to every other port of this machine too.
-        self._key = secrets.token_urlsafe(24)
-        self.address = f"http://{LOOPBACK}:{port}/#key={self._key}"
-
-    def check_host(self, headers: Message) -> None:
-        """Refuse DNS rebinding: a site that resolves to loopback still sends its own name."""
-        if not _OWN_HOST.fullmatch(headers.get("Host", "")):
-            raise Denied(HTTPStatus.FORBIDDEN, f"Host: must be {LOOPBACK} or localhost")
-
-    def check_caller(self, headers: Message) -> None:
-        own = f"http://{headers['Host']}"
-        if headers.get("Origin", own) != own:
-            raise Denied(HTTPStatus.FORBIDDEN, "Origin: must be the page itself")
-        given = headers.get("Authorization", "").encode(errors="replace")
-        if not secrets.compare_digest(given, f"Bearer {self._key}".encode()):
-            fix = "open the full URL that `shunter ui` printed"
-            raise Denied(HTTPStatus.UNAUTHORIZED, f"The key is missing or out of date; {fix}")
-
-
-def body_length(headers: Message) -> int:
-    if not re.fullmatch("[0-9]{1,18}", length := headers.get("Content-Length", "")):
-        raise Denied(HTTPStatus.LENGTH_REQUIRED, "Content-Length: is required; add it")
-    if int(length) > MAX_BODY_BYTES:
-        problem = f"the request is larger than {MAX_BODY_BYTES // 2**20} MiB; shorten it"
-        raise Denied(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
-    return int(length)
-
-
 class Server(ThreadingHTTPServer):
     """Serves the page's files and its API on loopback."""
 
     request_queue_size = 64
 
     def __init__(self, backends: Sequence[Backend], port: int | None) -> None:
-        if not 0 <= (port or 0) <= 65535:
-            raise InvalidInput("--port", "must be from 1 to 65535")
         self.routes = Routes(backends)
         try:
             super().__init__((LOOPBACK, port or 0), _Handler)
         except OSError as error:
             problem = f"cannot listen on {port} ({error.strerror})"
             raise InvalidInput("--port", f"{problem}; choose another, or drop it") from None
-        self.guard = Guard(self.server_address[1])
+        # Not a cookie: a browser would send that to every other port of this machine too.
+        self.key = secrets.token_urlsafe(24)
         directory = files("shunter.ui") / "static"
         self.files = {f"/{file.name}": file for file in directory.iterdir()}
 
@@ -137,13 +103,14 @@ class _Handler(BaseHTTPRequestHandler):
         """Log nothing, as the page polls every second."""
 
     def _answer(self) -> tuple[str, bytes]:
-        guard = self.server.guard
-        guard.check_host(self.headers)
+        # Refuse DNS rebinding: a site that resolves to loopback still sends its own name.
+        if not _OWN_HOST.fullmatch(self.headers.get("Host", "")):
+            raise Denied(HTTPStatus.FORBIDDEN, f"Host: must be {LOOPBACK} or localhost")
         path, _, query = self.path.partition("?")
         path = "/index.html" if path == "/" else path
         if self.command == "GET" and (file := self.server.files.get(path)):
             return _TYPES.get(path.rpartition(".")[2], "text/plain"), file.read_bytes()
-        guard.check_caller(self.headers)
+        self._check_caller()
         parts = [unquote(part) for part in path.split("/")[1:]]
         if self.command == "GET":
             answer = self.server.routes.get(parts, dict(parse_qsl(query)))
@@ -151,10 +118,23 @@ class _Handler(BaseHTTPRequestHandler):
             answer = self.server.routes.post(parts, self._body())
         return "application/json", json.dumps(answer).encode()
 
+    def _check_caller(self) -> None:
+        own = f"http://{self.headers['Host']}"
+        if self.headers.get("Origin", own) != own:
+            raise Denied(HTTPStatus.FORBIDDEN, "Origin: must be the page itself")
+        given = self.headers.get("Authorization", "").encode(errors="replace")
+        if not secrets.compare_digest(given, f"Bearer {self.server.key}".encode()):
+            fix = "open the full URL that `shunter ui` printed"
+            raise Denied(HTTPStatus.UNAUTHORIZED, f"The key is missing or out of date; {fix}")
+
     def _body(self) -> object:
-        content = self.rfile.read(body_length(self.headers))
+        if not re.fullmatch("[0-9]{1,18}", length := self.headers.get("Content-Length", "")):
+            raise Denied(HTTPStatus.LENGTH_REQUIRED, "Content-Length: is required; add it")
+        if int(length) > MAX_BODY_BYTES:
+            problem = f"the request is larger than {MAX_BODY_BYTES // 2**20} MiB; shorten it"
+            raise Denied(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, problem)
         try:
-            return json.loads(content)
+            return json.loads(self.rfile.read(int(length)))
         except (ValueError, RecursionError):
             raise InvalidInput("the request", "must be JSON") from None
 
@@ -176,7 +156,8 @@ def serve(backends: Sequence[Backend], port: int | None) -> None:
     with Server(backends, port) as server, contextlib.suppress(KeyboardInterrupt):
         # No browser is started: other users can read a command line, and so the key.
         places = " and ".join(backend.place for backend in backends)
-        print(f"The jobs {places} are at\n\n  {server.guard.address}\n")
+        url = f"http://{LOOPBACK}:{server.server_address[1]}/#key={server.key}"
+        print(f"The jobs {places} are at\n\n  {url}\n")
         print("Anyone with this URL can act as you. Ctrl-C stops the page, not the jobs.")
         sys.stdout.flush()
         server.serve_forever()

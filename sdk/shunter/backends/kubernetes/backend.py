@@ -5,33 +5,17 @@ import json
 from collections.abc import Iterator, Sequence
 
 from shunter.api import names
+from shunter.api.annotations import KEEP_CLAIM
 from shunter.api.base import Manifest, parse
 from shunter.api.errors import BackendError, InvalidInput
 from shunter.api.redaction import redact_text, secrets_in
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import TrainJob
-from shunter.backends.base import (
-    Backend,
-    NameTaken,
-    NotFound,
-    Pod,
-    Refused,
-    StoredJob,
-    Submission,
-    in_use,
-    name_taken,
-    no_such_job,
-    runtime_for,
-)
+from shunter.backends.base import Backend, NameTaken, NotFound, Pod, Refused, StoredJob, Submission
 from shunter.backends.kubernetes.connection import ApiError, Connection, NamespacedApi, ignoring
 from shunter.backends.kubernetes.helper_pod import cache_pod, initializer_pod, run_helper_pod
 from shunter.backends.kubernetes.streams import pod_log
-from shunter.backends.kubernetes.volume import (
-    PVC,
-    KubernetesVolume,
-    recorded_jobs,
-    unless_forbidden,
-)
+from shunter.backends.kubernetes.volume import PVC, KubernetesVolume, recorded_jobs
 from shunter.backends.volume import Volume
 from shunter.lifecycle.observed import RECORD_PREFIX, PvcState, pod_state
 from shunter.lifecycle.retention import SHARED_LABEL, holds_work, outlives, released
@@ -99,7 +83,7 @@ class KubernetesBackend(Backend):
 
     def _prepare_runtime(self, submission: Submission) -> None:
         """Check the job against its runtime, and install the runtime if it was submitted too."""
-        runtime = runtime_for(submission, self)
+        runtime = self.runtime_for(submission)
         preview(submission.job, runtime)
         if runtime in submission.runtimes:
             self._install(runtime)
@@ -115,7 +99,7 @@ class KubernetesBackend(Backend):
 
     def get(self, name: str) -> StoredJob:
         if not name or not (body := self.api.find("TrainJob", name)):
-            raise no_such_job(name, self.place)
+            raise self._no_such_job(name)
         return StoredJob(body)
 
     def list(self) -> Sequence[StoredJob]:
@@ -174,11 +158,11 @@ class KubernetesBackend(Backend):
         is_guest = status.claim and not status.claim.created
         # Release the PVC here: the operator may be down, or may trust an export that is gone.
         if pvc and keep and is_ours and (holds_work(status) or not is_guest):
-            with unless_forbidden(job, pvc, "patch", outlives(job.body, status, pvc)):
+            with _unless_forbidden(job, pvc, "patch", outlives(job.body, status, pvc)):
                 if metadata := released(job.body, status, pvc, _BY_REQUEST):
                     self.api.patch(PVC, pvc.name, pvc.uid, {"metadata": metadata})
         if pvc and not keep:  # a dry run first, so that a refusal changes nothing
-            with unless_forbidden(job, pvc, "delete", not outlives(job.body, status, pvc)):
+            with _unless_forbidden(job, pvc, "delete", not outlives(job.body, status, pvc)):
                 self.api.delete(PVC, pvc.name, pvc.uid, dry=True)
         self.api.delete("TrainJob", job.name, job.uid)
         if pvc and not keep:
@@ -201,7 +185,7 @@ class KubernetesBackend(Backend):
             found = (entry.name for entry in self.cache_entries(pvc.name) if entry.kind == "job")
             others = {f"{name} (see shunter cache --claim {pvc.name})" for name in found}
         if others:
-            raise in_use(job, pvc.name, others)
+            raise self._in_use(job, pvc.name, others)
         self.api.delete(PVC, pvc.name, pvc.uid)
 
     def run_step(self, job: StoredJob, step: Step) -> Iterator[str]:
@@ -235,7 +219,7 @@ class KubernetesBackend(Backend):
             return self.api.create(body, fieldValidation="Strict", **options)
         except ApiError as error:
             if error.code == 409:
-                raise name_taken(resource.name, self.place) from None
+                raise self._name_taken(resource.name) from None
             if error.code in (400, 422):
                 raise Refused("", redact_text(str(error), secrets_in(body))) from None
             raise
@@ -253,6 +237,22 @@ class KubernetesBackend(Backend):
         with ignoring(404):
             return self.api.items(kind)
         raise BackendError("Shunter is not installed on this cluster; install it")
+
+
+@contextlib.contextmanager
+def _unless_forbidden(
+    job: StoredJob, pvc: PvcState, verb: str, operator_does_it: bool
+) -> Iterator[None]:
+    """Ignore a 403 on a PVC if the operator makes the same change, and otherwise refuse."""
+    try:
+        yield
+    except ApiError as error:
+        if error.code != 403:
+            raise
+        if not operator_does_it:
+            value = "true" if verb == "patch" else "false"
+            fix = f'annotate the job with {KEEP_CLAIM}="{value}", and delete it a moment later'
+            raise Refused(job.name, f'you may not {verb} PVC "{pvc.name}"; {fix}') from None
 
 
 def _main(pod: Manifest) -> Manifest:

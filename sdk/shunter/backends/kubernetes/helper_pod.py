@@ -86,13 +86,9 @@ def pod_on_pvc(
         "tolerations",
     )
     main = initializer["containers"][0]
-    container = {
-        key: main[key] for key in ("image", "securityContext", "resources") if key in main
-    } | {
-        "name": name,
-        "command": command,
-        "volumeMounts": [{"name": "claim", "mountPath": PVC_ROOT, "readOnly": read_only}],
-    }
+    container = {key: main[key] for key in ("image", "securityContext", "resources") if key in main}
+    mount = {"name": "claim", "mountPath": PVC_ROOT, "readOnly": read_only}
+    container |= {"name": name, "command": command, "volumeMounts": [mount]}
     volumes = [{"name": "claim", "persistentVolumeClaim": {"claimName": pvc}}]
     spec = {key: initializer[key] for key in kept if key in initializer}
     return {"spec": spec | {"containers": [container], "volumes": volumes}}
@@ -104,7 +100,6 @@ def _wait_for_start(api: Connection, path: str) -> None:
         if time.monotonic() > deadline:
             waits = (c["state"].get("waiting", {}) for c in status.get("containerStatuses", []))
             causes = (cause.get("message") for cause in [*waits, *status.get("conditions", [])])
-            raise BackendError(
-                f"the pod did not start: {next(filter(None, causes), 'it is pending')}"
-            )
+            cause = next(filter(None, causes), "it is pending")
+            raise BackendError(f"the pod did not start: {cause}")
         time.sleep(0.5)

@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import PurePosixPath
 
 from shunter.api import names
-from shunter.api.annotations import CLAIM, KEEP_CLAIM, RESUME_FROM
+from shunter.api.annotations import CLAIM, RESUME_FROM
 from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
 from shunter.api.names import API_VERSION
 from shunter.api.status import PvcChoice, TrainJobStatus
 from shunter.api.trainjob import RuntimeRef
-from shunter.backends.base import Backend, NotFound, Refused, StoredJob, as_deleted
-from shunter.backends.kubernetes.connection import ApiError, NamespacedApi, ignoring
+from shunter.backends.base import Backend, NotFound, StoredJob, as_deleted
+from shunter.backends.kubernetes.connection import NamespacedApi, ignoring
 from shunter.backends.kubernetes.helper_pod import (
     initializer_pod,
     is_initializer,
@@ -94,29 +94,12 @@ class KubernetesVolume(Volume):
             return {**pod, "spec": pod["spec"] | context}
         # A bound volume may be reachable only from the trainer's tainted nodes.
         spec = initializer_pod(self._backend.runtimes())
-        spec |= {"tolerations": trainer.get("tolerations")}
-        return {
-            "spec": spec | context if "runAsUser" in context.get("securityContext", {}) else spec
-        }
+        has_user = "runAsUser" in trainer.get("securityContext", {})
+        spec["tolerations"] = trainer.get("tolerations")
+        return {"spec": spec | context if has_user else spec}
 
     def _gone(self) -> NotFound:
         return NotFound("", f'the PVC "{self._choice.name}" of job "{self._job.name}" is gone')
-
-
-@contextlib.contextmanager
-def unless_forbidden(
-    job: StoredJob, pvc: PvcState, verb: str, operator_does_it: bool
-) -> Iterator[None]:
-    """Handle a 403 for a user with no rights to PVCs: ignore it if the operator does the same."""
-    try:
-        yield
-    except ApiError as error:
-        if error.code != 403:
-            raise
-        if not operator_does_it:
-            value = "true" if verb == "patch" else "false"
-            fix = f'annotate the job with {KEEP_CLAIM}="{value}", and delete it a moment later'
-            raise Refused(job.name, f'you may not {verb} PVC "{pvc.name}"; {fix}') from None
 
 
 def recorded_jobs(pvcs: Iterable[Manifest]) -> Iterator[StoredJob]:

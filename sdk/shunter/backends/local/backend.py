@@ -4,9 +4,7 @@ import contextlib
 import re
 import shutil
 import time
-import uuid
-from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, datetime
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -16,43 +14,21 @@ from shunter.api.base import Manifest, parse
 from shunter.api.errors import BackendError, InvalidInput
 from shunter.api.names import MASTER_PORT
 from shunter.api.runtime import Runtime
-from shunter.api.status import TrainJobStatus, timestamp
+from shunter.api.status import TrainJobStatus
 from shunter.api.trainjob import DNS_LABEL, TrainJob
-from shunter.backends.base import (
-    Backend,
-    Pod,
-    Refused,
-    ShippedRuntimes,
-    StoredJob,
-    Submission,
-    as_deleted,
-    in_use,
-    name_taken,
-    no_such_job,
-    runtime_for,
-)
+from shunter.backends.base import Backend, Pod, Refused, StoredJob, Submission, as_deleted
 from shunter.backends.local.pods import LocalJob
-from shunter.backends.local.preflight import (
-    check_inputs_survive,
-    check_runs_here,
-    with_absolute_uris,
-    with_local_gpus,
-)
+from shunter.backends.local.preflight import check_inputs_survive, check_runs_here, local_plan
 from shunter.backends.local.processes import GRACE_SECONDS, launch, start_runner, stop_runner
 from shunter.backends.local.programs import ContainerTranslator, gpus_per_node
-from shunter.backends.local.run_directory import (
-    POLL_SECONDS,
-    RunDirectory,
-    lines_until,
-    shunter_home,
-)
+from shunter.backends.local.run_directory import POLL_SECONDS, RunDirectory, shunter_home
 from shunter.backends.local.status import plan_of_run, reopened, stored_job
 from shunter.backends.local.volume import LocalVolume
 from shunter.backends.results import Output
 from shunter.backends.state_files import Damaged, read_stored, write_stored
 from shunter.lifecycle.retention import holds_work
 from shunter.planning.draft import merge_into
-from shunter.planning.plan import Plan, Step, preview
+from shunter.planning.plan import Step
 from shunter.protocol import cache
 from shunter.protocol.cache import StoredEntry
 from shunter.protocol.history import History, with_timeline
@@ -66,7 +42,7 @@ def connect() -> Backend:
     return LocalBackend()
 
 
-class LocalBackend(ShippedRuntimes, Backend):
+class LocalBackend(Backend):
     """The backend that runs TrainJobs as processes on this machine."""
 
     name, place = "local", "on this machine"
@@ -76,47 +52,31 @@ class LocalBackend(ShippedRuntimes, Backend):
         self._runs, self._deleted = shunter_home() / "runs", shunter_home() / "deleted"
 
     def check(self, submission: Submission) -> TrainJob:
-        job = self._plan(submission).job
+        job = local_plan(submission, self.runtime_for(submission)).job
         check_inputs_survive(job, self._runs / job.name)
         return job
 
     def submit(self, submission: Submission) -> None:
-        plan = self._plan(submission)
+        runtime = self.runtime_for(submission)
+        plan = local_plan(submission, runtime)
         run = RunDirectory(self._runs / plan.job.name)
         self._runs.mkdir(parents=True, exist_ok=True)
         try:
             run.path.mkdir(mode=0o700)  # it may hold tokens
         except FileExistsError:
-            raise name_taken(plan.job.name, self.place) from None
-        launch(run, plan, runtime_for(submission, self), submission)
-
-    def _plan(self, submission: Submission) -> Plan:
-        runtime = runtime_for(submission, self)
-        body = with_absolute_uris(submission.job, submission.directory).manifest()
-        body.pop("status", None)
-        body["metadata"] |= {
-            "uid": str(uuid.uuid4()),
-            "creationTimestamp": timestamp(datetime.now(UTC)),
-        }
-        plan = preview(parse(TrainJob, body), runtime)
-        if (job := with_local_gpus(plan)) is not plan.job:
-            plan = preview(job, runtime)
-        check_runs_here(plan)
-        return plan
+            raise self._name_taken(plan.job.name) from None
+        launch(run, plan, runtime, submission)
 
     def get(self, name: str) -> StoredJob:
         if not (job := stored_job(self._run(name))):
-            raise no_such_job(name, self.place)
+            raise self._no_such_job(name)
         return job
 
     def list(self) -> Sequence[StoredJob]:
-        return _oldest_first(
-            stored_job(RunDirectory(p.parent)) for p in self._runs.glob("*/run.json")
-        )
+        return _jobs_in(self._runs)
 
     def deleted_jobs(self) -> Sequence[StoredJob]:
-        found = (stored_job(RunDirectory(path.parent)) for path in self._deleted.glob("*/run.json"))
-        jobs = (as_deleted(job.body, job.status) for job in _oldest_first(found))
+        jobs = (as_deleted(job.body, job.status) for job in _jobs_in(self._deleted))
         return [job for job in jobs if (volume := self.volume(job)) and volume.state()]
 
     def runtime_of(self, job: StoredJob) -> Runtime | None:
@@ -136,7 +96,7 @@ class LocalBackend(ShippedRuntimes, Backend):
             states = (other.state for other in self.pods(job) if other.state.name == pod.state.name)
             return not follow or not run.has_runner() or all(state.finished for state in states)
 
-        yield from lines_until(is_over, run.log(pod.state.name))
+        yield from run.log_lines(pod.state.name, is_over)
 
     def events(self, job: StoredJob) -> Sequence[Manifest]:
         with contextlib.suppress(Damaged):
@@ -214,25 +174,22 @@ class LocalBackend(ShippedRuntimes, Backend):
     def remove_kept(self, job: StoredJob) -> None:
         run, choice = self._run_of(job), job.status.claim
         if choice and (waiting := self._resuming_from(run)):
-            raise in_use(job, choice.name, [other.name for other, _ in waiting])
+            raise self._in_use(job, choice.name, [other.name for other, _ in waiting])
         if choice and choice.folder:
             shutil.rmtree(run.volume(choice.name) / choice.folder)
         elif choice and not run.own_volume(choice.name).is_dir():
             volume, users = run.volume(choice.name), self._sharing(job, choice.name)
-            if others := {
-                j.reference for j in users if self._run_of(j).volume(choice.name) == volume
-            }:
-                raise in_use(job, choice.name, others)
+            others = {j.reference for j in users if self._run_of(j).volume(choice.name) == volume}
+            if others:
+                raise self._in_use(job, choice.name, others)
             volume.unlink() if volume.is_symlink() else shutil.rmtree(volume)
         shutil.rmtree(run.path)
 
     def run_step(self, job: StoredJob, step: Step) -> Iterator[str]:
         run = self._run_of(job)
         directory = Path(read_stored(run.request)["folder"])
-        translator = ContainerTranslator(
-            run, directory if directory.is_dir() else run.path, MASTER_PORT
-        )
-        again = LocalJob(step.jobs[0], job.uid, translator)
+        directory = directory if directory.is_dir() else run.path
+        again = LocalJob(step.jobs[0], job.uid, ContainerTranslator(run, directory, MASTER_PORT))
         try:
             while not again.observe().finished:
                 time.sleep(POLL_SECONDS)
@@ -252,10 +209,8 @@ class LocalBackend(ShippedRuntimes, Backend):
     def successor(self, job: StoredJob, body: Manifest) -> Submission:
         request = read_stored((run := self._run_of(job)).request)
         secrets = {
-            directory.name: {
-                key.name: key.read_text(encoding="utf-8") for key in directory.iterdir()
-            }
-            for directory in run.path.glob("secrets/*")
+            secret.name: {key.name: key.read_text(encoding="utf-8") for key in secret.iterdir()}
+            for secret in run.path.glob("secrets/*")
         }
         runtime = parse(Runtime, request["runtime"])
         return Submission(parse(TrainJob, body), [runtime], secrets, Path(request["folder"]))
@@ -286,9 +241,10 @@ class LocalBackend(ShippedRuntimes, Backend):
 
     def _run(self, name: str) -> RunDirectory:
         if not re.fullmatch(DNS_LABEL, name) or not (self._runs / name[:100]).is_dir():
-            raise no_such_job(name, self.place)
+            raise self._no_such_job(name)
         return RunDirectory(self._runs / name)
 
 
-def _oldest_first(jobs: Iterable[StoredJob | None]) -> Sequence[StoredJob]:
+def _jobs_in(directory: Path) -> Sequence[StoredJob]:
+    jobs = (stored_job(RunDirectory(path.parent)) for path in directory.glob("*/run.json"))
     return sorted(filter(None, jobs), key=lambda job: job.created)

@@ -25,14 +25,11 @@ def mount_directories(
     run: RunDirectory, pod_name: str, pod: Manifest, container: Manifest
 ) -> dict[str, Path]:
     volumes = {volume["name"]: volume for volume in pod.get("volumes", [])}
-    directories = {}
-    for mount in container.get("volumeMounts", []):
-        path = mount["mountPath"].rstrip("/")
-        if path and path != SHARED_MEMORY:
-            directories[path] = _directory(
-                run, pod_name, volumes[mount["name"]], mount.get("subPath", "")
-            )
-    return directories
+    return {
+        path: _directory(run, pod_name, volumes[mount["name"]], mount.get("subPath", ""))
+        for mount in container.get("volumeMounts", [])
+        if (path := mount["mountPath"].rstrip("/")) and path != SHARED_MEMORY
+    }
 
 
 def _directory(run: RunDirectory, pod_name: str, volume: Manifest, sub_path: str) -> Path:
@@ -56,9 +53,8 @@ def rewrite_paths(text: str, directories: Mapping[str, Path | str]) -> str:
     """Replace mount paths: /workspace/a and file:///workspace, but not /home/workspace."""
     if not directories:
         return text
-    paths = dict(directories) | {
-        path.replace(" ", "\\ "): directories[path] for path in directories
-    }
+    escaped = {path.replace(" ", "\\ "): directory for path, directory in directories.items()}
+    paths = {**directories, **escaped}
     mounts = "|".join(map(re.escape, sorted(paths, key=len, reverse=True)))
     pattern = rf"(?:(?<![\w./~}}-])|(?<=file://)|(?<=:-))({mounts})(?![\w.-])"
     return re.sub(pattern, lambda found: str(paths[found[1]]), text)

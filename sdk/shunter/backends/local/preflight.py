@@ -4,17 +4,23 @@ import importlib.util
 import math
 import os
 from collections.abc import Collection
+from datetime import UTC, datetime
+from itertools import filterfalse
 from pathlib import Path
+from uuid import uuid4
 
 from shunter.api import names
 from shunter.api.annotations import CHECKPOINTS_TO, EXPORT_TO, RESUME_FROM
 from shunter.api.base import parse
 from shunter.api.errors import InvalidInput
+from shunter.api.runtime import Runtime
+from shunter.api.status import timestamp
 from shunter.api.trainjob import TrainJob
+from shunter.backends.base import Submission
 from shunter.backends.local.programs import command_of, gpus_per_node
 from shunter.planning.draft import merge_into
 from shunter.planning.neuron import without_launcher
-from shunter.planning.plan import Plan
+from shunter.planning.plan import Plan, preview
 from shunter.planning.resources import gpu_count, requested
 from shunter.training.catalogue import shipped_names
 from shunter.training.engines import ENGINES
@@ -27,6 +33,18 @@ _LIBRARIES = {
     "torchrun": ("train", ["torch"]),
     names.INITIALIZER_MODULE: ("initializer", ["huggingface_hub", "boto3", "tenacity"]),
 }
+
+
+def local_plan(submission: Submission, runtime: Runtime) -> Plan:
+    """Plan a new run, with the UID and creation time that an API server would give it."""
+    body = with_absolute_uris(submission.job, submission.directory).manifest()
+    body.pop("status", None)
+    body["metadata"] |= {"uid": str(uuid4()), "creationTimestamp": timestamp(datetime.now(UTC))}
+    plan = preview(parse(TrainJob, body), runtime)
+    if (job := _with_local_gpus(plan)) is not plan.job:
+        plan = preview(job, runtime)
+    check_runs_here(plan)
+    return plan
 
 
 def with_absolute_uris(job: TrainJob, directory: Path) -> TrainJob:
@@ -48,7 +66,7 @@ def absolute_uri(uri: str, directory: Path) -> str:
     return uri
 
 
-def with_local_gpus(plan: Plan) -> TrainJob:
+def _with_local_gpus(plan: Plan) -> TrainJob:
     """Fit the job to a machine with fewer GPUs than it requests.
 
     torchtune's command depends on the devices, and a sharded model needs a process for each shard.
@@ -61,9 +79,8 @@ def with_local_gpus(plan: Plan) -> TrainJob:
     body = plan.job.manifest()
     wanted = body["spec"].setdefault("trainer", {})
     if training.topology.engine == TorchtuneSpec.name:
-        gpus = {
-            name: here for name in requested(trainer.main["resources"]) if "gpu" in name.lower()
-        }
+        resources = requested(trainer.main["resources"])
+        gpus = {name: here for name in resources if "gpu" in name.lower()}
         merge_into(wanted, {"resourcesPerNode": {"requests": gpus, "limits": gpus}})
         if here or not isinstance(wanted.get("numProcPerNode"), int):
             wanted["numProcPerNode"] = here or 1
@@ -81,10 +98,8 @@ def check_inputs_survive(job: TrainJob, replaced_run: Path) -> None:
     for field, uri in inputs.items():
         scheme, _, path = uri.partition("://")
         if scheme == "file" and Path(path).resolve().is_relative_to(replaced_run.resolve()):
-            problem = (
-                "is inside the earlier run, which --replace would delete or move; rename this job"
-            )
-            raise InvalidInput(field, problem)
+            problem = "is inside the earlier run, which --replace would delete or move"
+            raise InvalidInput(field, f"{problem}; rename this job")
 
 
 def check_runs_here(plan: Plan) -> None:
@@ -113,8 +128,8 @@ def _check_vendor_libraries(plan: Plan) -> None:
     else:
         libraries = ["torch_xla"] if without_launcher(command) != command else []
         other = "torch-distributed"
-    if missing := [name for name in libraries if not _is_installed(name)]:
-        problem = f'"{runtime}" needs {", ".join(missing)}, which this Python environment lacks'
+    if missing := ", ".join(filterfalse(_is_installed, libraries)):
+        problem = f'"{runtime}" needs {missing}, which this Python environment lacks'
         raise InvalidInput("spec.runtimeRef.name", f"{problem}; to run here, use {other}")
 
 
@@ -127,10 +142,7 @@ def _is_installed(module: str) -> bool:
 
 def check_libraries(words: Collection[str]) -> None:
     for word, (extra, libraries) in _LIBRARIES.items():
-        missing = [name for name in libraries if word in words and not _is_installed(name)]
-        if missing:
-            raise InvalidInput(
-                "",
-                f"this runs in the current Python environment, which lacks {', '.join(missing)}; "
-                f'install Shunter with its extra, as in pip install ".[{extra}]"',
-            )
+        if word in words and (missing := ", ".join(filterfalse(_is_installed, libraries))):
+            problem = f"this runs in the current Python environment, which lacks {missing}"
+            fix = f'install Shunter with its extra, as in pip install ".[{extra}]"'
+            raise InvalidInput("", f"{problem}; {fix}")

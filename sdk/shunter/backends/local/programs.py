@@ -61,7 +61,7 @@ class Program:
     directory: Path
     secrets: list[str]
     linked: list[Path]
-    """The mounted directories that it reaches through `plain_path`."""
+    """The mounted directories that the command reaches through `plain_path`."""
 
 
 def command_of(container: Manifest) -> list[str]:
@@ -107,9 +107,8 @@ class ContainerTranslator:
             variables.pop(name, None)
         if termination.REPORT_VARIABLE in variables:
             variables[termination.REPORT_VARIABLE] = str(self.run.report(metadata["name"]))
-            variables[termination.COMMAND_VARIABLE] = termination.resume_command(
-                self.run.path.name, None
-            )
+            resume = termination.resume_command(self.run.path.name, None)
+            variables[termination.COMMAND_VARIABLE] = resume
         variables |= self._progress_variables(variables)
         if "PET_MASTER_PORT" in variables:
             variables["PET_MASTER_PORT"] = str(self.port)
@@ -154,26 +153,29 @@ class ContainerTranslator:
     def _to_loopback(self, text: str, metadata: Manifest, pod: Manifest) -> str:
         job = metadata["labels"][names.JOBSET_NAME_LABEL]
         peer = rf"\b{job}-[a-z0-9-]{{1,63}}-\d+-\d+\.{pod.get('subdomain', job)}\b"
-        text = re.sub(
-            rf"(?:{peer}|\blocalhost):{names.MASTER_PORT}\b", f"{LOOPBACK}:{self.port}", text
-        )
-        return re.sub(peer, LOOPBACK, text)
+        master = rf"(?:{peer}|\blocalhost):{names.MASTER_PORT}\b"
+        return re.sub(peer, LOOPBACK, re.sub(master, f"{LOOPBACK}:{self.port}", text))
 
 
 def _with_devices(variables: dict[str, str], container: Manifest, node: int) -> dict[str, str]:
-    words = command_of(container)
-    shares = device_variables(
-        node,
-        int(variables.get("PET_NNODES", 1)),
-        variables["PET_NPROC_PER_NODE"],
-        gpu_count(container),
-        any_layout=names.TRAINING_LOOP_MODULE in words and not any("parallel." in w for w in words),
-    )
-    # Without enough GPUs, a GPU job runs on the CPU.
+    """Return the variables with this node's share of the processes, GPUs and threads."""
+    nodes, planned = int(variables.get("PET_NNODES", 1)), variables["PET_NPROC_PER_NODE"]
+    gpus, share, words = _gpus(), gpus_per_node(nodes), command_of(container)
+    count = int(planned) if planned.isdecimal() else max(1, min(gpu_count(container), share))
+    # Shunter's loop gives the same result on fewer processes, unless the job sets a topology.
+    if share and TRAINING_LOOP_MODULE in words and not any("parallel." in word for word in words):
+        count = min(count, share)
+    defaults = {}
+    if gpus:
+        # Two processes cannot share a GPU under NCCL, so with too few the run stays on the CPU.
+        visible = gpus[node * count : (node + 1) * count] if nodes * count <= len(gpus) else []
+        defaults["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
+    if "OMP_NUM_THREADS" not in os.environ:
+        defaults["OMP_NUM_THREADS"] = str(max(1, _cores() // (nodes * count)))
+    if names.GPUS_VARIABLE in variables and not defaults.get("CUDA_VISIBLE_DEVICES"):
+        defaults |= TIDY_HEAP  # a GPU job that runs on the CPU
     own = {name: value for name, value in variables.items() if name != names.GPUS_VARIABLE}
-    if names.GPUS_VARIABLE in variables and not shares.get("CUDA_VISIBLE_DEVICES"):
-        shares |= TIDY_HEAP
-    return shares | own | {"PET_NPROC_PER_NODE": shares["PET_NPROC_PER_NODE"]}
+    return defaults | own | {"PET_NPROC_PER_NODE": str(count)}
 
 
 def _without_limits(topology: str) -> str:
@@ -189,28 +191,6 @@ def _environment(variables: dict[str, str]) -> dict[str, str]:
     python = [str(Path(sys.executable).parent), sysconfig.get_path("scripts")]
     environment["PATH"] = os.pathsep.join([*python, environment.get("PATH", os.defpath)])
     return environment
-
-
-def device_variables(
-    node: int, nodes: int, processes: str, gpus_wanted: int, *, any_layout: bool
-) -> dict[str, str]:
-    """Return the variables that give one node its processes, GPUs and threads.
-
-    `processes` is the plan's PET_NPROC_PER_NODE. With `any_layout`, fewer give the same result.
-    """
-    gpus = _gpus()
-    share = gpus_per_node(nodes)
-    count = int(processes) if processes.isdecimal() else max(1, min(gpus_wanted, share))
-    if any_layout and share:
-        count = min(count, share)
-    variables = {"PET_NPROC_PER_NODE": str(count)}
-    if gpus:
-        # Two processes cannot share a GPU under NCCL, so with too few the run stays on the CPU.
-        own = gpus[node * count : (node + 1) * count] if nodes * count <= len(gpus) else []
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(own)
-    if "OMP_NUM_THREADS" not in os.environ:
-        variables["OMP_NUM_THREADS"] = str(max(1, _cores() // (nodes * count)))
-    return variables
 
 
 def gpus_per_node(nodes: int) -> int:

@@ -29,7 +29,8 @@ class RunDirectory:
         self.request = path / "run.json"  # the TrainJob and its runtime, written by the client
         self.state = path / "state.json"  # status, pods and events, written by the runner
         self.history = path / "history.json"  # reported metrics, written by the runner
-        self.token = path / "progress-token"  # with which the job's processes report progress
+        self.copy = path / "copy.json"  # the directory that the results were last copied to
+        self.token = path / "progress-token"  # authenticates the job's progress reports
 
     def stored_history(self) -> History:
         stored = read_stored(self.history)
@@ -46,21 +47,27 @@ class RunDirectory:
         wanted = {"directory": str(output.directory), "replaces": output.replaces}
         write_stored(self.request, read_stored(self.request) | {"output": wanted})
 
-    def recorded_copy(self) -> Path | None:
-        with contextlib.suppress(Damaged):
-            if directory := read_stored(self.path / "copy.json").get("folder"):
-                return Path(directory)
-        return None
-
-    def record_copy(self, directory: Path) -> None:
-        write_stored(self.path / "copy.json", {"folder": str(directory.absolute())})
-
     def last_write(self) -> datetime:
         written = [path.stat().st_mtime for path in (self.state, self.history) if path.exists()]
         return datetime.fromtimestamp(max(written, default=0), UTC)
 
     def log(self, pod: str) -> Path:
         return self.path / "logs" / f"{pod}.log"
+
+    def log_lines(self, pod: str, is_over: Callable[[], bool]) -> Iterator[str]:
+        """Yield the lines of a pod's log, and wait for more until `is_over`."""
+        with self.log(pod).open("a+b") as log:
+            log.seek(0)
+            pending, over = b"", False
+            while True:
+                pending += log.readline(_LONGEST_LINE)
+                if pending.endswith(b"\n") or len(pending) >= _LONGEST_LINE or (over and pending):
+                    yield pending.decode(errors="replace").rstrip("\r\n")
+                    pending = b""
+                elif over:
+                    return
+                elif not (over := is_over()):
+                    time.sleep(POLL_SECONDS)
 
     def report(self, pod: str) -> Path:
         """The file that stands in for the pod's termination log."""
@@ -94,19 +101,3 @@ class RunDirectory:
         except FileNotFoundError:
             pass
         return False
-
-
-def lines_until(is_over: Callable[[], bool], path: Path) -> Iterator[str]:
-    """Yield the lines of a file that a process may still be writing, until `is_over`."""
-    with path.open("a+b") as log:
-        log.seek(0)
-        pending, over = b"", False
-        while True:
-            pending += log.readline(_LONGEST_LINE)
-            if pending.endswith(b"\n") or len(pending) >= _LONGEST_LINE or (over and pending):
-                yield pending.decode(errors="replace").rstrip("\r\n")
-                pending = b""
-            elif over:
-                return
-            elif not (over := is_over()):
-                time.sleep(POLL_SECONDS)

@@ -17,12 +17,13 @@ from socketserver import ThreadingTCPServer
 from shunter.api.base import Manifest, parse
 from shunter.api.errors import BackendError, InvalidInput
 from shunter.api.status import Phase, TrainJobStatus, timestamp
-from shunter.backends.base import Pod
+from shunter.backends.base import Pod, StoredJob
 from shunter.backends.local.pods import LocalJob, LocalPod
 from shunter.backends.local.processes import end_marked
 from shunter.backends.local.programs import LOOPBACK, ContainerTranslator
 from shunter.backends.local.run_directory import RunDirectory
 from shunter.backends.local.status import interrupted, plan_of_run
+from shunter.backends.local.volume import LocalVolume
 from shunter.backends.results import write_output
 from shunter.backends.state_files import Damaged, read_stored, write_stored
 from shunter.lifecycle.actions import Action, Create, Delete, StopPod, SuspendJob
@@ -69,14 +70,12 @@ class LocalEndpoint(ThreadingTCPServer):
             self._history = History()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
-    def admit(self, path: str, authorization: str) -> None:
+    def receive(self, path: str, authorization: str, body: bytes) -> None:
         given = authorization.encode(errors="replace")
         if not secrets.compare_digest(given, f"Bearer {self._token}".encode()):
             raise Rejected(403, "the token is missing, or is not this job's")
         if path != self._route:
             raise Rejected(404, f"POST to {self._route}")
-
-    def receive(self, body: bytes) -> None:
         update = read_update(body)
         with self._lock:
             self._pending = self._pending or PendingProgress()
@@ -106,8 +105,7 @@ class _Handler(BaseHTTPRequestHandler):
             check_size(size)
             # Read the body first: closing with unread bytes would reset the connection.
             code, body = 200, self.rfile.read(size)
-            self.server.admit(self.path, self.headers.get("Authorization", ""))
-            self.server.receive(body)
+            self.server.receive(self.path, self.headers.get("Authorization", ""), body)
         except Rejected as rejection:
             code, body = rejection.code, encoded(rejection.status())
         with contextlib.suppress(OSError):
@@ -161,11 +159,11 @@ class Runner:
         output, pvc = self._run.output(), self._status.claim
         if not output or not pvc:
             return
-        results = self._run.volume(pvc.name) / (pvc.folder or "") / "output"
+        volume = LocalVolume(self._run, StoredJob(self._request["job"]), pvc)
         try:
-            if results.is_dir():
-                write_output(output, results, self._uid)
-                self._run.record_copy(output.directory)
+            if volume.results_path.is_dir():
+                write_output(output, volume.results_path, self._uid)
+                volume.record_copy(output.directory)
         except (InvalidInput, BackendError, OSError) as error:
             print(f"cannot write --output: {error}", file=sys.stderr)
 
@@ -208,8 +206,7 @@ class Runner:
     def _observe(self) -> Observed:
         plan = self._plan
         pvcs = {name: PvcState(name=name) for name in plan.mounted_claims}
-        for pvc in plan.claims:
-            name = pvc["metadata"]["name"]
+        for name in (pvc["metadata"]["name"] for pvc in plan.claims):
             pvcs[name] = PvcState(name=name, owner_uid=self._uid)
         service = plan.service["metadata"]["name"] if plan.service else ""
         return Observed(
@@ -250,10 +247,9 @@ class Runner:
         self._status = with_step_times(self._status, status, activities, datetime.now(UTC))
 
     def _write_state(self) -> None:
-        pods = [*self._past_pods, *self._pods()]
-        states = (replace(pod.state, log="", report=None, lingering=None) for pod in pods)
         stored = [
-            asdict(Pod(state, pod.resources)) for state, pod in zip(states, pods, strict=True)
+            asdict(Pod(replace(pod.state, log="", report=None, lingering=None), pod.resources))
+            for pod in [*self._past_pods, *self._pods()]
         ]
         state = {
             "status": self._status.manifest(),
@@ -273,12 +269,8 @@ def _free_port() -> int:
                 return port
 
 
-def main() -> None:
+if __name__ == "__main__":
     runner = Runner(RunDirectory(Path(sys.argv[1])))
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: setattr(runner, "interrupted", True))
     runner.run()
-
-
-if __name__ == "__main__":
-    main()

@@ -15,6 +15,7 @@ from shunter.api.status import Contents, PvcChoice
 from shunter.backends.base import StoredJob
 from shunter.backends.local.run_directory import RunDirectory
 from shunter.backends.output_sender import CHUNK
+from shunter.backends.state_files import Damaged, read_stored, write_stored
 from shunter.backends.volume import Volume, VolumeReader
 from shunter.lifecycle.observed import PvcState
 from shunter.lifecycle.retention import INPUT_STEPS, contents
@@ -26,7 +27,7 @@ class LocalVolume(Volume):
     def __init__(self, run: RunDirectory, job: StoredJob, choice: PvcChoice) -> None:
         self._run, self._job, self._pvc = run, job, choice.name
         self.path = run.volume(choice.name) / (choice.folder or "")
-        self.results_path = self.path / "output"
+        self.results_path: Path = self.path / "output"
         self.location, self.results = str(self.path), str(self.results_path)
 
     def state(self) -> PvcState | None:
@@ -53,10 +54,13 @@ class LocalVolume(Volume):
         return any(path.is_file() and path.stat().st_mtime > since for path in paths)
 
     def recorded_copy(self) -> Path | None:
-        return self._run.recorded_copy()
+        with contextlib.suppress(Damaged):
+            if directory := read_stored(self._run.copy).get("folder"):
+                return Path(directory)
+        return None
 
     def record_copy(self, directory: Path) -> None:
-        self._run.record_copy(directory)
+        write_stored(self._run.copy, {"folder": str(directory.absolute())})
 
 
 def _run_python(arguments: list[str]) -> Generator[bytes, None, None]:
