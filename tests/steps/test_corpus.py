@@ -11,7 +11,6 @@ from transformers import AutoTokenizer
 from shunter.training.objectives import parse_settings
 from shunter_steps.core.cache import cache_use
 from shunter_steps.core.step import StepError
-from shunter_steps.data import documents
 from shunter_steps.data import store as corpus_store
 from shunter_steps.data.store import CorpusStore
 from shunter_steps.prepare.__main__ import prepare
@@ -60,7 +59,7 @@ def test_each_format_across_small_shards(stream, tmp_path, monkeypatch, name):
 
 
 def test_a_text_file_is_one_document(stream, tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "_PIECE_CHARACTERS", 3)
+    monkeypatch.setattr("shunter_steps.data.corpus._PIECE_CHARACTERS", 3)
     (directory := tmp_path / "texts").mkdir()
     for number, text in enumerate(TEXTS):
         (directory / f"{number}.txt").write_text(text)

@@ -14,11 +14,12 @@ import torch
 from shunter.protocol.termination import read_report
 from shunter_steps.checkpoint.checkpoints import Checkpoint, Damaged, checkpoint_directories, seal
 from shunter_steps.checkpoint.manager import CheckpointManager
-from shunter_steps.checkpoint.mirror import Remote, open_remote, send_latest
+from shunter_steps.checkpoint.mirror import open_remote, send_latest
 from shunter_steps.core.checksums import check_weights, hashing
 from shunter_steps.core.fence import AttemptDirectory
 from shunter_steps.core.step import StepError
 from shunter_steps.models.world import World
+from shunter_steps.storage.file import FileStorage
 from tests.support.commands import BIN, run
 from tests.support.loop_job import STEPS, mirrored
 
@@ -209,7 +210,7 @@ def test_damage_in_the_mirror_is_passed_over_and_never_pruned(job, address, monk
         if harm == "zeros":
             remote.write(name := f"{directory}/{TENSORS}", blotted(remote.read(name)))
         else:
-            remote.upload({}, [f"{directory}/checkpoint.json"])
+            remote.storage.delete(f"{directory}/checkpoint.json")
     left = names_in(address, first.workspace, 6)
 
     monkeypatch.setenv("SHUNTER_RESUME_FROM", address)
@@ -237,15 +238,15 @@ def test_a_mirror_whose_records_are_away_is_not_taken_for_empty(job, tmp_path, m
 def test_a_half_sent_checkpoint_does_not_count_and_is_pruned(job, tmp_path, monkeypatch):
     for variable in ("SHUNTER_CHECKPOINTS_TO", "SHUNTER_RESUME_FROM"):
         monkeypatch.setenv(variable, f"file://{tmp_path}/mirror")
-    first, upload = job().crash(at=4), Remote.upload
+    first, upload = job().crash(at=4), FileStorage.upload
 
-    def lose_the_record(remote, files, stale):
-        if any(name.endswith("checkpoint.json") for name in files):
+    def lose_the_record(storage, name, source):
+        if name.endswith("checkpoint.json"):
             raise OSError("the mount went away")
-        upload(remote, files, stale)
+        upload(storage, name, source)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Remote, "upload", lose_the_record)
+        patch.setattr(FileStorage, "upload", lose_the_record)
         assert not send_latest(first.workspace)
     assert steps_in(tmp_path / "mirror") == [3]
     second = job()

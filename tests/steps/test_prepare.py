@@ -323,6 +323,7 @@ BAD = {
         "a.tsv line 2 has a quote",
     ),
     "damaged.csv.bz2": ("no", "decompressed"),
+    "late-header.csv": ("\n" * 25 + "prompt,answer\na,b\n", "a.csv line 26 has 2 cells"),
     "twice.csv": ("prompt,answer,Answer\na,b,c", "names a column twice"),
     "utf-16.csv": (CSV.encode("utf-16"), "save it as UTF-8"),
     "cut.json.gz": (gzip.compress(LINES.encode())[:-9], "decompressed"),

@@ -1,7 +1,7 @@
 """The checkpoint mirror: copies of a job's checkpoints at an `s3://` or `file://` URI.
 
-A checkpoint there is complete once its record is. Beside the trainer, this module runs as a
-process of its own, so that an outage never delays training. That process uploads the newest
+A checkpoint is complete once its record is uploaded. This module runs as a separate process
+beside the trainer, so that an outage never delays training. That process uploads the newest
 checkpoint, the metrics and the compile cache as they change. A line on its standard input asks for
 a last upload.
 """
@@ -14,7 +14,7 @@ import subprocess
 import sys
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -46,7 +46,7 @@ OWNER = "mirror.json"
 INCOMPLETE = "incomplete"
 _DIRECTORY = re.compile(rf"({DAMAGED}/)?step-[^/]+/|(?={re.escape(RECORD)}$)")
 _POLL_SECONDS, _MAX_PAUSE_SECONDS = 1, 60
-# Few, since the next round tries again, and a trainer that is stopping waits for the last.
+# Few retries: the next round tries again, and a trainer that is stopping waits for the last round.
 _RETRIES = 2
 
 
@@ -67,13 +67,6 @@ class Remote:
             link_or_copy(Path(self._listed[name].key), target)
         else:
             self.storage.download(self._listed[name], target)
-
-    def upload(self, files: Mapping[str, Path], stale: Sequence[str]) -> None:
-        """Upload `files` and then delete `stale`, both in order."""
-        for name, path in files.items():
-            self.storage.upload(name, path)
-        for name in stale:
-            self.storage.delete(name)
 
 
 @contextmanager
@@ -167,22 +160,14 @@ def send_latest(workspace: Workspace) -> bool:
     if not (uri := os.environ.get(MIRROR_VARIABLE)):
         return True
     try:
-        with (
-            open_remote(uri, CHECKPOINTS_TO) as remote,
-            remote.storage.limit_retries(_RETRIES),
-        ):
+        with open_remote(uri, CHECKPOINTS_TO) as remote, remote.storage.limit_retries(_RETRIES):
             sizes = remote.sizes()
             if not (workspace.checkpoints / OWNER).exists():  # annotated after `prepare` ran
                 if uploaded_checkpoints(sizes):
                     raise occupied_error(uri)
                 take_ownership(remote, workspace)
             _check_ownership(remote, workspace)
-            changed = {
-                name: path
-                for name, path in _compile_cache(workspace).items()
-                if sizes.get(name) != path.stat().st_size
-            }
-            remote.upload(changed, [])
+            _send_compile_cache(remote, sizes, workspace)
             _send_newest_intact(remote, sizes, workspace)
             if workspace.metrics.exists():
                 lines, newline, _ = workspace.metrics.read_bytes().rpartition(b"\n")
@@ -217,9 +202,11 @@ def _send_checkpoint(
             if name := checkpoint.changed_file():
                 raise Damaged.in_file(name)
             remote.write(prefix + INCOMPLETE, workspace.checkpoints / OWNER)
-            remote.upload({prefix + name: directory / name for name in unsent}, [])
+            for name in unsent:
+                remote.write(prefix + name, directory / name)
             _check_ownership(remote, workspace)
-            remote.upload({prefix + RECORD: directory / RECORD}, [prefix + INCOMPLETE])
+            remote.write(prefix + RECORD, directory / RECORD)
+            remote.storage.delete(prefix + INCOMPLETE)
         finally:
             mark.write_text("")
         log.info("Mirrored the checkpoint of step %d", checkpoint.step)
@@ -229,18 +216,15 @@ def _send_checkpoint(
 
 def _prune(remote: Remote, sizes: dict[str, int], sent: Checkpoint, workspace: Workspace) -> None:
     """Delete old checkpoints. Damaged ones stay, and do not count toward the number to keep."""
-    earlier = [
-        directory
-        for directory in checkpoint_prefixes(sizes)
-        if "step-" < directory < sent.directory.name
-    ]
+    earlier = [name for name in checkpoint_prefixes(sizes) if "step-" < name < sent.directory.name]
     intact = [directory for directory in earlier if _seems_intact(remote, directory, sizes)]
     half_sent = [directory for directory in earlier if is_incomplete(directory, sizes)]
     for directory in [*intact[sent.record["keep"] - 1 :], *half_sent]:
         remote.write(directory + INCOMPLETE, workspace.checkpoints / OWNER)
         first, last = directory + RECORD, directory + INCOMPLETE
         rest = [name for name in sizes if name.startswith(directory) and name not in (first, last)]
-        remote.upload({}, [first, *rest, last])
+        for name in [first, *rest, last]:
+            remote.storage.delete(name)
 
 
 def _seems_intact(remote: Remote, directory: str, sizes: dict[str, int]) -> bool:
@@ -259,32 +243,28 @@ def _check_ownership(remote: Remote, workspace: Workspace) -> None:
         raise StepError("a later job has taken over this URI; give each job its own")
 
 
-def _compile_cache(workspace: Workspace) -> dict[str, Path]:
-    return {
-        path.relative_to(workspace.checkpoints).as_posix(): path
-        for path in workspace.compile_cache.rglob("*")
-        if path.is_file() and path.suffix != ".lock"
-    }
-
-
-def _keep_sending(workspace: Workspace) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    sent, pause, next_round = None, _POLL_SECONDS, 0.0
-    while not select.select([sys.stdin], [], [], pause)[0]:
-        newest = checkpoint_directories(workspace.checkpoints)[:1]
-        if newest == sent and time.monotonic() < next_round:
-            continue
-        if send_latest(workspace):
-            sent, pause, next_round = newest, _POLL_SECONDS, time.monotonic() + _MAX_PAUSE_SECONDS
-        else:
-            pause = min(2 * pause, _MAX_PAUSE_SECONDS)
-    if sys.stdin.readline():  # empty if the trainer has died
-        send_latest(workspace)
+def _send_compile_cache(remote: Remote, sizes: dict[str, int], workspace: Workspace) -> None:
+    for path in workspace.compile_cache.rglob("*"):
+        name = path.relative_to(workspace.checkpoints).as_posix()
+        if path.is_file() and path.suffix != ".lock" and sizes.get(name) != path.stat().st_size:
+            remote.write(name, path)
 
 
 def main(workspace: Workspace) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sent, pause, next_round = None, _POLL_SECONDS, 0.0
     try:
-        _keep_sending(workspace)
+        while not select.select([sys.stdin], [], [], pause)[0]:
+            newest = checkpoint_directories(workspace.checkpoints)[:1]
+            if newest == sent and time.monotonic() < next_round:
+                continue
+            if send_latest(workspace):
+                sent, pause = newest, _POLL_SECONDS
+                next_round = time.monotonic() + _MAX_PAUSE_SECONDS
+            else:
+                pause = min(2 * pause, _MAX_PAUSE_SECONDS)
+        if sys.stdin.readline():  # empty if the trainer has died
+            send_latest(workspace)
     except Superseded as error:
         log.warning("Mirroring stopped: %s", error)
 

@@ -118,13 +118,10 @@ def link_or_copy(source: Path, target: Path) -> None:
 class CacheUse:
     """Whether this step had a cache hit, for the job's timeline."""
 
-    def __init__(self) -> None:
-        self.was_hit: bool | None = None
+    was_hit: bool | None = None
 
-    @contextmanager
-    def reported(self) -> Iterator[None]:
-        """Report it on success only: after a failure, the termination message holds the cause."""
-        yield
+    def report(self) -> None:
+        """Call this on success only: after a failure, the termination message holds the cause."""
         if self.was_hit is not None:
             update_report(activity=FROM_CACHE if self.was_hit else AFRESH)
 

@@ -38,7 +38,8 @@ def fsync(path: Path) -> None:
 
 
 @contextmanager
-def _flushing(directory: Path, checksums: dict[str, str]) -> Iterator[Flush]:
+def hashing(directory: Path, rank: int) -> Iterator[Flush]:
+    """Yield a function that fsyncs and hashes a file, then save this rank's checksums."""
     pending: dict[str, Future[str]] = {}
     with ThreadPoolExecutor(_THREADS) as threads:
 
@@ -47,15 +48,7 @@ def _flushing(directory: Path, checksums: dict[str, str]) -> Iterator[Flush]:
             fsync(path)
 
         yield flush
-    checksums |= {name: future.result() for name, future in pending.items()}
-
-
-@contextmanager
-def hashing(directory: Path, rank: int) -> Iterator[Flush]:
-    """Yield a function that fsyncs and hashes a file, then save this rank's checksums."""
-    checksums: dict[str, str] = {}
-    with _flushing(directory, checksums) as flush:
-        yield flush
+    checksums = {name: future.result() for name, future in pending.items()}
     (directory / _RANK_RECORD.format(rank)).write_text(json.dumps(checksums))
 
 
@@ -69,14 +62,16 @@ def hash_shards(directory: Path, rank: int) -> None:
 def collect(directory: Path) -> dict[str, str]:
     """Return every file's checksum by path. Call it after all ranks have hashed their files."""
     checksums: dict[str, str] = {}
-    paths = {path for path in directory.rglob("*") if path.is_file()}
-    for path in [path for path in paths if path.match(_RANK_RECORD.format("*"))]:
+    for path in list(directory.rglob(_RANK_RECORD.format("*"))):
         checksums |= json.loads(path.read_bytes())
         path.unlink()
-        paths.remove(path)
-    with _flushing(directory, checksums) as flush:
-        for path in paths - {directory / name for name in checksums}:
-            flush(path)
+    files = {p.relative_to(directory).as_posix(): p for p in directory.rglob("*") if p.is_file()}
+    unhashed = {name: path for name, path in files.items() if name not in checksums}
+    with ThreadPoolExecutor(_THREADS) as threads:
+        digests = threads.map(checksum, unhashed.values())
+        for path in unhashed.values():
+            fsync(path)
+    checksums |= zip(unhashed, digests, strict=True)
     return dict(sorted(checksums.items()))
 
 

@@ -24,11 +24,8 @@ class AttemptDirectory:
 
     def __init__(self, root: Path, number: int) -> None:
         self._number, self.path = number, root / ATTEMPTS / str(number)
-
-    @property
-    def progress_file(self) -> Path:
-        """The file in which the watchdog records the attempt's step, lost steps and time."""
-        return self.path / _PROGRESS_FILE
+        # The watchdog records the attempt's step, lost steps and time here.
+        self.progress_file = self.path / _PROGRESS_FILE
 
     def take_over(self) -> dict[str, Any]:
         """Fence off all earlier attempts, and return the progress that the last one recorded."""

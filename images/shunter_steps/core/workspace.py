@@ -47,10 +47,6 @@ def read_record(path: Path, written_by: str) -> dict[str, Any]:
     if not path.exists():
         raise StepError(f"{path} is missing; this step must depend on {written_by}")
     record: dict[str, Any] = json.loads(path.read_bytes())
-    check_format(record.pop("format_version"), str(path))
+    if (version := record.pop("format_version")) > FORMAT_VERSION:
+        raise StepError(f"{path} has format {version}, from a newer Shunter; upgrade this image")
     return record
-
-
-def check_format(version: int, source: str) -> None:
-    if version > FORMAT_VERSION:
-        raise StepError(f"{source} has format {version}, from a newer Shunter; upgrade this image")

@@ -1,7 +1,7 @@
 """The adjustments to the model and the data that `prepare` chose for a fine-tuning run.
 
-Checkpoints record the adjustments, and a run that resumes takes those of its checkpoint. One
-without any record, as in 0.1.0, has none.
+Checkpoints record the adjustments, and a run that resumes takes those of its checkpoint. A
+checkpoint without that record, as in 0.1.0, has none.
 """
 
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from shunter_steps.data.store import Example, TokenStore
 
 _RECORD = "adjustments.json"
 _FINGERPRINT_KEY = "adjustments"
-_CLOSING_LENGTH = 3  # of what a template writes after an answer, at most
+_CLOSING_LENGTH = 3  # the most tokens that a template writes after an answer
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,10 @@ class Adjustments:
     """The contents of prepared/adjustments.json."""
 
     new_tokens: list[int] = field(default_factory=list)
-    """Tokens that the data teaches and the base never learnt. Each gets a new output row."""
+    """Target tokens that the base model never trained. Each gets a new output row."""
     new_rows: list[list[float]] = field(default_factory=list)
     tied: bool = False
-    """Whether those rows are the embeddings' too."""
+    """Whether the embeddings share those rows."""
     end_token: int | None = None
     """The base model's EOS token. It follows the last answer, so that generation stops there."""
     fills_last_step: bool = False

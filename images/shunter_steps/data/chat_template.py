@@ -68,10 +68,8 @@ class ChatTemplate:
         head, _, self.closing = self.sample.partition(_MARKER)
         # Such as Qwen3's empty <think> block, which only the last answer gets.
         self._opening = head.removeprefix(prompt) if head.startswith(prompt) else ""
-        with_reasoning = Message("assistant", "b", _MARKER)
-        self._reads_reasoning = _MARKER in self._probe(
-            question, with_reasoning, enable_thinking=True
-        )
+        reasoned = self._probe(question, Message("assistant", "b", _MARKER), enable_thinking=True)
+        self._reads_reasoning = _MARKER in reasoned
         self._inlines_reasoning = self._knows_think_tags and not self._reads_reasoning
         special = [token.content for token in tokenizer.added_tokens_decoder.values()]
         closers = (token for token in special if self.closing.lstrip().startswith(token))
@@ -164,9 +162,8 @@ class ChatTemplate:
         """Find an untrained answer in `text`, by rendering it with markers and comparing."""
         messages = list(conversation.messages)
         messages[index] = _marked(messages[index], index)[0]
-        other = self._prompt_and_text(replace(conversation, messages=messages), len(messages) - 1)[
-            1
-        ]
+        marked = replace(conversation, messages=messages)
+        _, other = self._prompt_and_text(marked, len(messages) - 1)
         start = _common_length(text, other)
         end = len(text) - _common_length(text[start:][::-1], other[start:][::-1])
         return start, end + _common_length(text[end:], self.closing)

@@ -1,17 +1,17 @@
-"""Turns a pre-training corpus into token shards, unless it has them or a cache does."""
+"""Streams a pre-training corpus into token shards, unless the corpus or a cache has them."""
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain, filterfalse
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shunter.api.names import CORPUS_PREFIX, CREDENTIALS_PREFIX
+from shunter.api.names import CORPUS_PREFIX, CREDENTIALS_PREFIX, DATASET_PATH
 from shunter.api.version import VERSION
 from shunter.protocol.cache import key_of
 from shunter.training.memory import max_length
@@ -21,10 +21,20 @@ from shunter_steps.core.cache import Cache, cache_use
 from shunter_steps.core.downloads import record_links, staging
 from shunter_steps.core.step import ProgressLog, StepError, log
 from shunter_steps.core.workspace import Workspace
-from shunter_steps.data.data_files import DatasetCard
-from shunter_steps.data.documents import Piece, card_of, corpus_files, pieces_of
+from shunter_steps.data.columns import fields_of, is_blank, normalize_name
+from shunter_steps.data.data_files import (
+    CARD,
+    MAX_CARD_BYTES,
+    DatasetCard,
+    FileChoice,
+    matches_glob,
+)
+from shunter_steps.data.formats import is_blank_row
 from shunter_steps.data.preparation import digests, tokenizer_files
+from shunter_steps.data.readers import FORMATS, as_text, format_of, lines_of, rows_of
 from shunter_steps.data.store import (
+    RECORD,
+    SHARD,
     clear_store,
     finish_store,
     store_record,
@@ -32,12 +42,7 @@ from shunter_steps.data.store import (
     write_shards,
 )
 from shunter_steps.data.token_cache import BucketCache, cached_tokens
-from shunter_steps.data.tokenize import (
-    RULES_VERSION,
-    TextFrame,
-    load_plain_tokenizer,
-    text_batches,
-)
+from shunter_steps.data.tokenize import RULES_VERSION, TextFrame, load_plain_tokenizer, text_batches
 from shunter_steps.storage import open_storage
 from shunter_steps.storage.base import RemoteFile, Snapshot, Storage
 from shunter_steps.storage.credentials import Credentials
@@ -50,10 +55,10 @@ from shunter_steps.storage.download import (
 )
 
 _BATCH_CHARACTERS = 1_000_000
+_PIECE_CHARACTERS = 100_000
 _URI_FIELD = "spec.initializer.dataset.storageUri"
 # Older releases share the cache, and accept only these keys.
 _LISTING_KEYS = ("path", "key", "size", "content")
-_RECORD, _SHARD = "dataset.json", "shard-{:05}.u32"
 _TOKEN_BYTES = 4
 
 
@@ -69,25 +74,23 @@ def prepare_corpus(workspace: Workspace, settings: Settings, shape: Shape) -> No
     with open_storage(uri, credentials, field=_URI_FIELD, is_dataset=True) as source:
         snapshot = _list_corpus(source, uri, workspace, cache)
         listed = without_ignored(snapshot.files, source)
-        card = DatasetCard() if settings.data_files else card_of(source, listed, cache)
+        card = DatasetCard() if settings.data_files else _card_of(source, listed, cache)
         with staging(workspace.dataset, [], {"address": uri, **snapshot.origin}):
-            if _holds_shards(listed):
+            if {RECORD, SHARD.format(0)} <= {file.path for file in listed}:
                 _take_shards(source, listed, directory, tokenizer, settings, shape.vocabulary)
                 return
             is_hub = "repository" in snapshot.origin
-            files = corpus_files(listed, workspace.dataset, settings, card, is_hub)
+            files = _corpus_files(listed, workspace.dataset, settings, card, is_hub)
         corpus = _Corpus(source, files, tokenizer, settings, shape)
         bucket = None
         if settings.token_cache:
             bucket = BucketCache(settings.token_cache, corpus.key, bucket_credentials)
-        with cached_tokens(directory, cache, lambda: corpus.key) as tokens:
-            if not tokens.restore(of=uri):
-                cache_use.was_hit = bool(bucket and bucket.restore(directory))
-                if not cache_use.was_hit:
-                    corpus.write(directory)
-                tokens.keep(uri)
+        with cached_tokens(directory, cache, lambda: corpus.key, uri, uri) as was_cached:
+            cache_use.was_hit = was_cached or bool(bucket and bucket.restore(directory))
+            if not cache_use.was_hit:
+                corpus.write(directory)
             if bucket:
-                bucket.keep(directory, tokens.names())
+                bucket.keep(directory)
 
 
 def _list_corpus(source: Storage, uri: str, workspace: Workspace, cache: Cache | None) -> Snapshot:
@@ -104,11 +107,13 @@ def _list_corpus(source: Storage, uri: str, workspace: Workspace, cache: Cache |
     return snapshot
 
 
-def token_budget(settings: Settings, shape: Shape) -> int | None:
-    """Return `dataset.max_tokens`, or else the tokens that the steps and evaluation need."""
-    if settings.max_tokens or not settings.max_steps:
-        return settings.max_tokens
-    return windows_needed(settings) * max_length(settings, shape)
+@dataclass(frozen=True)
+class _Piece:
+    """A document, or a part of one. A text file is one document, however large."""
+
+    text: str
+    first: bool = True
+    last: bool = True
 
 
 @dataclass
@@ -120,7 +125,9 @@ class _Corpus:
     shape: Shape
 
     def __post_init__(self) -> None:
-        self._documents, self._budget = 0, token_budget(self.settings, self.shape)
+        self._documents, self._budget = 0, self.settings.max_tokens
+        if not self._budget and self.settings.max_steps:  # what the steps and evaluation need
+            self._budget = windows_needed(self.settings) * max_length(self.settings, self.shape)
         self.key = key_of(
             VERSION,
             RULES_VERSION,
@@ -148,10 +155,10 @@ class _Corpus:
     def _token_batches(self, tokenizer: Any) -> Iterator[NDArray[np.uint32]]:
         core, frame = tokenizer.backend_tokenizer, _document_frame(tokenizer)
         progress, total = ProgressLog(self._budget, "tokens"), 0
-        for batch in text_batches(self._pieces(), _BATCH_CHARACTERS):
-            encodings = core.encode_batch_fast(
-                [piece.text for piece in batch], add_special_tokens=False
-            )
+        pieces = chain.from_iterable(_pieces_of(self.source, f, self.settings) for f in self.files)
+        for batch in text_batches(pieces, lambda piece: piece.text, _BATCH_CHARACTERS):
+            texts = [piece.text for piece in batch]
+            encodings = core.encode_batch_fast(texts, add_special_tokens=False)
             parts: list[list[int]] = []
             for piece, encoding in zip(batch, encodings, strict=True):
                 start = frame.before(piece.text) if piece.first else []
@@ -165,11 +172,6 @@ class _Corpus:
             if total == self._budget:
                 return
 
-    def _pieces(self) -> Iterator[Piece]:
-        for file in self.files:
-            log.info("Reading %s", file.path)
-            yield from pieces_of(self.source, file, self.settings)
-
 
 def _document_frame(tokenizer: Any) -> TextFrame:
     """Prefer an end-of-text token, since a chat model's `eos_token` ends a turn."""
@@ -178,8 +180,85 @@ def _document_frame(tokenizer: Any) -> TextFrame:
     return TextFrame(tokenizer, next(iter(own), None))
 
 
-def _holds_shards(listed: Sequence[RemoteFile]) -> bool:
-    return {_RECORD, _SHARD.format(0)} <= {file.path for file in listed}
+def _corpus_files(
+    listed: list[RemoteFile], dataset: Path, settings: Settings, card: DatasetCard, is_hub: bool
+) -> list[RemoteFile]:
+    def relative(text: str) -> str:
+        """Strip the dataset directory, which Kubeflow's SDK puts before a file's name."""
+        return str(Path(text.removeprefix(str(dataset)).removeprefix(DATASET_PATH).lstrip("/")))
+
+    directory = Path(relative(settings.data_dir or ""))
+    files = {Path(file.path): _with_content(file) for file in listed}
+    visible = sorted(p for p in files if p.is_relative_to(directory) and not p.name.startswith("."))
+    if not settings.data_files:
+        # Files with the same name are not compared, since that would read both in full.
+        choice = FileChoice(
+            Path(), directory, settings, settings.split, card, is_hub, lambda *_: False
+        )
+        return [files[path] for path in choice.among(visible)]
+    chosen: list[Path] = []
+    for pattern in settings.data_files:
+        wanted = directory / relative(pattern)
+        if not (found := [path for path in visible if matches_glob(path, wanted)]):
+            raise StepError(f'dataset.data_files: no file of the corpus matches "{pattern}"')
+        chosen += found
+    return [files[path] for path in dict.fromkeys(chosen)]
+
+
+def _card_of(source: Storage, listed: list[RemoteFile], cache: Cache | None) -> DatasetCard:
+    """Read the dataset card. It is cached, so that cached tokens need no network."""
+    if not (file := next((file for file in listed if file.path == CARD), None)):
+        return DatasetCard()
+    cache, request = cache if file.content else None, key_of("card", file.content)
+    if not (known := cache.recall(request) if cache else {}):
+        with source.open(file) as stream:
+            known = {"text": stream.read(MAX_CARD_BYTES).decode(errors="replace")}
+        if cache:
+            cache.remember(request, known)
+    return DatasetCard.parse(known["text"].encode())
+
+
+def _pieces_of(source: Storage, file: RemoteFile, settings: Settings) -> Iterator[_Piece]:
+    log.info("Reading %s", file.path)
+    column = normalize_name(settings.column_map.get("text", "text"))
+    if not (form := settings.source or format_of(Path(file.path))):
+        raise StepError(f"{file.path} is not {FORMATS} by its extension; set dataset.source")
+    with source.open(file) as stream:
+        if form == "text":
+            yield from _text_pieces(stream, file.path)
+            return
+        rows = rows_of(stream, file.path, form, settings, column)
+        for row in filterfalse(is_blank_row, rows):
+            if column not in (fields := fields_of(row.value, row.place)):
+                problem = f"{row.place} has the columns {', '.join(list(fields)[:20])}"
+                fix = "name the text column, as in dataset.column_map={text: body}"
+                raise StepError(f"{problem}; {fix}")
+            if not is_blank(text := fields[column]):
+                if not isinstance(text, str):
+                    raise StepError(f'{row.place}: "{column}" must be text')
+                yield _Piece(text.encode(errors="replace").decode())  # crawls have lone surrogates
+
+
+def _with_content(file: RemoteFile) -> RemoteFile:
+    """Identify a local file by its path and mtime: hashing it would cost what the cache saves."""
+    if file.content or not Path(file.key).is_absolute():
+        return file
+    return replace(file, content=f"{file.key} {Path(file.key).stat().st_mtime_ns}")
+
+
+def _text_pieces(stream: BinaryIO, name: str) -> Iterator[_Piece]:
+    lines: list[str] = []
+    characters, first = 0, True
+    with as_text(stream, name) as file:
+        for line in lines_of(file, name):
+            # A token can hold a run of white space, so avoid splitting before one.
+            if characters > _PIECE_CHARACTERS * (10 if line[:1].isspace() else 1):
+                yield _Piece("".join(lines), first, last=False)
+                lines, characters, first = [], 0, False
+            lines.append(line)
+            characters += len(line)
+    if characters:
+        yield _Piece("".join(lines), first)
 
 
 def _take_shards(
@@ -194,34 +273,25 @@ def _take_shards(
     check_paths(files := {file.path: file for file in listed})
     clear_store(directory)
     for file in listed:
-        if file.path == _RECORD or file.path.startswith("tokenizer/"):
+        if file.path == RECORD or file.path.startswith("tokenizer/"):
             download_file(source, file, directory / file.path)
     record = store_record(directory)
-    (directory / _RECORD).unlink()  # it would mark the directory as complete
+    (directory / RECORD).unlink()  # it would mark the directory as complete
     if not {"tokens", "tokens_per_shard"} <= record.keys():
-        raise StepError(f"the shards' {_RECORD} is not Shunter's; use a job's prepared directory")
+        raise StepError(f"the shards' {RECORD} is not Shunter's; use a job's prepared directory")
     _check_tokenizer(directory / "tokenizer", tokenizer, vocabulary)
     tokens = min(record["tokens"], settings.max_tokens or record["tokens"])
-    for file in _needed_shards(files, tokens, record["tokens_per_shard"]):
-        download_file(source, file, directory / file.path)
+    per_shard = record["tokens_per_shard"]
+    starts = range(0, tokens, per_shard)
+    needed = {SHARD.format(n): min(per_shard, tokens - start) for n, start in enumerate(starts)}
+    for name, count in needed.items():
+        if name not in files or (files[name].size or 0) < count * _TOKEN_BYTES:
+            raise StepError(f"the corpus's {name} is missing or truncated; copy it there again")
+    for name in needed:
+        download_file(source, files[name], directory / name)
     record_links(directory)
     finish_store(directory, record | {"tokens": tokens})
     log.info("The corpus is already tokenized; using its shards")
-
-
-def _needed_shards(
-    files: Mapping[str, RemoteFile], tokens: int, per_shard: int
-) -> list[RemoteFile]:
-    shards = []
-    for number in range(math.ceil(tokens / per_shard)):
-        shard, size = (
-            files.get(name := _SHARD.format(number)),
-            min(per_shard, tokens - number * per_shard),
-        )
-        if not shard or (shard.size or 0) < size * _TOKEN_BYTES:
-            raise StepError(f"the corpus's {name} is missing or truncated; copy it there again")
-        shards.append(shard)
-    return shards
 
 
 def _check_tokenizer(theirs: Path, ours: Path, vocabulary: int) -> None:

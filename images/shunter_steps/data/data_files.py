@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
-from itertools import dropwhile, filterfalse, zip_longest
+from itertools import chain, dropwhile, filterfalse, zip_longest
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -98,10 +98,8 @@ def _matches(path: tuple[str, ...], pattern: tuple[str, ...]) -> bool:
 def find_data_files(dataset: Path, settings: Settings, split: str) -> list[Path]:
     directory = dataset / (settings.data_dir or "")
     if settings.data_files and split != settings.held_out_split:
-        matches = (
-            path for pattern in settings.data_files for path in _matching(directory, pattern)
-        )
-        return list(dict.fromkeys(matches))
+        matches = (_matching(directory, pattern) for pattern in settings.data_files)
+        return list(dict.fromkeys(chain.from_iterable(matches)))
     if not directory.is_dir():
         raise StepError(f"dataset.data_dir: {directory} is not a directory")
     everything = [
@@ -115,9 +113,8 @@ def find_data_files(dataset: Path, settings: Settings, split: str) -> list[Path]
             card = DatasetCard.parse(file.read(MAX_CARD_BYTES))
     is_hub = "repository" in download_record(dataset)
     are_copies = partial(_same_rows, settings=settings)
-    return FileChoice(dataset, directory, settings, split, card, is_hub, are_copies).among(
-        everything
-    )
+    choice = FileChoice(dataset, directory, settings, split, card, is_hub, are_copies)
+    return choice.among(everything)
 
 
 @dataclass(frozen=True)

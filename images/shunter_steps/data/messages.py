@@ -139,10 +139,9 @@ def is_trained(fields: dict[str, Any], place: str) -> bool | None:
 
 def reasoning_of(fields: dict[str, Any], place: str, inline: str = "") -> str:
     """Pop every reasoning key from `fields`, and return the reasoning."""
-    found = {key: text_of(fields.pop(key, None), f'{place}: "{key}"') for key in REASONING_KEYS}
-    found = {
-        key: text for key, text in (found | {"a content part": inline}).items() if text.strip()
-    }
+    texts = {key: text_of(fields.pop(key, None), f'{place}: "{key}"') for key in REASONING_KEYS}
+    texts["a content part"] = inline
+    found = {key: text for key, text in texts.items() if text.strip()}
     if len({text.strip() for text in found.values()}) > 1:
         raise StepError(f"{place} has different reasoning in {', '.join(found)}; keep one")
     return next(iter(found.values()), "")
@@ -220,9 +219,8 @@ def _message(value: Any, place: str, ignored: Collection[str]) -> Message:
 def _with_other_keys(message: Message, fields: dict[str, Any], place: str) -> Message:
     calls = message.calls
     for key in ("tool_calls", "function_call"):
-        calls += tuple(
-            c for c in _calls(fields.pop(key, None), f'{place}: "{key}"') if c not in calls
-        )
+        more = _calls(fields.pop(key, None), f'{place}: "{key}"')
+        calls += tuple(call for call in more if call not in calls)
     message = replace(
         message,
         reasoning=reasoning_of(fields, place, message.reasoning),

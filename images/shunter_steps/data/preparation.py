@@ -46,6 +46,7 @@ _COUNT_LINES = {
 }
 _MAX_WARNINGS, _MAX_COLUMNS, _MAX_SAMPLE_CHARACTERS = 10, 40, 2000
 _BATCH_CHARACTERS = 500_000
+_RowId = tuple[int, str]  # a row's number and place
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ def encode_supervised(row: Row, template: ChatTemplate, settings: Settings) -> E
 
 @dataclass(frozen=True)
 class Preparation:
-    """The job of tokenizing one dataset: everything that determines its tokens."""
+    """Everything that determines the tokens of one fine-tuning dataset."""
 
     dataset: Path
     model: Path
@@ -136,18 +137,6 @@ class Preparation:
     def _files_of(self, split: str) -> dict[str, Path]:
         paths = find_data_files(self.dataset, self.settings, split)
         return {os.path.relpath(path, self.dataset): path for path in paths}
-
-
-@dataclass(frozen=True)
-class _RowText:
-    """One of a row's texts, with the row's number and place."""
-
-    row: tuple[int, str]
-    rendered: Rendered
-
-    @property
-    def text(self) -> str:
-        return self.rendered.text
 
 
 class _ExampleReader:
@@ -217,14 +206,16 @@ class _ExampleReader:
 
         return bound(found["start"]), bound(found["stop"])
 
-    def _tokenized(self, rows: Iterable[Row]) -> Iterator[tuple[tuple[int, str], Tokenized]]:
+    def _tokenized(self, rows: Iterable[Row]) -> Iterator[tuple[_RowId, Tokenized]]:
         progress = ProgressLog(None, "rows")
-        for batch in text_batches(self._encoded(rows), _BATCH_CHARACTERS):
-            examples = tokenize(self._tokenizer, [text.rendered for text in batch])
-            yield from zip((text.row for text in batch), examples, strict=True)
+        for batch in text_batches(
+            self._encoded(rows), lambda pair: pair[1].text, _BATCH_CHARACTERS
+        ):
+            row_ids, texts = zip(*batch, strict=True)
+            yield from zip(row_ids, tokenize(self._tokenizer, texts), strict=True)
             progress.report(self._counts["rows"])
 
-    def _encoded(self, rows: Iterable[Row]) -> Iterator[_RowText]:
+    def _encoded(self, rows: Iterable[Row]) -> Iterator[tuple[_RowId, Rendered]]:
         for row in rows:
             self._counts["rows"] += 1
             try:
@@ -243,7 +234,7 @@ class _ExampleReader:
                     self._is_used[name] = is_used
             if encoded.has_unanswered_end is not None:
                 self._counts["rows_with_unanswered_end"] += encoded.has_unanswered_end
-            yield from (_RowText((self._counts["rows"], row.place), t) for t in encoded.texts)
+            yield from (((self._counts["rows"], row.place), text) for text in encoded.texts)
 
     def _truncated(self, examples: Iterable[Tokenized], place: str) -> Iterator[Example]:
         """Truncate one row's examples, and drop those that lose their whole answer."""
@@ -295,12 +286,11 @@ def tokenizer_files(model: Path) -> list[Path]:
 
 def digests(paths: Iterable[Path]) -> list[tuple[str, str]]:
     """Return each file's name and SHA-256."""
-    return [(path.name, _digest(path)) for path in paths]
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    found = []
+    for path in paths:
+        with path.open("rb") as file:
+            found.append((path.name, hashlib.file_digest(file, "sha256").hexdigest()))
+    return found
 
 
 def _shortened(text: str) -> str:

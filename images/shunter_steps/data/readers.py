@@ -271,7 +271,7 @@ def _csv_rows(file: TextIO, name: str, mapped: set[str]) -> Iterator[Row]:
             raise StepError(f"{place} has a quote that encloses the following rows; {_QUOTING}")
         if header is None:
             header = _checked_header(cells, place)
-        elif header and any(map(str.strip, cells)) and not _repeats_header(cells, header):
+        elif any(map(str.strip, cells)) and not _repeats_header(cells, header):
             yield Row(place, _named(cells, header, place, separator))
 
 
@@ -300,7 +300,8 @@ def _find_header(file: TextIO, name: str, mapped: set[str]) -> tuple[int, str]:
 
 def _repeats_header(cells: list[str], header: list[str]) -> bool:
     """Concatenated exports repeat the header, and Excel starts each of them with a BOM."""
-    return cells[1:] == header[1:] and cells[0].strip('\ufeff"') == header[0].strip('"')
+    has_same_rest = len(cells) == len(header) and cells[1:] == header[1:]
+    return has_same_rest and cells[0].strip('\ufeff"') == header[0].strip('"')
 
 
 def _holds_rows(cell: str, width: int) -> bool:

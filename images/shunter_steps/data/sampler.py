@@ -59,7 +59,7 @@ def micro_batches(lengths: Sequence[int], rank: int, ranks: int, limit: int) -> 
     """This rank's share of a batch, as positions in it, with at most `limit` to a micro-batch.
 
     Every rank gets the same number of micro-batches, some perhaps empty, because each one is a
-    round of collectives. Long examples are dealt first, so that ranks finish together.
+    round of collectives. Long examples are assigned first, so that ranks finish together.
     """
     rounds = math.ceil(len(lengths) / (ranks * limit))
     slots: list[list[int]] = [[] for _ in range(rounds * ranks)]

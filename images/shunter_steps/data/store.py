@@ -18,7 +18,8 @@ from shunter_steps.core.downloads import require_unchanged
 from shunter_steps.core.step import StepError
 from shunter_steps.core.workspace import read_record, write_record
 
-_RECORD = "dataset.json"
+RECORD, SHARD = "dataset.json", "shard-{:05}.u32"
+TOKENS_PER_SHARD = 2**28
 _TOKENS, _TARGETS, _ENDS = "tokens.u32", "targets.u8", "ends.u64"
 _ROW_STARTS = "row_starts.bool"  # read only if the record counts rows_split
 _SCANNED_AT_ONCE = 2**24
@@ -71,18 +72,18 @@ def clear_store(directory: Path) -> None:
 
 
 def finish_store(directory: Path, record: dict[str, Any]) -> None:
-    write_record(directory / _RECORD, record)
+    write_record(directory / RECORD, record)
 
 
 def store_record(directory: Path) -> dict[str, Any]:
-    return read_record(directory / _RECORD, "prepare")
+    return read_record(directory / RECORD, "prepare")
 
 
 class Store(ABC):
     """An indexed collection of examples."""
 
     counts: dict[str, Any]
-    """For summary.json."""
+    """The counts that summary.json reports."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -94,7 +95,7 @@ class Store(ABC):
     def lengths(self) -> NDArray[np.int64]: ...
 
     def split(self, settings: Settings) -> tuple["Examples", "Examples"]:
-        """The training examples and the held-out ones."""
+        """Return the training examples and the held-out ones."""
         wanted, rows = settings.held_out or "0", self._row_of_each(settings)
         total = int(rows[-1]) + 1
         count = self._held_out_count(wanted, total)
@@ -139,7 +140,7 @@ class TokenStore(Store):
         return np.asarray(np.diff(self._ends.astype(np.int64), prepend=0), np.int64)
 
     def targets_among(self, tokens: list[int]) -> list[int]:
-        """Those of `tokens` that some example trains on."""
+        """Return those of `tokens` that some example trains on."""
         found: set[int] = set()
         for start in range(0, len(self._tokens), _SCANNED_AT_ONCE):
             span = slice(start, start + _SCANNED_AT_ONCE)
@@ -158,7 +159,7 @@ class TokenStore(Store):
         return super()._held_out_count(wanted, total)
 
     def _held_out_last(self, settings: Settings, total: int) -> NDArray[np.int64]:
-        """A shuffle, as rows are often sorted. It ignores the seed, so that runs are comparable."""
+        """Shuffle, as rows are often sorted. Ignore the seed, so that runs are comparable."""
         if not settings.held_out or settings.held_out_split:
             return np.arange(total)
         return np.random.RandomState(0).permutation(total)
@@ -182,28 +183,20 @@ class Examples:
             yield [self.store[index] for index in self.indexes[start : start + size].tolist()]
 
 
-TOKENS_PER_SHARD = 2**28
-
-
 def open_store(directory: Path, settings: Settings, shape: Shape) -> Store:
     if settings.synthetic:
         return SyntheticStore(settings, shape)
-    return (
-        CorpusStore(directory, max_length(settings, shape))
-        if settings.reads_corpus
-        else TokenStore(directory)
-    )
+    if settings.reads_corpus:
+        return CorpusStore(directory, max_length(settings, shape))
+    return TokenStore(directory)
 
 
 def windows_needed(settings: Settings) -> int:
-    """The number of sequences that lasts for `max_steps`, plus the held-out ones."""
-    trained, held_out = (
-        (settings.max_steps or 1) * settings.global_batch_size,
-        settings.held_out or "0",
-    )
-    return (
-        math.ceil(trained / (1 - float(held_out))) if "." in held_out else trained + int(held_out)
-    )
+    """Return the number of sequences that `max_steps` reads, plus the held-out ones."""
+    trained = (settings.max_steps or 1) * settings.global_batch_size
+    if "." in (held_out := settings.held_out or "0"):
+        return math.ceil(trained / (1 - float(held_out)))
+    return trained + int(held_out)
 
 
 def write_shards(directory: Path, runs: Iterable[NDArray[np.uint32]]) -> dict[str, int]:
@@ -212,7 +205,7 @@ def write_shards(directory: Path, runs: Iterable[NDArray[np.uint32]]) -> dict[st
         while len(run):
             shard, filled = divmod(total, TOKENS_PER_SHARD)
             part, run = np.split(run, [TOKENS_PER_SHARD - filled])
-            with _shard_path(directory, shard).open("ab") as file:
+            with (directory / SHARD.format(shard)).open("ab") as file:
                 file.write(part.astype("<u4").tobytes())
             total += len(part)
     return {"tokens": total, "tokens_per_shard": TOKENS_PER_SHARD}
@@ -234,11 +227,8 @@ class CorpusStore(_Windows):
     def __init__(self, directory: Path, length: int) -> None:
         require_unchanged(directory)
         record = store_record(directory)
-        self._directory, self._length, self._per_shard = (
-            directory,
-            length,
-            record["tokens_per_shard"],
-        )
+        self._directory, self._length = directory, length
+        self._per_shard = record["tokens_per_shard"]
         self.counts = {key: record[key] for key in ("documents", "tokens")}
         if not len(self):
             problem = f"the corpus has {record['tokens']:,} tokens, less than one sequence"
@@ -252,7 +242,7 @@ class CorpusStore(_Windows):
         parts, position, end = [], index * self._length, (index + 1) * self._length
         while position < end:
             shard, start = divmod(position, self._per_shard)
-            tokens = np.memmap(_shard_path(self._directory, shard), "<u4", "r")
+            tokens = np.memmap(self._directory / SHARD.format(shard), "<u4", "r")
             parts.append(tokens[start : start + end - position])
             position += len(parts[-1])
         return self._example(np.concatenate(parts))
@@ -272,7 +262,3 @@ class SyntheticStore(_Windows):
     def __getitem__(self, index: int) -> Example:
         draw = np.random.RandomState(index).randint
         return self._example(draw(self._vocabulary, size=self._length, dtype=np.uint32))
-
-
-def _shard_path(directory: Path, number: int) -> Path:
-    return directory / f"shard-{number:05}.u32"

@@ -1,13 +1,13 @@
 """The caches of tokenized data: on the PVC, and in S3 for jobs that share no PVC."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from shunter.protocol.cache import FORMAT_VERSION, RECORD
-from shunter_steps.core.cache import Cache, Entry, cache_use
+from shunter_steps.core.cache import Cache, cache_use
 from shunter_steps.core.step import StepError, log
 from shunter_steps.data.store import clear_store
 from shunter_steps.storage import open_storage
@@ -16,39 +16,23 @@ from shunter_steps.storage.credentials import Credentials
 from shunter_steps.storage.download import check_paths, download_file
 
 
-@dataclass(frozen=True)
-class CachedTokens:
-    """The prepared directory, with its entry in the cache if there is a cache."""
-
-    directory: Path
-    entry: Entry | None
-
-    def restore(self, of: str) -> bool:
-        """Fill the directory from the cache and return True, or leave it empty."""
-        clear_store(self.directory)
-        cache_use.was_hit = False
-        if self.entry and self.entry.files():
-            self.entry.restore(self.directory)
-            cache_use.was_hit = True
-            log.info("Took the tokens of %s from the cache", of)
-        return cache_use.was_hit
-
-    def keep(self, label: str) -> None:
-        if self.entry:
-            self.entry.keep(self.directory, self.names(), label)
-
-    def names(self) -> list[str]:
-        files = (path for path in sorted(self.directory.rglob("*")) if path.is_file())
-        return [str(path.relative_to(self.directory)) for path in files]
-
-
 @contextmanager
 def cached_tokens(
-    directory: Path, cache: Cache | None, key: Callable[[], str]
-) -> Iterator[CachedTokens]:
-    """Lock the tokens' cache entry. `key` may read all the data, so it is called only if needed."""
+    directory: Path, cache: Cache | None, key: Callable[[], str], source: str, label: str
+) -> Iterator[bool]:
+    """Fill `directory` from the cache and yield True. Or yield False, and cache what is written.
+
+    The entry is locked meanwhile. `key` may read all the data, so it is called only if needed.
+    """
     with cache.entry("tokens", key()) if cache else nullcontext() as entry:
-        yield CachedTokens(directory, entry)
+        clear_store(directory)
+        cache_use.was_hit = was_hit = bool(entry and entry.files())
+        if entry and was_hit:
+            entry.restore(directory)
+            log.info("Took the tokens of %s from the cache", source)
+        yield was_hit
+        if entry and not was_hit:
+            entry.keep(directory, _file_names(directory), label)
 
 
 @dataclass(frozen=True)
@@ -71,7 +55,8 @@ class BucketCache:
         log.info("Took the tokens from the cache at %s", self.uri)
         return True
 
-    def keep(self, directory: Path, names: Sequence[str]) -> None:
+    def keep(self, directory: Path) -> None:
+        names = _file_names(directory)
         record = json.dumps({"format_version": FORMAT_VERSION, "files": names}).encode()
         try:
             with self._open() as entry:
@@ -85,3 +70,7 @@ class BucketCache:
     def _open(self) -> AbstractContextManager[Storage]:
         uri = f"{self.uri.strip().rstrip('/')}/{self.key}"
         return open_storage(uri, self.credentials, field="dataset.cache")
+
+
+def _file_names(directory: Path) -> list[str]:
+    return [str(p.relative_to(directory)) for p in sorted(directory.rglob("*")) if p.is_file()]

@@ -1,12 +1,12 @@
 """Loads the tokenizer, tokenizes rendered texts, and marks the tokens that belong to answers."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ from shunter_steps.core.step import StepError, log
 from shunter_steps.data.chat_template import THINK_START, ChatTemplate, Rendered, Span
 from shunter_steps.data.store import Example
 
+T = TypeVar("T")
+_CHARACTERS_PER_ROW = 100  # counted for each row, so that a batch of empty rows ends too
 # Part of each cache key. Raise it whenever the same data would give other tokens or targets.
 RULES_VERSION = 2
 # For models without a chat template. It is exported too, so that inference matches training.
@@ -109,9 +111,8 @@ def marked_text(tokenizer: Any, example: Example) -> str:
     """Decode an example, with the trained parts between « and »."""
     parts = []
     for trained, run in groupby(zip(example.is_target, example.tokens, strict=True), itemgetter(0)):
-        text = tokenizer.decode(
-            [int(token) for _, token in run], clean_up_tokenization_spaces=False
-        )
+        tokens = [int(token) for _, token in run]
+        text = tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         parts.append(f"«{text}»" if trained else text)
     return "".join(parts)
 
@@ -142,23 +143,12 @@ def _split_after_think_tag(core: Any, row: Rendered, encoding: Any) -> Any:
     return encoding.merge(core.encode_batch(parts, add_special_tokens=False), growing_offsets=True)
 
 
-_CHARACTERS_PER_ROW = 100  # so that a batch of empty rows ends too
-
-
-class _HasText(Protocol):
-    @property
-    def text(self) -> str: ...
-
-
-T = TypeVar("T", bound=_HasText)
-
-
-def text_batches(rows: Iterable[T], size: int) -> Iterator[list[T]]:
+def text_batches(rows: Iterable[T], text_of: Callable[[T], str], size: int) -> Iterator[list[T]]:
     """Group the rows into batches of about `size` characters."""
     batch, characters = [], 0
     for row in rows:
         batch.append(row)
-        if (characters := characters + len(row.text) + _CHARACTERS_PER_ROW) > size:
+        if (characters := characters + len(text_of(row)) + _CHARACTERS_PER_ROW) > size:
             yield batch
             batch, characters = [], 0
     if batch:

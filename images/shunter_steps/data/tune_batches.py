@@ -31,7 +31,7 @@ def steps_per_epoch(store: TokenStore, settings: TuneSettings, processes: int) -
 
 
 def whole_steps_per_epoch(store: TokenStore, settings: TuneSettings, processes: int) -> int:
-    """The steps of an epoch, without a short last one."""
+    """Return the steps of an epoch, without a short last one."""
     batches = math.ceil(sequences(store, settings) / processes) // settings.batch_size
     steps = batches // settings.gradient_accumulation_steps
     return min(steps, settings.max_steps_per_epoch or steps)
@@ -48,7 +48,7 @@ def step_size(settings: TuneSettings, processes: int) -> int:
 
 
 def largest_batch(store: TokenStore, settings: TuneSettings, processes: int) -> Batch:
-    """The largest batch, padded to its longest example."""
+    """Return the largest batch, padded to its longest example."""
     longest = store.record["max_length"]
     if not settings.packed:
         order = list(DistributedSampler[int](range(len(store)), 1, 0, settings.shuffle))  # type: ignore[arg-type]

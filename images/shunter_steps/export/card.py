@@ -60,14 +60,11 @@ def model_card(summary: Mapping[str, Any], *, is_adapter: bool) -> str:
         _table(rows),
         "The settings of the last job:" if history else "The settings:",
         textwrap.indent(json.dumps(summary["settings"], indent=2), "    "),
-        *(
-            ["This run continued an earlier one. What differed:", _history_table(history)]
-            if history
-            else []
-        ),
-        ("" if pretrained else "Prompt it through its tokenizer's chat template. ")
-        + "The licences of the model and the data that it came from apply.",
     ]
+    if history:
+        paragraphs += ["This run continued an earlier one. What differed:", _history_table(history)]
+    usage = "" if pretrained else "Prompt it through its tokenizer's chat template. "
+    paragraphs.append(f"{usage}The licences of the model and the data that it came from apply.")
     return redact_text("\n\n".join(paragraphs)) + "\n"
 
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from shunter.api.version import VERSION
@@ -49,15 +48,13 @@ _SCALARS = ("loss", "lr", "grad_norm", "tokens_per_second", "held_out_loss")
 
 
 def write_results(workspace: Workspace, settings: dict[str, Any] | None = None) -> None:
-    """Write the results. `settings` adds to the summary those that the trainer never saw."""
-    summary = {
-        "shunter_version": VERSION,
-        **_sources(workspace),
-        **training_summary(workspace.trained),
-    }
-    if workspace.summary.exists() and workspace.summary.stat().st_mtime > trained_at(
-        workspace.trained
-    ):
+    """Write the results. The summary also gets `settings`, which the trainer may not have seen."""
+    summary: dict[str, Any] = {"shunter_version": VERSION}
+    for source in (workspace.model, workspace.dataset):
+        summary[source.name] = {k: v for k, v in download_record(source).items() if k != "files"}
+    summary |= training_summary(workspace.trained)
+    written = workspace.summary
+    if written.exists() and written.stat().st_mtime > trained_at(workspace.trained):
         log.info("The results are already in %s", workspace.output)
         return
     check_weights(workspace.trained)
@@ -101,15 +98,6 @@ def _write_weights(workspace: Workspace, summary: dict[str, Any]) -> None:
         workspace.summary.unlink(missing_ok=True)  # an earlier run's would mark a mix complete
 
 
-def _sources(workspace: Workspace) -> dict[str, Any]:
-    return {
-        directory.name: {
-            key: value for key, value in download_record(directory).items() if key != "files"
-        }
-        for directory in (workspace.model, workspace.dataset)
-    }
-
-
 def _model_weights(workspace: Workspace, summary: dict[str, Any], adapter: Tensors) -> Weights:
     quantized = summary["method"].startswith("q")
     if summary["engine"] == TorchtuneSpec.name and (quantized or not adapter):
@@ -143,12 +131,9 @@ def _write_tensorboard(metrics: Path, directory: Path) -> None:
         for step in map(json.loads, lines):
             wall_time += step["seconds"]
             group = "synthetic/" if step.get("synthetic") else ""
-            values = [
-                Summary.Value(tag=group + tag, simple_value=step[tag])
-                for tag in _SCALARS
-                if tag in step
-            ]
-            writer.add_event(
-                Event(wall_time=wall_time, step=step["step"], summary=Summary(value=values))
-            )
+            event = Event(wall_time=wall_time, step=step["step"])
+            for tag in _SCALARS:
+                if tag in step:
+                    event.summary.value.add(tag=group + tag, simple_value=step[tag])
+            writer.add_event(event)
     writer.close()

@@ -43,7 +43,9 @@ def _check_export(destination: Destination, results: Mapping[str, LocalFile]) ->
     def is_intact(name: str) -> bool:
         sent, local = marker.files[name], None if is_log(name) else results.get(name)
         if sent and marker.is_this_jobs:
-            return _is_as_sent(destination, there[name], sent) and _is_current(sent, local)
+            # The PVC may have a newer version. Retrained weights keep their size.
+            is_current = not local or (local.size == sent.size and local.sha256 == sent.sha256)
+            return is_current and _is_as_sent(destination, there[name], sent)
         return destination.has_content(there[name], local) if local else is_log(name)
 
     with ThreadPoolExecutor(4) as pool:
@@ -61,11 +63,6 @@ def _is_as_sent(destination: Destination, listed: RemoteFile, sent: ExportedFile
         return False
     is_same_object = bool(sent.etag) and listed.etag == sent.etag
     return is_same_object or destination.storage.sha256(listed) == sent.sha256
-
-
-def _is_current(sent: ExportedFile, local: LocalFile | None) -> bool:
-    """Return whether the PVC has no newer version. Retrained weights keep their size."""
-    return local is None or (local.size == sent.size and local.sha256 == sent.sha256)
 
 
 if __name__ == "__main__":

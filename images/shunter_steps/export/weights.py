@@ -62,9 +62,7 @@ def write_weights(weights: Weights, dtype: str, directory: Path) -> None:
     total_size = 0
     for number, names in enumerate(groups, 1):
         part = f"-{number:05}-of-{len(groups):05}" if len(groups) > 1 else ""
-        tensors = {
-            name: t.to(getattr(torch, dtype)) for name, t in weights.read_many(names).items()
-        }
+        tensors = {n: t.to(getattr(torch, dtype)) for n, t in weights.read_many(names).items()}
         _save_finite(tensors, directory / f"model{part}.safetensors")
         weight_map |= dict.fromkeys(names, f"model{part}.safetensors")
         total_size += sum(tensor.nbytes for tensor in tensors.values())

@@ -28,8 +28,8 @@ def main() -> None:
             (stage / "config.json").write_text(wanted)
         log.info("Nothing to download: Shunter includes the config of %s", uri)
     else:
-        with cache_use.reported():
-            cache_use.was_hit = download(uri, wanted, directory, Cache.from_environment(workspace))
+        cache_use.was_hit = download(uri, wanted, directory, Cache.from_environment(workspace))
+        cache_use.report()
 
 
 if __name__ == "__main__":

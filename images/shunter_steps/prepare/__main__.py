@@ -66,9 +66,8 @@ def _prepare_pretraining(
         prepare_corpus(workspace, settings, shape)
     store = open_store(workspace.prepared, settings, shape)
     if not settings.synthetic:
-        log.info(
-            "The corpus: %s", "{documents:,} documents, {tokens:,} tokens".format_map(store.counts)
-        )
+        size = "{documents:,} documents, {tokens:,} tokens".format_map(store.counts)
+        log.info("The corpus: %s", size)
     order = DataOrder(len(store.split(settings)[0]), settings)
     if not settings.epochs and (epochs := order.epoch(order.steps)) > 1:
         log.warning(
@@ -79,16 +78,13 @@ def _prepare_pretraining(
 
 
 def _tokenize(preparation: Preparation, workspace: Workspace, cache: Cache | None) -> None:
-    with cached_tokens(workspace.prepared, cache, preparation.key) as tokens:
-        if not tokens.restore(of=", ".join(preparation.files)):
+    data, model = (download_record(d).get("address") for d in (workspace.dataset, workspace.model))
+    files, label = ", ".join(preparation.files), f"{data} for {model}"
+    with cached_tokens(workspace.prepared, cache, preparation.key, files, label) as was_cached:
+        if not was_cached:
             preparation.write(workspace.prepared)
-            data, model = (
-                download_record(f).get("address") for f in (workspace.dataset, workspace.model)
-            )
-            tokens.keep(f"{data} for {model}")
 
 
-@cache_use.reported()
 def main(workspace: Workspace) -> None:
     topology = Topology.from_environment()
     check_destination(workspace)
@@ -96,10 +92,10 @@ def main(workspace: Workspace) -> None:
     if topology.runs_own_code:
         log.info("The job runs a command of its own, so there is nothing to tokenize")
     else:
-        workload = prepare(
-            workspace, ENGINES[topology.engine].parse_settings(sys.argv[1:]), topology
-        )
+        settings = ENGINES[topology.engine].parse_settings(sys.argv[1:])
+        workload = prepare(workspace, settings, topology)
     prepare_recovery(workspace, workload)
+    cache_use.report()
 
 
 if __name__ == "__main__":

@@ -25,7 +25,10 @@ def checked_config(
     key = _cache_key(directory, settings, is_tied(stored)) if cache else None
     config = cache.recall(key) if cache and key else None
     if not config:
-        config = _config_of_built_model(directory, settings)
+        from shunter_steps.models.architecture import check_trainable, empty_model  # loads torch
+
+        check_trainable(model := empty_model(directory), directory, settings)
+        config = dict(model.config.to_dict())
         if cache and key:
             cache.remember(key, config)
     topology = topology or Topology()
@@ -33,20 +36,12 @@ def checked_config(
     return config
 
 
-def _config_of_built_model(directory: Path, settings: Settings) -> dict[str, Any]:
-    from shunter_steps.models.architecture import check_trainable, empty_model
-
-    check_trainable(model := empty_model(directory), directory, settings)
-    return dict(model.config.to_dict())
-
-
 def _cache_key(directory: Path, settings: Settings, tied: bool) -> str | None:
     """Return the check's cache key. None if a file is unreadable, which the check then reports."""
-    paths = sorted(directory.rglob("*"))
     try:
         files = {
             str(path.relative_to(directory)): _fingerprint(path)
-            for path in paths
+            for path in sorted(directory.rglob("*"))
             if path.name == "config.json" or path.name.endswith(WEIGHT_ENDINGS)
         }
     except OSError:

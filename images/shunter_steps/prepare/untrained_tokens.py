@@ -36,7 +36,8 @@ def write_adjustments(workspace: Workspace, settings: Settings, shape: Shape) ->
     store = TokenStore(workspace.prepared)
     closing = next(iter(store.record["stop_tokens"]), None)
     known = stop_tokens_in(generation_config(workspace.model))
-    names = _added_tokens(workspace.tokenizer, shape.vocabulary)
+    added = json.loads((workspace.tokenizer / "tokenizer.json").read_bytes())["added_tokens"]
+    names = {token["id"]: token["content"] for token in added if token["id"] < shape.vocabulary}
     limit = _MIN_DISTANCE if closing is None or closing in known else _MIN_DISTANCE_IN_BASE
     tokens = _untrained(workspace.model, shape, store.targets_among(list(names)), names, limit)
 
@@ -53,11 +54,6 @@ def write_adjustments(workspace: Workspace, settings: Settings, shape: Shape) ->
         end_token=end,
         fills_last_step=isinstance(settings, TuneSettings),
     ).write(workspace.prepared)
-
-
-def _added_tokens(tokenizer: Path, vocabulary: int) -> dict[int, str]:
-    added = json.loads((tokenizer / "tokenizer.json").read_bytes())["added_tokens"]
-    return {token["id"]: token["content"] for token in added if token["id"] < vocabulary}
 
 
 def _untrained(

@@ -78,10 +78,7 @@ class _Session(Session):
         if not (endpoint.hostname or "").endswith(_AWS_DOMAINS):
             # GCS and many other S3-compatible stores reject botocore's default CRC32 checksums.
             for name in _CHECKSUM_SETTINGS:
-                if (
-                    not variables.first(f"AWS_{name.upper()}")
-                    and name not in self.get_scoped_config()
-                ):
+                if not (variables.first(f"AWS_{name.upper()}") or name in self.get_scoped_config()):
                     settings[name] = "when_required"
         options["config"] = (options.get("config") or Config()).merge(Config(**settings))
         return super().create_client(service, **options)

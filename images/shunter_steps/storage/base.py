@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, TypeVar, cast
 
@@ -55,7 +55,7 @@ class RemoteFile:
     """Its full name in the store: an S3 key, a path in the repository or a local path."""
     size: int | None
     content: str | None = None
-    """An ID that changes with the file's bytes, such as an ETag. The cache requires one."""
+    """An ID that changes with the file's bytes, such as an ETag. Only such files are cached."""
     sha256: str | None = None
 
     @property
@@ -69,7 +69,7 @@ class Snapshot:
 
     files: Sequence[RemoteFile]
     origin: dict[str, Any] = field(default_factory=dict)
-    """What the download's record says about their source, such as the commit."""
+    """Their source, such as the commit, for the download's record."""
     is_one_file: bool = False
 
 
@@ -97,6 +97,20 @@ class LocalFile:
         # Python 3.11's cached_property would let only one thread hash at a time.
         self._sha256 = self._sha256 or _sha256(self.chunks())
         return self._sha256
+
+
+def retried(method: Method) -> Method:
+    """Decorate a method with its object's `translate_errors` and `retry`."""
+
+    @wraps(method)
+    def wrapper(self: Any, *arguments: Any, **options: Any) -> Any:
+        def attempt() -> Any:
+            with self.translate_errors():
+                return method(self, *arguments, **options)
+
+        return self.retry(attempt)
+
+    return cast(Method, wrapper)
 
 
 class Transaction(ABC):
@@ -142,6 +156,8 @@ class Storage(ABC):
 
     is_local = False
     """Whether the files' keys are paths on this machine."""
+    is_pinned = False
+    """Whether the URI's content can never change."""
     keeps_history = False
     """Whether an overwritten file can be recovered."""
     offline_variable: str | None = None
@@ -155,11 +171,6 @@ class Storage(ABC):
     @abstractmethod
     def server(self) -> str:
         """The server's name in cache keys. With the URI, it identifies the files."""
-
-    @property
-    def is_pinned(self) -> bool:
-        """Whether the URI's content can never change."""
-        return False
 
     def connect(self) -> AbstractContextManager[None]:
         """Set up the client, for as long as the context lasts."""
@@ -177,9 +188,9 @@ class Storage(ABC):
     def list(self, directory: str = ".", *, recursive: bool = True) -> dict[str, RemoteFile]:
         """Return a directory's files by name. A missing directory has none."""
 
-    @abstractmethod
     def stat(self, name: str) -> RemoteFile | None:
         """Return a file's metadata, or None if it is missing."""
+        return self.list(str(PurePosixPath(name).parent), recursive=False).get(name)
 
     @abstractmethod
     def read(self, name: str) -> bytes | None:
@@ -217,11 +228,12 @@ class Storage(ABC):
         """Return the name under which a result is exported, or None to leave it out."""
         return str(result)
 
+    @retried
     def sha256(self, file: RemoteFile) -> str:
         """Return a file's SHA-256. This reads the whole file unless the listing had it."""
         if file.sha256:
             return file.sha256
-        with self.translate_errors(), self.open(file) as stream:
+        with self.open(file) as stream:
             return _sha256(iter(lambda: stream.read(CHUNK_BYTES), b""))
 
     def retry(self, call: Callable[[], T]) -> T:
@@ -257,23 +269,9 @@ class Storage(ABC):
             self._retries = before
 
 
-def retried(method: Method) -> Method:
-    """Decorate a method with its object's `translate_errors` and `retry`."""
-
-    @wraps(method)
-    def wrapper(self: Any, *arguments: Any, **options: Any) -> Any:
-        def attempt() -> Any:
-            with self.translate_errors():
-                return method(self, *arguments, **options)
-
-        return self.retry(attempt)
-
-    return cast(Method, wrapper)
-
-
-def open_ranges(file: RemoteFile, read_range: Callable[[RemoteFile, range], bytes]) -> BinaryIO:
-    """Return a seekable, buffered stream over a function that fetches a range of bytes."""
-    reader = _RangeReader(file.size or 0, lambda span: read_range(file, span))
+def open_ranges(file: RemoteFile, fetch: Callable[[str, range], bytes]) -> BinaryIO:
+    """Return a seekable, buffered stream over a function that fetches a range of a key's bytes."""
+    reader = _RangeReader(file.size or 0, partial(fetch, file.key))
     return io.BufferedReader(reader, _READ_AHEAD_BYTES)
 
 

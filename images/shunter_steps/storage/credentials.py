@@ -45,9 +45,9 @@ class Credentials(dict[str, str]):
 
     @contextmanager
     def ca_bundle(self) -> Iterator[str | None]:
-        """Yield a file with the public CAs and the private ones, or None if there are no private.
+        """Yield a file with the public and the private CAs, or None if no private CA is set.
 
-        Each client reads a different variable, and would drop the public CAs if it is set.
+        Each client reads a different variable, and drops the public CAs when that variable is set.
         """
         if not (named := {self[name]: name for name in _CA_VARIABLES if self.get(name)}):
             yield None

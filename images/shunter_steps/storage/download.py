@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import re
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -64,7 +64,13 @@ class _Download:
         last = self.cache.recall(request) if self.cache else {}
         snapshot = snapshot_or_outage(self.storage, self.directory, is_cached=bool(last))
         if isinstance(snapshot, StepError):
-            self._restore_last(last, snapshot)
+            assert self.cache
+            with self.cache.entry("downloads", last["key"]) as entry:
+                if not self._restore(entry, last["origin"]):
+                    raise snapshot
+            if not self.storage.is_pinned:
+                variable = self.storage.offline_variable
+                log.warning("%s is set, so the cached copy may be out of date", variable)
             return True
         files, origin = self._select(snapshot), {"address": self.uri, **snapshot.origin}
         if not self.cache or not all(file.content for file in files):
@@ -77,15 +83,6 @@ class _Download:
                 entry.keep(self.directory, [file.path for file in files], self.uri)
         self.cache.remember(request, {"key": key, "origin": origin})
         return was_cached
-
-    def _restore_last(self, last: Mapping[str, Any], outage: StepError) -> None:
-        assert self.cache
-        with self.cache.entry("downloads", last["key"]) as entry:
-            if not self._restore(entry, last["origin"]):
-                raise outage
-        if not self.storage.is_pinned:
-            variable = self.storage.offline_variable
-            log.warning("%s is set, so the cached copy may be out of date", variable)
 
     def _select(self, snapshot: Snapshot) -> list[RemoteFile]:
         if not (files := without_ignored(snapshot.files, self.storage)):
@@ -154,7 +151,7 @@ def download_file(storage: Storage, file: RemoteFile, target: Path) -> None:
 def snapshot_or_outage(storage: Storage, target: Path, is_cached: bool) -> Snapshot | StepError:
     """List a URI's files. Return the error instead if the cached listing may be used.
 
-    It may if the URI pins a commit, or in offline mode. Any other URI may have changed.
+    That is allowed in offline mode, and for a URI that pins a commit: others may have changed.
     """
     is_known = is_cached and storage.is_pinned
     try:

@@ -75,18 +75,13 @@ class FileStorage(Storage):
     @retried
     def list(self, directory: str = ".", *, recursive: bool = True) -> dict[str, RemoteFile]:
         root = self.root
+        top = root / directory
         try:
-            paths = list(
-                (root / directory).rglob("*") if recursive else (root / directory).iterdir()
-            )
+            paths = list(top.rglob("*") if recursive else top.iterdir())
         except (FileNotFoundError, NotADirectoryError):
             return {}
         files = (_stat(path.relative_to(root).as_posix(), path) for path in paths)
         return {file.path: file for file in files if file}
-
-    @retried
-    def stat(self, name: str) -> RemoteFile | None:
-        return _stat(name, self.root / name)
 
     @retried
     def read(self, name: str) -> bytes | None:
@@ -133,8 +128,13 @@ class FileStorage(Storage):
         return FileTransaction(self, name, files)
 
     @retried
-    def abort_transactions(self, prefix: str) -> None:
-        _abort(path for path in self.root.iterdir() if path.name.startswith(prefix))
+    def abort_transactions(self, prefix: str, but: str = "") -> None:
+        for staging in list(self.root.iterdir()):
+            if staging.name.startswith(prefix) and staging.name != but:
+                # Renaming works on another user's directory too. Over NFS only removal fences.
+                renamed = staging.with_name(f"{UPLOAD_PREFIX}discarded.{token_hex(8)}")
+                with suppress(FileNotFoundError):
+                    shutil.rmtree(staging.rename(renamed), ignore_errors=True)
 
 
 class FileTransaction(Transaction):
@@ -174,7 +174,7 @@ class FileTransaction(Transaction):
     @retried
     def fence_others(self) -> None:
         self._staging.stat()
-        _abort(path for path in self._root.glob(f"{UPLOAD_PREFIX}*") if path != self._staging)
+        self._storage.abort_transactions(UPLOAD_PREFIX, but=self._staging.name)
 
     @retried
     def begin(self, marker: bytes) -> None:
@@ -228,14 +228,6 @@ def _stat(name: str, path: Path) -> RemoteFile | None:
     with suppress(FileNotFoundError):  # another export may have just removed it
         return RemoteFile(name, str(path), path.stat().st_size) if path.is_file() else None
     return None
-
-
-def _abort(staging_directories: Iterable[Path]) -> None:
-    for staging in list(staging_directories):
-        # The rename works on another user's directory too. Over NFS only the removal fences.
-        renamed = staging.with_name(f"{UPLOAD_PREFIX}discarded.{token_hex(8)}")
-        with suppress(FileNotFoundError):
-            shutil.rmtree(staging.rename(renamed), ignore_errors=True)
 
 
 def _remove_empty_parents(root: Path, name: str) -> None:

@@ -52,14 +52,11 @@ class HubStorage(Storage):
     keeps_history = True
     offline_variable = "HF_HUB_OFFLINE"
 
-    @property
-    def is_pinned(self) -> bool:
-        """Only a full commit hash is pinned: a branch or a tag can move."""
-        return bool(re.fullmatch("[0-9a-f]{40}", self.uri.revision or ""))
-
     @contextmanager
     def connect(self) -> Iterator[None]:
         variables, kind = self.credentials, "dataset" if self.is_dataset else "model"
+        # Only a full commit hash is pinned: a branch or a tag can move.
+        self.is_pinned = bool(re.fullmatch("[0-9a-f]{40}", self.uri.revision or ""))
         disable_progress_bars()
         constants.HF_HUB_DISABLE_TELEMETRY |= "HF_HUB_DISABLE_TELEMETRY" not in variables
         constants.HF_HUB_DISABLE_XET |= variables.is_true("HF_HUB_DISABLE_XET")
@@ -123,9 +120,6 @@ class HubStorage(Storage):
             tree = self._api.list_repo_tree(path_in_repo=path, recursive=recursive, **self._repo)
             return {file.path: file for file in self._files_of(tree)}
         return {}
-
-    def stat(self, name: str) -> RemoteFile | None:
-        return self.list(str(PurePosixPath(name).parent), recursive=False).get(name)
 
     @retried
     def read(self, name: str) -> bytes | None:
@@ -227,8 +221,8 @@ class HubStorage(Storage):
                 yield RemoteFile(name, entry.path, entry.size, entry.blob_id, sha256)
 
     @retried
-    def _read_range(self, file: RemoteFile, span: range) -> bytes:
-        content = self._get(file.key, {"Range": range_header(span), "Accept-Encoding": "identity"})
+    def _read_range(self, key: str, span: range) -> bytes:
+        content = self._get(key, {"Range": range_header(span), "Accept-Encoding": "identity"})
         check_length(len(content), span)
         return content
 
@@ -279,7 +273,7 @@ class HubTransaction(Transaction):
         self._removed: set[str] = set()
 
     def stage(self, replacing: bool) -> None:
-        """The commit transfers the files. It skips unchanged ones, so it must not look earlier."""
+        """Do nothing: the commit must transfer the files, since it decides which are unchanged."""
 
     def fence_others(self) -> None:
         self._parent = self._hub.head()

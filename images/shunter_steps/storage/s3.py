@@ -49,7 +49,7 @@ class _Refused(StepError):
     status = 0
 
 
-class _Overtaken(_Refused, Conflict):
+class _RefusedAsConflict(_Refused, Conflict):
     pass
 
 
@@ -71,9 +71,8 @@ class S3Storage(Storage):
         with self.credentials.ca_bundle() as bundle:
             with self.translate_errors():
                 self._client = s3_client(self.credentials, bundle)
-            self._uses_crc = (
-                self._client.meta.config.request_checksum_calculation != "when_required"
-            )
+            config = self._client.meta.config
+            self._uses_crc = config.request_checksum_calculation != "when_required"
             yield
 
     @contextmanager
@@ -84,9 +83,7 @@ class S3Storage(Storage):
             raise self._refusal(error) from None
         except exceptions.SSLError as error:
             if "CERTIFICATE" not in str(error) and "hostname" not in str(error):
-                raise TransientError(
-                    f"the TLS connection for {self._name} failed ({error})"
-                ) from None
+                raise TransientError(f"TLS failed for {self._name} ({error})") from None
             problem = "the S3 server's certificate is not trusted"
             raise StepError(f"{problem}; set AWS_CA_BUNDLE to your CA bundle ({error})") from None
         except (exceptions.ConnectionError, exceptions.HTTPClientError) as error:
@@ -120,7 +117,7 @@ class S3Storage(Storage):
         return None
 
     def open(self, file: RemoteFile) -> BinaryIO:
-        return open_ranges(file, lambda file, span: self._get(file.key, span))
+        return open_ranges(file, self._get)
 
     def download(self, file: RemoteFile, target: Path) -> None:
         (draft := target.with_name(f".{target.name}.partial")).write_bytes(b"")
@@ -154,7 +151,7 @@ class S3Storage(Storage):
         return S3Transaction(self, name, files)
 
     def abort_transactions(self, prefix: str, but: str = "") -> None:
-        """S3Transaction explains the order."""
+        """Abort all except `but`. S3Transaction explains the order of the requests."""
         for transaction in sorted({name.partition("/")[0] for name in self._list(prefix)} - {but}):
             self.delete(f"{transaction}/{_PERMIT}")
             if in_flight := self.read(f"{transaction}/{_IN_FLIGHT}"):
@@ -193,15 +190,14 @@ class S3Storage(Storage):
 
         def send(span: range, **part: Any) -> dict[str, Any]:
             part["CopySource"] = {"Bucket": self.uri.bucket, "Key": self.prefix + source}
-            answer = self.request(
-                "upload_part_copy", name, CopySourceRange=range_header(span), **part
-            )
+            part["CopySourceRange"] = range_header(span)
+            answer = self.request("upload_part_copy", name, **part)
             return {"ETag": answer["CopyPartResult"]["ETag"]}
 
         return self._multipart(name, _spans(size, _COPIED_PART_BYTES), send, on_start, {})
 
-    def conflict(self) -> _Overtaken:
-        return _Overtaken(f"another writer is changing {self._name}")
+    def conflict(self) -> _RefusedAsConflict:
+        return _RefusedAsConflict(f"another writer is changing {self._name}")
 
     def _multipart(
         self,

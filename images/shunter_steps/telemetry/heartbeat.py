@@ -13,15 +13,13 @@ from shunter.api.annotations import StallLimits
 from shunter.protocol.termination import STALL_VARIABLE
 from shunter_steps.telemetry import watchdog
 
-STARTING = "while starting"
-
 
 class Heartbeat:
     """The pipe to the watchdog. It does nothing until started, so callers also work without one."""
 
     def __init__(self) -> None:
         self.limits = StallLimits()
-        self.activity = STARTING  # for messages only
+        self.activity = "while starting"  # for messages only
         self.is_starting = True
         self.checkpoint: int | None = None
         self._watchdog: subprocess.Popen[bytes] | None = None

@@ -40,7 +40,7 @@ class StepMetrics:
 
 
 class MetricsLog:
-    """Writes metrics.jsonl. Each attempt replaces the file, which shuts out earlier ones."""
+    """Writes metrics.jsonl. Each attempt replaces the file, so earlier ones cannot append."""
 
     def __init__(
         self, workspace: Workspace, attempt: Path, steps: int, history: Path | None, synthetic: bool

@@ -1,4 +1,4 @@
-"""A sender process: sends metrics.jsonl to one tracker as it grows, after the last step it has.
+"""A sender process: follows metrics.jsonl, and sends one tracker the steps that it lacks.
 
 Usage: python -m shunter_steps.telemetry.trackers MLFLOW|WANDB
 
@@ -64,7 +64,7 @@ class Sender:
             except Exception as error:
                 safe = redact_text(str(error), secret_values(os.environ))  # before truncating
                 cause = " ".join(safe.split())[:500]
-                self._warn(f"{self._tracker} is behind, and the job goes on: {cause}", error)
+                self._warn(f"{self._tracker} is behind, and the job continues: {cause}", error)
             if is_last:
                 return None
             self._ended.wait(pause := min(2 * pause, _MAX_BACKOFF))

@@ -49,15 +49,17 @@ class TrackedRun:
     entries: list[str]
 
     @classmethod
-    def of(cls, workspace: Workspace) -> "TrackedRun | None":
-        return cls._read(tracking_directory(workspace))
+    def of(cls, workspace: Workspace, checkpoint: Path | None = None) -> "TrackedRun | None":
+        """Read the job's run, or the run that a checkpoint belongs to."""
+        path = (checkpoint or tracking_directory(workspace)) / _RECORD
+        return cls(**read_record(path, "the trainer")) if path.exists() else None
 
     @classmethod
     def join(cls, workspace: Workspace, checkpoint: Path | None, step: int) -> "TrackedRun":
         """Return the job's run. A new job continues the checkpoint's run, or starts one."""
         if run := cls.of(workspace):
             return run
-        earlier = cls._read(checkpoint) if checkpoint else None
+        earlier = cls.of(workspace, checkpoint) if checkpoint else None
         secrets = secret_values(os.environ)
         given = (word for word in sys.argv[1:] if "=" in word and not word.startswith("-"))
         run = cls(
@@ -79,11 +81,6 @@ class TrackedRun:
             return {"engine": engine, **split_entries(self.entries, "trainer.args")}
         values = parse_settings(self.entries).model_dump(by_alias=True, mode="json")
         return {"engine": engine} | {k: v for k, v in values.items() if v is not None}
-
-    @classmethod
-    def _read(cls, directory: Path) -> "TrackedRun | None":
-        path = directory / _RECORD
-        return cls(**read_record(path, "the trainer")) if path.exists() else None
 
 
 class Tracker(StrEnum):

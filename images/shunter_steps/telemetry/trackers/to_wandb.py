@@ -55,9 +55,7 @@ class WandbRun:
 
 def _delete_earlier_copy(directory: Path, record: Path) -> None:
     """Delete the previous offline run, which may be truncated. Each sender rewrites all steps."""
-    if (
-        record.exists()
-        and (earlier := read_record(record, "the trainer")["folder"]) != directory.name
-    ):
+    earlier = read_record(record, "the trainer")["folder"] if record.exists() else directory.name
+    if earlier != directory.name:
         shutil.rmtree(directory.with_name(earlier), ignore_errors=True)
     write_record(record, {"folder": directory.name})
