@@ -7,9 +7,10 @@ import pytest
 from hack.bench.operator import contenders, scale
 from hack.bench.operator.control_plane import empty_control_plane
 from hack.bench.operator.driver import driving
+from tests.support.commands import eventually
 
 JOBS = 8
-PER_JOB = {"configmaps": 1, "services": 1, "persistentvolumeclaims": 2, "jobs": 3}
+PER_JOB = {"configmaps": 1, "services": 1, "persistentvolumeclaims": 2, "jobs": 3, "events": 1}
 DRIVERS = {"clustertrainingruntimes", "trainjobs", "jobs/status"}
 
 
@@ -21,10 +22,11 @@ async def complete_jobs(plane):
 def writes_for_jobs(plane):
     before = plane.writes()
     asyncio.run(complete_jobs(plane))
+    eventually(lambda: (plane.writes() - before)["events"] >= JOBS)
     return {name: n for name, n in (plane.writes() - before).items() if name not in DRIVERS}
 
 
-def test_a_job_costs_ten_or_eleven_writes_and_a_finished_one_none():
+def test_a_job_costs_eleven_or_twelve_writes_and_a_finished_one_none():
     with empty_control_plane() as plane:
         with contenders.shunter(plane):
             writes = writes_for_jobs(plane)

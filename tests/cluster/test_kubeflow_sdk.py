@@ -45,7 +45,7 @@ def test_a_function_on_two_nodes(namespace, operator, caplog):
         namespace.kubectl("exec", step.pod_name, "--", "touch", "stop", check=False)
     client.wait_for_job_status(name, polling_interval=1)
     assert "sum 3" in client.get_job_logs(name)
-    wanted = {"Suspended", "Resumed", "Started"}
+    wanted = {"Suspended", "Resumed", "Started", "AllJobsCompleted"}
     eventually(lambda: wanted <= {event.reason for event in client.get_job_events(name)})
     assert [listed.status for listed in client.list_jobs()] == ["Complete"]
     client.delete_job(name)

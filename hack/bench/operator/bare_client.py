@@ -15,11 +15,12 @@ from shunter.api.runtime import Runtime
 from shunter.api.status import Phase, Reason, TrainJobStatus
 from shunter.api.trainjob import TrainJob
 from shunter.kubeconfig import ClusterAccess
-from shunter.lifecycle.status import Note, changed, ended
+from shunter.lifecycle.status import Event, Note, changed, ended
 from shunter.planning.plan import plan
 from shunter.planning.snapshot import snapshot
 from shunter_operator.api_server import ApiServer
 from shunter_operator.kinds import BY_NAME, JOB, PVC, TRAINJOB
+from shunter_operator.writer import event_manifest
 
 _NAME, _UID, _AT_ONCE = "job-name0", "job-uid0", 16
 _RELEASE = {"metadata": {"ownerReferences": None}}
@@ -58,7 +59,8 @@ class BareClient:
         status = changed(status, phase=Phase.TRAINING, finished_jobs=finished)
         job = await self._write(job, status, [trainer], released=first[1]["metadata"]["name"])
         status = changed(status, finished_jobs=[*finished, await completions.get()])
-        await self._write(job, ended(status, Phase.COMPLETE, _DONE, datetime.now(UTC)), [])
+        event = event_manifest(job, Event(*_DONE))
+        await self._write(job, ended(status, Phase.COMPLETE, _DONE, datetime.now(UTC)), [event])
         del self._completions[name]
 
     async def _write(

@@ -10,7 +10,7 @@ from shunter.api.status import Condition, Phase, Reason, StepStatus, TrainJobSta
 _MAX_MESSAGE = 1000
 # The messages of these reasons hold only step names.
 _PROGRESS = (Reason.STEP_STARTING, Reason.STEP_RUNNING)
-_NORMAL = (Reason.SUSPENDED, Reason.RESUMED, Reason.WAITING_FOR_NAME)
+_NORMAL = (Reason.SUSPENDED, Reason.RESUMED, Reason.ALL_JOBS_COMPLETED, Reason.WAITING_FOR_NAME)
 # The messages of these reasons may quote a pod's log, which readers of Events may not see.
 _SUMMARIES: dict[str, str] = {
     Reason.CONTAINER_RESTARTING: "Kubernetes is retrying a failed container",
@@ -113,14 +113,11 @@ def public_message(reason: str | None, message: str | None) -> str:
 
 
 def status_events(before: TrainJobStatus, after: TrainJobStatus) -> list[Event]:
-    """Returns the events for a change of status.
-
-    Routine progress and completion have none: the status records them, and each costs a write.
-    """
+    """Returns the events for a change of status. Routine progress has none, to save writes."""
     events = []
     if before.condition(Phase.SUSPENDED) and not after.conditions:
         events.append(Event(Reason.RESUMED, "resumed"))
-    routine = (*_PROGRESS, Reason.WAITING_FOR_POD, Reason.ALL_JOBS_COMPLETED)
+    routine = (*_PROGRESS, Reason.WAITING_FOR_POD)
     if after.reason and after.reason != before.reason and after.reason not in routine:
         events.append(Event(after.reason, after.message or ""))
     return events

@@ -41,7 +41,7 @@ def test_two_runs_side_by_side(count):
         assert [(s.name, s.status) for s in job.steps] == [
             (f"node-{n}", "Succeeded") for n in range(count)
         ]
-        assert client.get_job_events(name) == []
+        assert [event.reason for event in client.get_job_events(name)] == ["AllJobsCompleted"]
     assert len(client.list_jobs()) == 2
     assert client.list_jobs("finetune") == []
     client.delete_job(names[0])

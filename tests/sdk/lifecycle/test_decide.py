@@ -129,7 +129,7 @@ def test_suspend_and_resume():
     assert world.suspend(False).status.conditions is None
     assert not any(job.suspended for job in world.jobs.values())
     world.complete("dataset-initializer", "model-initializer", "node")
-    assert [event.reason for event in world.events] == ["Suspended", "Resumed"]
+    assert [event.reason for event in world.events] == ["Suspended", "Resumed", "AllJobsCompleted"]
 
 
 def test_the_deadline_starts_again_on_resume_and_deletes_no_pvc():
