@@ -35,8 +35,9 @@ _MAX_RECORD, _MAX_RECORDS = 32 * 1024, 192 * 1024
 def outlives(body: Manifest, status: TrainJobStatus, pvc: PvcState) -> bool:
     if is_pinned(body, status, pvc):
         return True
-    is_undelivered = holds_work(status) and not exported_to(body, status)
-    return is_undelivered and keep_setting(body, status) is None
+    # An export takes only /workspace/output, and a user's own code may have written elsewhere.
+    is_delivered = exported_to(body, status) and contents(status) != Contents.FILES
+    return holds_work(status) and not is_delivered and keep_setting(body, status) is None
 
 
 def is_pinned(body: Manifest, status: TrainJobStatus, pvc: PvcState) -> bool:

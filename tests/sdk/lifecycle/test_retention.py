@@ -152,3 +152,9 @@ def test_a_last_step_may_finish_on_a_deleted_pvc_but_the_results_are_not_claimed
     states[NAME] = replace(states[NAME], terminating=True)
     assert world.settle().status.phase == "Training"
     assert world.complete("node").status.reason == "ClaimLost"
+
+
+def test_an_export_does_not_release_the_pvc_of_a_users_own_code():
+    world = World(train_job(), runtime(step("node", claim=True))).settle().complete("node")
+    world.job["metadata"]["annotations"] = {f"{EXPORTED_PREFIX}uid": "s3://b/m"}
+    assert not is_owned(world.settle())
