@@ -68,10 +68,9 @@ class CheckpointManager:
     def _next_step(self, candidates: list[Path], damage: dict[Path, Damaged]) -> int:
         for directory in (directory for directory in candidates if directory not in damage):
             try:
-                if directory.name != checkpoint_name(step := Checkpoint.skim(directory).step):
-                    raise Damaged(
-                        f"it holds step {step}, so its name must be {checkpoint_name(step)}"
-                    )
+                step = Checkpoint.skim(directory).step
+                if directory.name != (name := checkpoint_name(step)):
+                    raise Damaged(f"it holds step {step}, so its name must be {name}")
                 return step
             except Damaged as cause:
                 damage[directory] = cause
@@ -80,9 +79,8 @@ class CheckpointManager:
     def _refuse_to_start_over(self, damage: Mapping[Path, Damaged]) -> None:
         """Fail if checkpoints are damaged. They stay in place, so that the user can repair them."""
         causes = [f"{directory.name}: {cause}" for directory, cause in damage.items()]
-        causes += [
-            f"{DAMAGED}/{f.name} was set aside" for f in checkpoint_directories(self.root / DAMAGED)
-        ]
+        for directory in checkpoint_directories(self.root / DAMAGED):
+            causes.append(f"{DAMAGED}/{directory.name} was set aside")
         if not causes:
             return
         command = os.environ.get(COMMAND_VARIABLE, "shunter resume")
@@ -104,10 +102,9 @@ class CheckpointManager:
         self.own.publish(staged, target)
         mark = self.root / IN_TRANSIT
         in_transit = mark.read_text() if mark.exists() else None
-        earlier = [
-            directory for directory in checkpoint_directories(self.root) if directory < target
-        ]
-        for directory in [f for f in earlier if self._passes(Checkpoint.skim, f)][keep - 1 :]:
+        earlier = [path for path in checkpoint_directories(self.root) if path < target]
+        valid = [path for path in earlier if self._passes(Checkpoint.skim, path)]
+        for directory in valid[keep - 1 :]:
             if directory.name != in_transit:
                 self.own.discard(directory)
 

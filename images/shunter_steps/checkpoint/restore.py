@@ -44,7 +44,7 @@ from shunter_steps.data.store import TokenStore, open_store
 
 
 def prepare_recovery(workspace: Workspace, workload: Workload | None) -> None:
-    """Stage the checkpoint to resume from. Own code has no workload, and gets the compile cache."""
+    """Stage the checkpoint to resume from. Without a workload, fetch only the compile cache."""
     source, mirror = (os.environ.get(name, "") for name in (RESUME_VARIABLE, MIRROR_VARIABLE))
     in_place = source.rstrip("/") == mirror.rstrip("/")
     root = Workspace(Path(os.environ.get(LINKABLE_WORKSPACE_VARIABLE, workspace.root))).checkpoints

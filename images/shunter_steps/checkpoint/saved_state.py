@@ -111,7 +111,7 @@ class SavedState:
                     self._blocks.setdefault(tensor, []).append((path, key, spans))
 
     def read(self, kind: str, name: str, shard: Shard) -> torch.Tensor:
-        values = torch.empty([span.stop - span.start for span in shard.spans])
+        values = torch.empty(shard.shape)
         missing = values.numel()
         for path, key, spans in self._blocks.get(f"{kind}:{name}", []):
             shared = [

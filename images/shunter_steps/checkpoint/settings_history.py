@@ -54,7 +54,8 @@ class SettingsHistory:
         if all(span["settings"] == self._own for span in spans):
             return {}
         known = [self._own, *filter(None, (span["settings"] for span in spans))]
-        keys = sorted({k for values in known for k in values if _differs(k, known)})
+        pairs = product(known, {key for values in known for key in values})
+        keys = sorted({key for values, key in pairs if values.get(key) != self._own.get(key)})
         return {
             "settings_history": [
                 span | {"settings": span["settings"] and {k: span["settings"].get(k) for k in keys}}
@@ -111,7 +112,3 @@ def _differences(
 def _spans_of(start: Checkpoint) -> list[dict[str, Any]]:
     unknown = [{"first_step": 1, "last_step": start.step, "settings": None}]
     return list(start.record.get("settings_history", unknown))
-
-
-def _differs(key: str, among: list[dict[str, Any]]) -> bool:
-    return any(values.get(key) != among[0].get(key) for values in among)

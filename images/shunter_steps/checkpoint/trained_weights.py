@@ -33,7 +33,6 @@ def describe_run(workload: Workload, dtype: str, store: Store) -> dict[str, Any]
 
 
 def finish_trained(directory: Path, summary: dict[str, Any]) -> None:
-    directory.mkdir(exist_ok=True)
     write_record(directory / _RECORD, summary)
 
 

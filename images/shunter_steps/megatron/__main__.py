@@ -1,6 +1,5 @@
 """The Megatron trainer: torchrun -m shunter_steps.megatron [key=value ...]"""
 
-import json
 import os
 import sys
 
@@ -11,20 +10,19 @@ from shunter.training.objectives import parse_settings
 from shunter.training.topology import Topology
 from shunter_steps.core.step import StepError
 from shunter_steps.core.workspace import Workspace
+from shunter_steps.models.model_directory import stored_config
 from shunter_steps.models.world import joined_world, settle_on_the_cpu
 from shunter_steps.trainer.process import run_trainer
 
 
 def main(workspace: Workspace) -> None:
     settings = parse_settings(sys.argv[1:])
-    if not (file := workspace.model / "config.json").exists():
-        raise StepError("the model has no config.json; give the URI of the model's directory")
-    MegatronSpec().validate_model(json.loads(file.read_bytes()), settings, Topology())
+    MegatronSpec().validate_model(stored_config(workspace.model), settings, Topology())
     if not torch.cuda.is_available():
         settle_on_the_cpu()  # which explains a GPU that is held but cannot be used
         raise StepError("Megatron needs NVIDIA GPUs; on a CPU, use a pretrain runtime")
 
-    # Only now, since they cannot be loaded without CUDA.
+    # These imports fail without CUDA.
     try:
         from megatron.bridge.training.config import apply_environment_variables
     except ModuleNotFoundError as error:
@@ -41,5 +39,4 @@ def main(workspace: Workspace) -> None:
 
 
 if __name__ == "__main__":
-    workspace = Workspace.from_environment()
-    run_trainer(lambda: main(workspace), workspace)
+    run_trainer(main)

@@ -87,12 +87,12 @@ def _set_parallelism(config: Any, settings: Settings) -> None:
         recompute_method="uniform" if recompute else None,
         recompute_num_layers=1 if recompute else None,
     )
-    # It refuses CUDA_DEVICE_MAX_CONNECTIONS=1, which tensor parallelism is often run with.
+    # Megatron's FSDP refuses CUDA_DEVICE_MAX_CONNECTIONS=1, which tensor parallelism often uses.
     override(config.ddp, use_megatron_fsdp=False)
 
 
 def _set_update(config: Any, settings: Settings, steps: int) -> None:
-    # The mean over the batch's targets, so that the filling of a short batch counts for nothing.
+    # The mean over the batch's targets, so that the padding of a short batch counts for nothing.
     override(config.model, calculate_per_token_loss=True)
     override(config.ddp, average_in_collective=False)
     override(
@@ -149,7 +149,7 @@ def model_bridge(directory: Path) -> Any:
     config.tie_word_embeddings = is_tied(stored_config(directory))
     for problem in MegatronSpec().model_problems(config.to_dict()):
         raise StepError(problem)
-    # The bridge goes by this, which a config.json that came without weights may lack.
+    # The bridge selects the model by this key, which a config.json without weights may lack.
     config.architectures = [FAMILIES[config.model_type].architecture]
     return AutoBridge.from_hf_config(config)
 

@@ -37,9 +37,8 @@ def train(workspace: Workspace, settings: Settings, bridge: Any, config: Any, wo
     shape = Shape.of(bridge.hf_pretrained.to_dict())
     run, world = Run.on_world(workspace, settings, shape, MegatronSpec.name, world)
     order, summary = run.objective.order, run.summary(settings.dtype or "bf16")
-    configure(
-        config, run.workload, Samples.for_training(run.objective.examples, order), order.steps
-    )
+    samples = Samples.for_training(run.objective.examples, order)
+    configure(config, run.workload, samples, order.steps)
     log_start(world, "with Megatron-Bridge", summary)
 
     with TrainingSession.begin(workspace, run.workload, order.steps, world) as session:

@@ -1,6 +1,5 @@
 """Builds the model on the meta device, shards it, and loads only each rank's own shards."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,6 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from shunter.training.memory import dtype_of, has_chunked_loss
 from shunter.training.settings import Settings
 from shunter_steps.data.adjustments import Adjustments
-from shunter_steps.models import nf4
 from shunter_steps.models.architecture import check_trainable, empty_model
 from shunter_steps.models.attention import ATTENTION, choose_factors_by_example
 from shunter_steps.models.base_weights import BaseWeights, parameter_names
@@ -19,6 +17,7 @@ from shunter_steps.models.kernels import fuse_loss, use_fp8, use_lean_gating
 from shunter_steps.models.lora import add_adapters
 from shunter_steps.models.parallel import (
     Shard,
+    ShardReader,
     placed_like,
     shard_layers,
     tensor_shard_dimension,
@@ -27,8 +26,6 @@ from shunter_steps.models.parallel import (
 from shunter_steps.models.pipeline import keep_own_stage
 from shunter_steps.models.world import World
 from shunter_steps.telemetry.heartbeat import heartbeat
-
-ShardReader = Callable[[str, Shard], torch.Tensor]
 
 
 def compute_dtype(settings: Settings, world: World) -> torch.dtype:
@@ -57,7 +54,7 @@ def arranged_model(directory: Path, settings: Settings, world: World) -> Any:
     check_trainable(model, directory, settings)
     model.config._attn_implementation = ATTENTION
     if settings.uses_lora:
-        _add_adapter(model, settings, dtype)
+        add_adapters(model, settings, dtype)
     if settings.enable_activation_checkpointing:
         model.activation_checkpointing_enable(
             activation_checkpointing_kwargs={"use_reentrant": False}
@@ -67,7 +64,12 @@ def arranged_model(directory: Path, settings: Settings, world: World) -> Any:
     if world.tensor > 1:
         shard_layers(model, world)
     choose_factors_by_example(model)
-    _choose_kernels(model, settings, world)
+    if settings.dtype == "fp8":
+        use_fp8(model)
+    if world.is_last_stage and has_chunked_loss(settings):
+        fuse_loss(model)
+    if not settings.compile:  # the compiler decides for itself what to recompute
+        use_lean_gating(model)
     layers = [m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]
     if world.replicas > 1 or dtype != torch.float32:
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
@@ -81,35 +83,12 @@ def arranged_model(directory: Path, settings: Settings, world: World) -> Any:
     return model
 
 
-def _choose_kernels(model: Any, settings: Settings, world: World) -> None:
-    if settings.dtype == "fp8":
-        use_fp8(model)
-    if world.is_last_stage and has_chunked_loss(settings):
-        fuse_loss(model)
-    if settings.compile:
-        return  # the compiler decides what to recompute
-    use_lean_gating(model)
-
-
-def _add_adapter(model: Any, settings: Settings, dtype: torch.dtype) -> None:
-    add_adapters(model, settings)
-    for parameter in model.parameters():
-        if not parameter.requires_grad:
-            parameter.data = parameter.data.to(dtype)
-    if settings.quantize_base:
-        for name, layer in nf4.quantized_layers(model).items():
-            model.set_submodule(name, nf4.NF4Linear(layer, dtype))
-
-
 def _fill(model: Any, initial: InitialWeights, saved: ShardReader | None, world: World) -> None:
     state: dict[str, torch.nn.Parameter] = {}
     for parameter, names in parameter_names(model).items():
-        sources = whole_names(names, model)
-        part = Shard.of(parameter, world, tensor_shard_dimension(sources[0], model, world))
-        if saved and parameter.requires_grad:
-            values = saved(sources[0], part)
-        else:
-            values = initial.rows_of(sources, part.whole, part.rows)[(slice(None), *part.columns)]
+        name = whole_names(names[0], model)[0]
+        read = saved if saved and parameter.requires_grad else initial.read
+        values = read(name, Shard.of(parameter, world, tensor_shard_dimension(name, model, world)))
         filled = torch.nn.Parameter(placed_like(parameter, values, world), parameter.requires_grad)
         state |= dict.fromkeys(names, filled)
         heartbeat.beat()

@@ -10,6 +10,7 @@ import torch
 from shunter.training.settings import Settings
 from shunter_steps.models import nf4
 from shunter_steps.models.base_weights import BaseWeights
+from shunter_steps.models.parallel import Shard, whole_names
 
 _ROWS_PER_DRAW = 256
 
@@ -23,7 +24,11 @@ class InitialWeights:
     settings: Settings
     device: torch.device
 
-    def rows_of(self, names: list[str], shape: tuple[int, ...], rows: slice) -> torch.Tensor:
+    def read(self, name: str, shard: Shard) -> torch.Tensor:
+        rows, *columns = shard.spans
+        return self._rows(whole_names(name, self.model), shard.whole, rows)[:, *columns]
+
+    def _rows(self, names: list[str], shape: tuple[int, ...], rows: slice) -> torch.Tensor:
         module, is_magnitude, _ = names[0].partition(".lora_magnitude_vector.")
         if is_magnitude:
             return self._base_rows(module, rows, as_trained=True).square().sum(dim=1).sqrt()

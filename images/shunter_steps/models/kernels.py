@@ -17,7 +17,7 @@ def fuse_loss(model: Any) -> None:
     The loss is computed inside `forward`, since only there has FSDP gathered the output layer.
     """
     with_logits = model.forward
-    scale = 1 / getattr(model.config, "logits_scaling", 1)  # Granite's
+    scale = 1 / getattr(model.config, "logits_scaling", 1)  # only Granite scales its logits
 
     def forward(*args: Any, answers: tuple[Tensor, Tensor] | None = None, **kwargs: Any) -> Any:
         if answers is None:
@@ -135,13 +135,9 @@ class _Fp8Matmul(torch.autograd.Function):
 
 def _times_transposed(left: torch.Tensor, kind: torch.dtype, right: torch.Tensor) -> torch.Tensor:
     """Compute `left @ right.T`. The kernel needs a row-major and a column-major operand."""
-    (small_left, left_scale), (small_right, right_scale) = (
-        _scaled(left, kind),
-        _scaled(right, _VALUES),
-    )
-    return torch._scaled_mm(
-        small_left, small_right.T, left_scale, right_scale, out_dtype=left.dtype
-    )
+    left_fp8, left_scale = _scaled(left, kind)
+    right_fp8, right_scale = _scaled(right, _VALUES)
+    return torch._scaled_mm(left_fp8, right_fp8.T, left_scale, right_scale, out_dtype=left.dtype)
 
 
 def _scaled(tensor: torch.Tensor, kind: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:

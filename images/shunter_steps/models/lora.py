@@ -6,23 +6,30 @@ import torch
 from torch.nn import functional
 
 from shunter.training.settings import Settings
+from shunter_steps.models import nf4
 
 _ADAPTER = "default"
 
 
-def add_adapters(model: Any, settings: Settings) -> None:
-    """Add adapters to a model on the meta device, and freeze its other parameters."""
+def add_adapters(model: Any, settings: Settings, dtype: torch.dtype) -> None:
+    """Add adapters to a model on the meta device. Its other weights freeze, in `dtype` or NF4."""
     config = settings.adapter_config
     if settings.use_dora:
         from peft import LoraConfig, inject_adapter_in_model  # takes seconds
 
         inject_adapter_in_model(LoraConfig(**config), model, low_cpu_mem_usage=True)
-        return
-    model.requires_grad_(False)
-    rank, scale = config["r"], config["lora_alpha"] / config["r"]
-    for name, module in list(model.named_modules()):
-        if name.rpartition(".")[2] in config["target_modules"]:
-            model.set_submodule(name, LoraLinear(module, rank, scale, config["lora_dropout"]))
+    else:
+        model.requires_grad_(False)
+        rank, scale = config["r"], config["lora_alpha"] / config["r"]
+        for name, module in list(model.named_modules()):
+            if name.rpartition(".")[2] in config["target_modules"]:
+                model.set_submodule(name, LoraLinear(module, rank, scale, config["lora_dropout"]))
+    for parameter in model.parameters():
+        if not parameter.requires_grad:
+            parameter.data = parameter.data.to(dtype)
+    if settings.quantize_base:
+        for name, layer in nf4.quantized_layers(model).items():
+            model.set_submodule(name, nf4.NF4Linear(layer, dtype))
 
 
 class LoraLinear(torch.nn.Module):

@@ -30,7 +30,7 @@ class PackedBatch:
     """The indexes of the tokens before the targets. Only these get logits."""
     labels: torch.Tensor
     lengths: list[int]
-    """Of the whole examples, with their prefix. So are the bounds."""
+    """The lengths of the whole examples, with their prefix, which `bounds` also counts."""
     target_counts: list[int]
     bounds: torch.Tensor
     prefix: SharedPrefix | None

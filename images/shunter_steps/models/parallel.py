@@ -4,6 +4,7 @@ Ranks hold plain tensors, so FSDP, fp8 and the compiler see an ordinary, narrowe
 """
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,34 +120,44 @@ class Shard:
     """A rectangular block of a parameter whose full shape is `whole`."""
 
     whole: tuple[int, ...]
-    rows: slice
-    columns: tuple[slice, ...]
-    """Empty for a vector."""
+    spans: tuple[slice, ...]
+
+    @classmethod
+    def entire(cls, shape: Sequence[int]) -> "Shard":
+        return cls(tuple(shape), tuple(slice(0, size) for size in shape))
 
     @classmethod
     def of(cls, parameter: torch.Tensor, world: World, dimension: int | None = None) -> "Shard":
         """This rank's block: tensor parallelism shards `dimension`, and then FSDP the rows."""
-        shape = parameter.shape
-        whole = tuple(
-            size * (world.tensor if n == dimension else 1) for n, size in enumerate(shape)
-        )
-        first = [
-            size * (world.tensor_rank if n == dimension else 0) for n, size in enumerate(shape)
-        ]
-        share = math.ceil(shape[0] / world.replicas)  # as in torch.chunk
-        start, stop = (first[0] + min(share * (world.replica + n), shape[0]) for n in (0, 1))
-        columns = (slice(at, at + size) for at, size in zip(first[1:], shape[1:], strict=True))
-        return cls(whole, slice(start, stop), tuple(columns))
+        share = math.ceil(parameter.shape[0] / world.replicas)  # as in torch.chunk
+        rows = slice(share * world.replica, share * (world.replica + 1))
+        return cls.within(parameter.shape, rows, dimension, world.tensor_rank, world.tensor)
+
+    @classmethod
+    def within(
+        cls, shape: Sequence[int], rows: slice, dimension: int | None, rank: int, ranks: int
+    ) -> "Shard":
+        """Some `rows` of a tensor-parallel rank's part of a parameter. The part has `shape`."""
+        whole, spans = list(shape), [range(size) for size in shape]
+        if dimension is not None:
+            whole[dimension] *= ranks
+            spans[dimension] = range(rank * shape[dimension], (rank + 1) * shape[dimension])
+        spans[0] = spans[0][rows]
+        return cls(tuple(whole), tuple(slice(span.start, span.stop) for span in spans))
 
     @property
-    def spans(self) -> tuple[slice, ...]:
-        return (self.rows, *self.columns)
+    def shape(self) -> list[int]:
+        return [span.stop - span.start for span in self.spans]
 
 
-def whole_names(names: list[str], model: Any) -> list[str]:
+ShardReader = Callable[[str, Shard], torch.Tensor]
+"""Returns a shard of the parameter with this name."""
+
+
+def whole_names(name: str, model: Any) -> list[str]:
     """A parameter's names in the whole model. A stage may hold only one of a tied pair."""
-    is_tied = model.config.tie_word_embeddings and {EMBEDDINGS, HEAD} & set(names)
-    return [EMBEDDINGS, HEAD] if is_tied else names
+    is_tied = model.config.tie_word_embeddings and name in (EMBEDDINGS, HEAD)
+    return [EMBEDDINGS, HEAD] if is_tied else [name]
 
 
 def is_replica(name: str, model: Any, world: World) -> bool:

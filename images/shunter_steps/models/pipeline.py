@@ -40,8 +40,6 @@ class _Identity(torch.nn.Module):
 
 def exchange(world: World, stage: int, sent: Tensor | None, into: Tensor | None) -> Tensor | None:
     """Send to and receive from a stage at once, so that two stages cannot deadlock."""
-    if not 0 <= stage < world.pipeline:
-        return None
     peer = world.peer_in(stage)
     moves = [] if sent is None else [dist.P2POp(dist.isend, sent.detach().contiguous(), peer)]
     moves += [] if into is None else [dist.P2POp(dist.irecv, into, peer)]
@@ -96,8 +94,8 @@ class PipelineSchedule:
         else:  # an empty micro-batch has no targets, but must still join the collectives
             examples = self._examples[index]
             output = self._loss(policy, examples) if examples else policy.cross_entropy()
-        if self._world.is_last_stage and not self._world.tensor_rank:
-            self.loss += output.detach()
+            if not self._world.tensor_rank:
+                self.loss += output.detach()
         self._in_flight.append((hidden, output))
         return output
 
@@ -114,8 +112,10 @@ class PipelineSchedule:
 
     def _with(self, stage: int, sent: Tensor | None, index: int | None) -> Tensor | None:
         """Send a tensor to a stage, and receive that of micro-batch `index` if there is one."""
+        if not 0 <= stage < self._world.pipeline:
+            return None
         into = None
-        if index is not None and index < len(self._batches) and 0 <= stage < self._world.pipeline:
+        if index is not None and index < len(self._batches):
             shape = (*self._batches[index].tokens.shape, self._model.config.hidden_size)
             into = torch.empty(shape, dtype=self._dtype, device=self._world.device)
         return exchange(self._world, stage, sent, into)

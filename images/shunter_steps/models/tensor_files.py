@@ -1,6 +1,5 @@
 """Writes and reads safetensors files, and the distributed checkpoint of the trained parameters."""
 
-import os
 import warnings
 from pathlib import Path
 
@@ -8,6 +7,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from shunter_steps.core.checksums import fsync
 
 _SHARDS = "shards"
 
@@ -21,8 +22,7 @@ def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
     """Write a safetensors file and flush it to disk."""
     save_file(tensors, path, metadata={"format": "pt"})
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors creates it with mode 600
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+    fsync(path)
 
 
 def save_shards(directory: Path, tensors: dict[str, torch.Tensor]) -> None:

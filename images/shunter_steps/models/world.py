@@ -1,6 +1,7 @@
 """The process group, and this rank's device and position in it."""
 
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -59,6 +60,10 @@ class World:
         for group in mesh.get_all_groups() if dist.get_backend() in ("nccl", "gloo") else []:
             group.set_timeout(collective_timeout())
         return mesh
+
+    def seed_step(self, seed: int, step: int) -> None:
+        """Make dropout repeat on the same topology, with no random state to save."""
+        torch.manual_seed(zlib.crc32(f"{step} {self.rank}".encode(), seed))
 
     def total(self, value: torch.Tensor) -> float:
         if self.size > 1:

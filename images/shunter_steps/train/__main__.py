@@ -30,5 +30,4 @@ def main(workspace: Workspace) -> None:
 
 
 if __name__ == "__main__":
-    workspace = Workspace.from_environment()
-    run_trainer(lambda: main(workspace), workspace)
+    run_trainer(main)

@@ -7,7 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+import psutil
+import torch
+
 from shunter.training.engines import estimate_workload
+from shunter.training.fit import Device
 from shunter.training.memory import Workload
 from shunter.training.parallelism import check_devices
 from shunter.training.settings import Settings
@@ -15,13 +19,14 @@ from shunter.training.shape import Shape
 from shunter.training.topology import Topology
 from shunter_steps.checkpoint.checkpoints import Checkpoint
 from shunter_steps.checkpoint.manager import Peers
+from shunter_steps.checkpoint.saved_state import peak_host_memory
 from shunter_steps.checkpoint.trained_weights import describe_run
-from shunter_steps.core.step import log
+from shunter_steps.core.step import StepError, log
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.store import Example, count_targets, count_tokens
 from shunter_steps.models.world import World, real_topology
 from shunter_steps.telemetry.metrics import StepMetrics
-from shunter_steps.trainer.fit import check_device, largest_batch, memory_metrics
+from shunter_steps.trainer.fit import check_fit, largest_batch
 from shunter_steps.trainer.objectives import OBJECTIVES
 from shunter_steps.trainer.objectives.base import Objective
 from shunter_steps.trainer.session import BackgroundWrite, TrainingSession
@@ -128,6 +133,29 @@ def run_step(engine: Engine, objective: Objective, step: int) -> StepMetrics:
         tokens_per_second=round(tokens / seconds, 1),
         held_out_loss=engine.evaluate() if evaluates else None,
     )
+
+
+def check_device(workload: Workload, device: torch.device) -> None:
+    """Check the run against the device that this rank really has."""
+    topology = workload.topology
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        if workload.settings.dtype == "fp8" and (card.major, card.minor) < (8, 9):
+            raise StepError(f"{card.name} has no fp8; use dtype=bf16, or an H100")
+        available = Device(card.name, card.total_memory)
+    elif workload.settings.dtype == "fp8":
+        raise StepError("dtype=fp8 needs a GPU such as the H100; use bf16 or fp32")
+    else:
+        whole = psutil.virtual_memory().total + psutil.swap_memory().total
+        share = min(whole, topology.memory or whole) / topology.processes_per_node
+        available = Device("its share of the node", share)
+    check_fit(workload, available)
+
+
+def memory_metrics(workload: Workload, device: torch.device) -> dict[str, int]:
+    """The estimated and the measured peak memory, for summary.json."""
+    peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_host_memory()
+    return {"estimated_memory": round(workload.device), "peak_memory": peak}
 
 
 def log_start(peers: Peers, what: str, summary: dict[str, Any]) -> None:

@@ -1,11 +1,9 @@
-"""Checks a run's memory and disk estimate, on its real data, against what is available."""
+"""Checks a run's memory and disk estimate on its real data. For `prepare`, it loads no torch."""
 
 import shutil
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
-import psutil
 
 from shunter.training.engines import estimate_workload
 from shunter.training.engines.torchtune import TuneSettings
@@ -19,9 +17,6 @@ from shunter_steps.core.step import StepError, log
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.sampler import DataOrder, micro_batches
 from shunter_steps.data.store import Examples, Store, TokenStore
-
-if TYPE_CHECKING:  # `prepare` loads no torch
-    import torch
 
 _EXAMPLES_EXAMINED = 100_000
 
@@ -49,10 +44,8 @@ def check_before_training(workload: Workload, workspace: Workspace) -> None:
             need = f"{gib(workload.host)} of host memory, and is limited to {gib(topology.memory)}"
             log.warning("A node may need %s; raise it in resourcesPerNode", need)
     elif topology.memory:
-        check_fit(
-            workload,
-            Device("its share of the limit", topology.memory / topology.processes_per_node),
-        )
+        share = topology.memory / topology.processes_per_node
+        check_fit(workload, Device("its share of the limit", share))
     free = shutil.disk_usage(workspace.root).free
     written = sum(f.stat().st_size for f in workspace.trained.rglob("*") if f.is_file())
     if 0 < free + written < workload.results:
@@ -67,35 +60,6 @@ def check_before_training(workload: Workload, workspace: Workspace) -> None:
             gib(workload.checkpoints),
             gib(free),
         )
-
-
-def check_device(workload: Workload, device: "torch.device") -> None:
-    """Check the run against the device that this rank really has."""
-    import torch
-
-    topology = workload.topology
-    if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        if workload.settings.dtype == "fp8" and (card.major, card.minor) < (8, 9):
-            raise StepError(f"{card.name} has no fp8; use dtype=bf16, or an H100")
-        available = Device(card.name, card.total_memory)
-    elif workload.settings.dtype == "fp8":
-        raise StepError("dtype=fp8 needs a GPU such as the H100; use bf16 or fp32")
-    else:
-        whole = psutil.virtual_memory().total + psutil.swap_memory().total
-        share = min(whole, topology.memory or whole) / topology.processes_per_node
-        available = Device("its share of the node", share)
-    check_fit(workload, available)
-
-
-def memory_metrics(workload: Workload, device: "torch.device") -> dict[str, int]:
-    """The estimated and the measured peak memory, for summary.json."""
-    import torch
-
-    from shunter_steps.checkpoint.saved_state import peak_host_memory
-
-    peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else peak_host_memory()
-    return {"estimated_memory": round(workload.device), "peak_memory": peak}
 
 
 def check_fit(workload: Workload, device: Device) -> None:

@@ -29,8 +29,8 @@ class Costs:
         costs = cls(**{f.name: start.record[f.name] for f in fields(cls)} if start else {})
         if last_progress:
             # That progress assumes its last checkpoint, which may since have been damaged.
-            passed_over = (last_progress["checkpoint"] or 0) - costs.step
-            costs.lost_steps = max(0, last_progress["lost_steps"] + passed_over)
+            skipped = (last_progress["checkpoint"] or 0) - costs.step
+            costs.lost_steps = max(0, last_progress["lost_steps"] + skipped)
             costs.held_seconds = last_progress["held_seconds"]
         return costs
 
@@ -96,6 +96,6 @@ class GoodputTracker:
             "checkpoint": self.saved.step or None,
             "lost_steps": lost_steps,
         }
-        # Lost steps and no checkpoint would say that the volume holds nothing to keep.
+        # The operator reads lost steps with no checkpoint as a PVC with nothing to resume from.
         hidden = {"lost_steps": None} if self._holds_earlier and not self.saved.step else {}
         heartbeat.update(progress=progress, hidden=hidden, kept_seconds=kept_seconds, urgent=urgent)

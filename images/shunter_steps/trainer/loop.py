@@ -1,6 +1,5 @@
 """Shunter's own engine: a transformers model under FSDP, tensor and pipeline parallelism."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -67,8 +66,7 @@ class LoopEngine:
 
     def train_step(self, step: int, batch: Sequence[Example], lr: float) -> tuple[float, float]:
         settings, world = self._settings, self._world
-        # Dropout then repeats on the same topology, with no random state to save.
-        torch.manual_seed(zlib.crc32(f"{step} {world.rank}".encode(), settings.seed))
+        world.seed_step(settings.seed, step)
         lengths = [len(example.tokens) for example in batch]
         shares = micro_batches(lengths, world.replica, world.replicas, settings.batch_size)
         schedule = self._schedule([[batch[position] for position in share] for share in shares])
@@ -132,7 +130,7 @@ class LoopEngine:
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and (replicas or not is_replica(name, model, world)):
                 shard = Shard.of(parameter, world, tensor_shard_dimension(name, model, world))
-                yield whole_names([name], model)[0], parameter, shard
+                yield whole_names(name, model)[0], parameter, shard
 
     def _load_moments(self, saved: SavedState, step: int) -> None:
         for name, parameter, shard in self._trained(replicas=True):

@@ -38,10 +38,10 @@ class Stopped(Exception):
     """The rank got SIGTERM. It exits with an error, so that Kubernetes does not count a success."""
 
 
-def run_trainer(work: Callable[[], object], workspace: Workspace) -> NoReturn:
+def run_trainer(work: Callable[[Workspace], object]) -> NoReturn:
     with reporting_failure():
-        start_trainer(workspace)
-        work()
+        start_trainer(workspace := Workspace.from_environment())
+        work(workspace)
     heartbeat.end()
     end_senders(Outcome.FINISHED, 0)
     exit_now(0)

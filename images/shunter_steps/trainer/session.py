@@ -82,9 +82,8 @@ class TrainingSession:
         """JSON values that are saved with each checkpoint, and restored from it."""
         self._workspace, self._workload, self._steps = workspace, workload, steps
         self._settings, self._peers, self._is_first = workload.settings, peers, peers.rank == 0
-        self._own = AttemptDirectory(
-            workspace.checkpoints, int(os.environ.get(ATTEMPT_VARIABLE, 0))
-        )
+        attempt = int(os.environ.get(ATTEMPT_VARIABLE, 0))
+        self._own = AttemptDirectory(workspace.checkpoints, attempt)
         self._manager = CheckpointManager(workspace.checkpoints, self._own)
         self._reporter = ProgressReporter(steps, self._is_first, workload.topology.on_gpus)
         self._transport: dict[str, str] | None = None
@@ -224,6 +223,7 @@ class TrainingSession:
         self._reporter.finish()
 
     def _open(self, progress: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+        """On rank 0, check the checkpoint against this job, and open the run's records."""
         workspace, start = self._workspace, self.resume_from
         self._fingerprint = fingerprint_of(workspace, self._workload)
         if start:
@@ -236,9 +236,8 @@ class TrainingSession:
         if workspace.trained.exists() and not is_trained(workspace.trained):
             self._manager.set_aside(workspace.trained, "its record is missing")
         self._own.discard(workspace.trained)
-        (self._own.path / _START).write_text(
-            json.dumps(asdict(Costs.carried_over(start, progress)))
-        )
+        initial = Costs.carried_over(start, progress)
+        (self._own.path / _START).write_text(json.dumps(asdict(initial)))
         history = start.directory / METRICS if start else None
         self._metrics = MetricsLog(
             workspace, self._own.path, self._steps, history, self._settings.synthetic

@@ -29,10 +29,9 @@ def main(workspace: Workspace, *, trace_only: bool = False) -> None:
 
 
 if __name__ == "__main__":
-    workspace = Workspace.from_environment()
     if os.environ.get("NEURON_EXTRACT_GRAPHS_ONLY") == "1":
         with reporting_failure():
             start_step(None)
-            main(workspace, trace_only=True)
+            main(Workspace.from_environment(), trace_only=True)
         exit_now(0)
-    run_trainer(lambda: main(workspace), workspace)
+    run_trainer(main)

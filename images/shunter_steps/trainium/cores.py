@@ -61,9 +61,9 @@ def join_cores(tensor: int) -> Cores:
     if "--auto-cast" not in (flags := os.environ.get("NEURON_CC_FLAGS", "")):
         os.environ["NEURON_CC_FLAGS"] = f"{flags} --auto-cast=none".strip()
     dist.init_process_group("xla")
-    hosts = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # the watchdog judges stalls
+    hosts = dist.new_group(backend="gloo", timeout=timedelta(days=1))  # the watchdog finds stalls
     parallel_state.initialize_model_parallel(tensor_model_parallel_size=tensor)
-    # Asked for, not computed: on some instances a group is not made of neighbours.
+    # The library gives the positions, as on some instances a group's ranks are not consecutive.
     return Cores(
         rank=dist.get_rank(),
         size=dist.get_world_size(),

@@ -26,13 +26,12 @@ from shunter_steps.checkpoint.trained_weights import VENDOR_DIR
 from shunter_steps.core.checksums import fsync, hashing
 from shunter_steps.data.sampler import micro_batches
 from shunter_steps.data.store import Example, Examples, count_targets
-from shunter_steps.models.parallel import Shard
+from shunter_steps.models.parallel import Shard, ShardReader
 from shunter_steps.models.tensor_files import save_tensors
 from shunter_steps.telemetry.heartbeat import heartbeat
 from shunter_steps.trainer.engine import Run, log_start
 from shunter_steps.trainium.cores import Cores, on_neuron
 from shunter_steps.trainium.model import (
-    Source,
     dtype_name,
     empty_model,
     fill_model,
@@ -68,9 +67,10 @@ class TrainiumEngine:
         log_start(self._cores, "on Trainium", self.summary())
         directory, settings = self._run.objective.workspace.model, self._settings
         self._model = empty_model(directory, settings, self._run.workload.length)
+        sources: dict[str, ShardReader]
         if checkpoint:
             saved = SavedState(checkpoint)
-            sources: dict[str, Source] = {k: partial(saved.read, k) for k in (WEIGHT, *MOMENTS)}
+            sources = {k: partial(saved.read, k) for k in (WEIGHT, *MOMENTS)}
         else:
             sources = {WEIGHT: first_weights(self._model, directory, settings)}
         fill_model(self._model, sources[WEIGHT], self._cores)
@@ -169,12 +169,10 @@ class TrainiumEngine:
         return self._cores.sum_over_replicas(sum(loss.cpu().item() for loss in losses))
 
     def _whole_tensors(self) -> dict[str, Shard]:
-        wholes = {}
+        wholes: dict[str, Shard] = {}
         for own_name, parameter in self._model.named_parameters():
             shards = shards_of(own_name, parameter.shape, range(len(parameter)), self._cores)
-            for name, shard in shards.items():
-                rows, *columns = (slice(0, size) for size in shard.whole)
-                wholes[name] = Shard(shard.whole, rows, tuple(columns))
+            wholes |= {name: Shard.entire(shard.whole) for name, shard in shards.items()}
         return wholes
 
     def _write_blocks(

@@ -1,6 +1,5 @@
 """optimum-neuron's tensor-parallel Llama, and how its shards map to transformers' tensors."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +14,9 @@ from shunter.training.settings import Settings
 from shunter_steps.models.base_weights import BaseWeights, parameter_names
 from shunter_steps.models.initial_weights import InitialWeights
 from shunter_steps.models.model_directory import stored_config
-from shunter_steps.models.parallel import Shard, shard_dimension, whole_names
+from shunter_steps.models.parallel import Shard, ShardReader, shard_dimension
 from shunter_steps.telemetry.heartbeat import heartbeat
 from shunter_steps.trainium.cores import Cores, on_neuron
-
-Source = Callable[[str, Shard], torch.Tensor]
 
 _FLASH_BLOCK = 2048
 _FUSED, _UNFUSED = "gate_up_proj", ("gate_proj", "up_proj")
@@ -56,19 +53,14 @@ def empty_model(directory: Path, settings: Settings, length: int) -> Any:
     return model
 
 
-def first_weights(model: Any, directory: Path, settings: Settings) -> Source:
+def first_weights(model: Any, directory: Path, settings: Settings) -> ShardReader:
     """The initial weights, equal to those of Shunter's own loop on a CPU."""
     base = None if settings.from_scratch else BaseWeights(directory)
     initial = InitialWeights(model, base, settings, torch.device("cpu"))
-
-    def read(name: str, part: Shard) -> torch.Tensor:
-        rows = initial.rows_of(whole_names([name], model), part.whole, part.rows)
-        return rows[:, *part.columns].float()
-
-    return read
+    return lambda name, shard: initial.read(name, shard).float()
 
 
-def fill_model(model: Any, source: Source, cores: Cores) -> None:
+def fill_model(model: Any, source: ShardReader, cores: Cores) -> None:
     for empty, names in parameter_names(model).items():
         parts = shards_of(names[0], empty.shape, range(len(empty)), cores)
         values = read_shards(source, parts).to(model.config.dtype)
@@ -83,23 +75,16 @@ def fill_model(model: Any, source: Source, cores: Cores) -> None:
 def shards_of(name: str, shape: torch.Size, rows: range, cores: Cores) -> dict[str, Shard]:
     """The shards of transformers' tensors that make up `rows` of this rank's parameter."""
     names = [name.replace(_FUSED, part) for part in _UNFUSED] if _FUSED in name else [name]
-    height, parts = shape[0] // len(names), {}
+    own, parts = (shape[0] // len(names), *shape[1:]), {}
     for index, own_name in enumerate(names):
-        whole = [height, *shape[1:]]
-        spans = [range(size) for size in whole]
-        if (dimension := shard_dimension("llama", own_name)) is not None:
-            spans[dimension] = range(
-                cores.tensor_rank * whole[dimension], (cores.tensor_rank + 1) * whole[dimension]
-            )
-            whole[dimension] *= cores.tensor
-        top = index * height
-        spans[0] = spans[0][max(0, rows.start - top) : max(0, rows.stop - top)]
-        if spans[0]:
-            own_rows, *columns = (slice(span.start, span.stop) for span in spans)
-            parts[own_name] = Shard(tuple(whole), own_rows, tuple(columns))
+        top, dimension = index * own[0], shard_dimension("llama", own_name)
+        inside = slice(max(0, rows.start - top), max(0, rows.stop - top))
+        shard = Shard.within(own, inside, dimension, cores.tensor_rank, cores.tensor)
+        if shard.shape[0]:
+            parts[own_name] = shard
     return parts
 
 
-def read_shards(source: Source, parts: dict[str, Shard]) -> torch.Tensor:
+def read_shards(source: ShardReader, parts: dict[str, Shard]) -> torch.Tensor:
     heartbeat.beat()
     return torch.cat([source(name, part) for name, part in parts.items()])

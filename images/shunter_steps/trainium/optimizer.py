@@ -16,9 +16,9 @@ from neuronx_distributed.parallel_layers.grads import allreduce_sequence_paralle
 
 from shunter.training.settings import Settings
 from shunter_steps.checkpoint.saved_state import MOMENTS, WEIGHT
-from shunter_steps.models.parallel import Shard, shard_dimension
+from shunter_steps.models.parallel import Shard, ShardReader, shard_dimension
 from shunter_steps.trainium.cores import Cores
-from shunter_steps.trainium.model import Source, read_shards, shards_of
+from shunter_steps.trainium.model import read_shards, shards_of
 
 # optimum-neuron's choice, as buckets of over 140 MB are known to give NaN.
 _BUCKET_MB = 130
@@ -31,7 +31,7 @@ class _OptimizerShard:
     parameter: Any
     master: Any
     parts: dict[str, Shard]
-    """Of `master`. Any rows below them are padding."""
+    """The shards that `master` holds, from its top. Any further rows are padding."""
 
 
 class ShardedAdamW:
@@ -70,7 +70,7 @@ class ShardedAdamW:
                 parameter.main_grad = torch.zeros(parameter.shape).to(cores.device)
                 master.main_grad = parameter.main_grad
 
-    def load(self, sources: dict[str, Source], steps_taken: int) -> None:
+    def load(self, sources: dict[str, ShardReader], steps_taken: int) -> None:
         """`sources` has WEIGHT, and the MOMENTS unless they are zero."""
         device = self._cores.device
         for share in self._shares:
@@ -87,13 +87,13 @@ class ShardedAdamW:
             state = self._zero.base_optimizer.state[share.master]
             values = (share.master if kind == WEIGHT else state[kind]).detach().cpu()
             for name, part in share.parts.items():
-                height = part.rows.stop - part.rows.start
+                height = part.shape[0]
                 if not self._cores.tensor_rank or shard_dimension("llama", name) is not None:
                     yield name, part, values[:height].clone()
                 values = values[height:]
 
     def step(self, lr: float) -> torch.Tensor:
-        """Averages the replicas' gradients, clips and applies them. Returns their norm before."""
+        """Average, clip and apply the replicas' gradients. Returns their norm before clipping."""
         on_device = self._cores.number(lr)
         for group in self._zero.param_groups:
             group["lr"] = on_device
@@ -105,7 +105,7 @@ class ShardedAdamW:
         return norm
 
 
-def _padded(share: _OptimizerShard, source: Source | None) -> torch.Tensor:
+def _padded(share: _OptimizerShard, source: ShardReader | None) -> torch.Tensor:
     values = torch.zeros(share.master.shape)
     if source and share.parts:
         rows = read_shards(source, share.parts)

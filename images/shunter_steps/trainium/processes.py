@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,19 +23,14 @@ def run_command(
 ) -> int:
     """Run a command and return its exit code as a shell would, but never 0 after SIGTERM.
 
-    If it `saves` nothing, every one of its processes gets the signal.
+    Unless the command `saves` a checkpoint on SIGTERM, all of its processes get the signal.
     """
     stopping: list[psutil.Process] = []
-    asked = False
-
-    def ask(*_: object) -> None:
-        nonlocal asked
-        asked = True
-
-    before = signal.signal(signal.SIGTERM, ask)
+    sigterm = threading.Event()
+    before = signal.signal(signal.SIGTERM, lambda *_: sigterm.set())
     try:
         child = subprocess.Popen(command, env=environment)
-        while child.poll() is None and not asked:
+        while child.poll() is None and not sigterm.is_set():
             time.sleep(0.05)
         if child.returncode is None:
             stopping = _stop(psutil.Process(child.pid), saves)
@@ -46,7 +42,7 @@ def run_command(
         raise StepError(f"the image has no {command[0]}; correct spec.trainer.command") from None
     finally:
         signal.signal(signal.SIGTERM, before)
-    return 128 - code if code < 0 else code or STOPPED * asked
+    return 128 - code if code < 0 else code or STOPPED * sigterm.is_set()
 
 
 def _stop(root: psutil.Process, saves: bool) -> list[psutil.Process]:

@@ -23,7 +23,8 @@ from shunter_steps.data.tune_batches import step_size, steps_per_epoch
 from shunter_steps.models.model_directory import stored_config
 from shunter_steps.models.world import World, real_topology, settle_on_the_cpu
 from shunter_steps.telemetry.heartbeat import heartbeat
-from shunter_steps.trainer.fit import check_device, memory_metrics, workload_of
+from shunter_steps.trainer.engine import check_device, memory_metrics
+from shunter_steps.trainer.fit import workload_of
 from shunter_steps.trainer.process import reporting_failure, start_trainer
 from shunter_steps.trainer.session import BackgroundWrite, TrainingSession
 
@@ -77,20 +78,18 @@ class Recorder:
         self._summary = describe_run(self._workload, config.dtype, store)
         self._per_epoch = steps_per_epoch(store, settings, topology.processes)
         steps, self._interval = self._per_epoch * config.epochs, settings.log_every_n_steps
-        self.seed = settings.seed
         recorded = {
             k: settings.given.get(k, v) for k, v in values.items() if k.startswith(_RECORDED)
         }
         recorded["global_batch_size"] = step_size(settings, topology.processes)
         self.world = World(int(os.environ.get("RANK", 0)), topology.processes, self._device)
-        session = TrainingSession.begin(
-            self._workspace, self._workload, steps, self.world, recorded
-        )
-        self.session = self._stack.enter_context(session)
+        begun = TrainingSession.begin(self._workspace, self._workload, steps, self.world, recorded)
+        self.session = self._stack.enter_context(begun)
         self._metrics: dict[str, float] = {}
         self._peak, self._ended = 0, 0.0
 
-    def begin_step(self) -> None:
+    def begin_step(self, step: int) -> None:
+        self.world.seed_step(self._workload.settings.seed, step)
         self._begun = time.perf_counter()
         self._ended = self._ended or self._begun
 

@@ -36,14 +36,17 @@ class RecipeState:
             if recipe._optimizer
             else list(recipe._optim_ckpt_wrapper.optim_map.values())
         )
-
         self._writer = BlockWriter(world)
-        # torchao's CPUOffloadOptimizer wraps one optimizer for each parameter's copy on the host.
-        outer = self.optimizers[0]
-        self._on_host: dict[torch.Tensor, torch.Tensor] = getattr(outer, "param_d2h_map", {})
-        self._stateful = self.optimizers
-        if hasattr(outer, "optim_dict"):
-            self._stateful = [*outer.optim_dict.values(), *filter(None, [outer.d_opt])]
+        # torchao's CPUOffloadOptimizer has no state itself. It wraps one optimizer for each large
+        # parameter's copy on the host, and one for all the small parameters on the device.
+        self._on_host: dict[torch.Tensor, torch.Tensor] = {}
+        self._stateful: list[Any] = []
+        for each in self.optimizers:
+            if hasattr(each, "param_d2h_map"):
+                self._on_host |= each.param_d2h_map
+                self._stateful += filter(None, [*each.optim_dict.values(), each.d_opt])
+            else:
+                self._stateful.append(each)
 
     def save(self, directory: Path) -> BackgroundWrite | None:
         blocks = {}
@@ -79,7 +82,7 @@ class RecipeState:
 
     def _names(self) -> list[str]:
         """The parameters' names, in the order of the optimizer's state dict."""
-        if self._stateful is self.optimizers:
+        if self._stateful == self.optimizers:
             return [*self._parameters]
         trained = [name for name, _, _ in self._trained()]
         return sorted(trained, key=lambda name: self._parameters[name] not in self._on_host)
@@ -105,11 +108,7 @@ class RecipeState:
         is_a_shard = isinstance(value, DTensor) and self._world.size > 1
         owner = f" of rank {self._world.rank}/{self._world.size}" if is_a_shard else ""
         for label, whole in inner.items():
-            yield (
-                label + owner,
-                whole.view(-1),
-                Shard((whole.numel(),), slice(0, whole.numel()), ()),
-            )
+            yield label + owner, whole.view(-1), Shard.entire([whole.numel()])
 
 
 class _Gathered:

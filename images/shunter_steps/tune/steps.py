@@ -1,17 +1,14 @@
 """The data loader through which Shunter records, saves and resumes a recipe's steps.
 
 The recipes have no hook at a step's end, and can begin only with an epoch. So they are told that
-the run has one epoch, and this loader gives them the batches of all the steps that are left. When
-one asks for a step's first batch, it has finished the step before.
+the run has one epoch, and this loader gives them the batches of all the steps that are left.
+When a recipe asks for a step's first batch, it has finished the step before.
 """
 
-import zlib
 from collections.abc import Iterator
 from copy import deepcopy
 from itertools import islice
 from typing import Any
-
-import torch
 
 from shunter_steps.checkpoint.checkpoints import Checkpoint
 from shunter_steps.core.step import StepError
@@ -25,7 +22,7 @@ class StepLoader:
 
     def __init__(self, recipe: Any, recorder: Recorder, fills_last_step: bool) -> None:
         self._recipe, self._recorder, self._fills_last_step = recipe, recorder, fills_last_step
-        self._session, self._world = recorder.session, recorder.world
+        self._session = recorder.session
         self._accumulation: int = recipe._gradient_accumulation_steps
         self._epochs, recipe.total_epochs = recipe.total_epochs, 1
         self._limit, recipe.max_steps_per_epoch = recipe.max_steps_per_epoch, None
@@ -44,7 +41,7 @@ class StepLoader:
 
     def _resume(self, **options: Any) -> Any:
         """Load the checkpoint, if there is one, and return the scheduler at its step."""
-        self._state = RecipeState(self._recipe, self._world)
+        self._state = RecipeState(self._recipe, self._recorder.world)
         self._recipe.global_step = done = self._session.first_step - 1
         groups = [group for each in self._state.optimizers for group in each.param_groups]
         if self._session.resume_from:
@@ -60,7 +57,7 @@ class StepLoader:
 
     def _check_order(self, start: Checkpoint) -> None:
         """An epoch's length may change only while the run is still in its first."""
-        # A checkpoint of 0.1.0 has it in its fingerprint instead.
+        # A checkpoint of 0.1.0 has the length in its fingerprint instead.
         saved = self._session.metadata.get("steps_per_epoch", self._per_epoch)
         if saved != self._per_epoch and start.step > min(saved, self._per_epoch):
             raise StepError(
@@ -79,11 +76,7 @@ class StepLoader:
         self._session.metadata["steps_per_epoch"] = self._per_epoch
         self._session.start_training()
         for step, batches in self._steps_left():
-            self._recorder.begin_step()
-            # Dropout then repeats on the same topology, with no random state to save.
-            torch.manual_seed(
-                zlib.crc32(f"{step} {self._world.rank}".encode(), self._recorder.seed)
-            )
+            self._recorder.begin_step(step)
             yield from batches
             self._recorder.end_step(step, self._state.save)
 

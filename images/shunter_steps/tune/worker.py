@@ -6,7 +6,6 @@ import sys
 import torch.distributed
 from torchtune import training
 
-from shunter_steps.core.workspace import Workspace
 from shunter_steps.models.world import collective_timeout, settle_on_the_cpu
 from shunter_steps.trainer.process import run_trainer
 
@@ -35,4 +34,4 @@ def _do_without_cuda() -> None:
 
 
 def main() -> None:
-    run_trainer(_run_recipe, Workspace.from_environment())
+    run_trainer(lambda _: _run_recipe())

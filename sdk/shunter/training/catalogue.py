@@ -7,7 +7,6 @@ from typing import Any
 from shunter.api.base import parse
 from shunter.api.documents import read_documents
 from shunter.api.runtime import Runtime
-from shunter.training.shape import Shape
 
 _DIRECTORY = Path(__file__).parent.parent / "runtimes"
 
@@ -23,13 +22,9 @@ def shipped_runtime(name: str) -> Runtime | None:
 
 
 def known_config(repository: str) -> dict[str, Any] | None:
-    """Of the runtimes' models, and of the same models with or without instruction tuning."""
+    """The config.json of a shipped runtime's model, with or without instruction tuning."""
     configs = json.loads((_DIRECTORY / "models.json").read_bytes())
     return next((c for name, c in configs.items() if _stem(name) == _stem(repository)), None)
-
-
-def known_shape(repository: str) -> Shape | None:
-    return Shape.of(config) if (config := known_config(repository)) else None
 
 
 def _stem(repository: str) -> str:

@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from shunter.api.errors import InvalidInput
+
+if TYPE_CHECKING:
+    from shunter.training.shape import Shape
 
 Config = Mapping[str, Any]
 """A model's config.json."""
@@ -21,15 +24,6 @@ _LINEAR_LAYERS = (
     *("q_proj", "k_proj", "v_proj", "o_proj"),
     *("gate_proj", "up_proj", "down_proj", "lm_head"),
 )
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """The parameter counts of a dense decoder's parts, without norms and biases."""
-
-    layers: int
-    per_layer: int
-    embeddings: int
 
 
 @dataclass(frozen=True)
@@ -51,12 +45,12 @@ class ModelFamily:
     strict_rope_keys: bool = False
     """True if transformers refuses unknown keys in the RoPE's parameters."""
 
-    def parameter_count(self, sizes: Sizes) -> int:
-        return sizes.layers * sizes.per_layer + sizes.embeddings
+    def parameter_count(self, shape: "Shape") -> int:
+        return shape.layers * shape.layer_parameters + shape.embedding_parameters
 
-    def active_parameters(self, sizes: Sizes) -> int:
+    def active_parameters(self, shape: "Shape") -> int:
         """The parameters that one token passes through."""
-        return self.parameter_count(sizes)
+        return self.parameter_count(shape)
 
 
 # Packed examples share a sequence, and only our attention function keeps them apart.

@@ -1,6 +1,6 @@
 """Checks whether a run fits its device, and suggests settings or hardware that would."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from shunter.api.core import amount
@@ -13,7 +13,6 @@ from shunter.training.topology import Topology
 _TOLERANCE = 0.2  # how far the estimate may be above the truth
 _MOST_GPUS = 512
 _SHORTEST = 256
-_CHECKPOINTING = "enable_activation_checkpointing"
 
 
 @dataclass(frozen=True)
@@ -22,6 +21,9 @@ class Device:
 
     name: str
     memory: float
+
+    def holds(self, workload: Workload) -> bool:
+        return workload.device <= self.memory
 
 
 @dataclass(frozen=True)
@@ -58,90 +60,79 @@ def chosen_device(topology: Topology) -> Device | None:
 
 def misfit(workload: Workload, device: Device) -> Misfit | None:
     """None if the run fits. It is impossible only if it fails even with the estimate too high."""
-    if workload.device <= device.memory:
+    if device.holds(workload):
         return None
     certain = workload.device if workload.batch else workload.floor
     impossible = certain * (1 - _TOLERANCE) > device.memory
-    need = (
-        f"needs {gib(workload.device)} in each process, and {device.name} has {gib(device.memory)}"
-    )
+    need = f"{gib(workload.device)} in each process, and {device.name} has {gib(device.memory)}"
     lead = "the run cannot fit" if impossible else "the run may not fit"
     ways = "; or ".join(_remedies(workload, device)) or "a smaller model"
-    return Misfit(impossible, f"{lead}: it {need}. What would fit: {ways}")
+    return Misfit(impossible, f"{lead}: it needs {need}. What would fit: {ways}")
 
 
 def _remedies(workload: Workload, device: Device) -> Iterator[str]:
-    def fits(candidate: Workload) -> bool:
-        return candidate.device <= device.memory
-
     # Each change comes on top of the earlier ones.
     changed, words = workload, {}
-    for key, value, fields in _changes(workload.settings):
+    for key, value in _changes(workload.settings):
         words[key] = value
         if key.startswith("model.") and not changed.settings.uses_lora:
             changed, repeated = changed.rescaled()
             words = repeated | words
-        changed = replace(changed, settings=changed.settings.model_copy(update=fields))
-        if fits(changed):
+        if device.holds(changed := _changed(changed, key.removeprefix("model."), value)):
             yield _joined(words)
             break
-    if shorter := _shorter_length(workload, fits):
-        yield f"tokenizer.max_seq_len={shorter}"
+    length = 1 << (workload.length - 1).bit_length()
+    while (length := length // 2) >= _SHORTEST:
+        if device.holds(_changed(workload, "max_seq_len", length)):
+            yield f"tokenizer.max_seq_len={length}"
+            break
     if workload.topology.device in CHIPS:
-        yield from _more_chips(workload, fits)
+        yield from _more_chips(workload, device)
     if workload.topology.on_gpus:
-        spread, kept = workload.rescaled() if workload.topology.processes == 1 else (workload, {})
-        if count := _more_gpus(spread, fits):
-            yield f"{count} GPUs in all" + (f" with {_joined(kept)}" if kept else "")
-        if larger := next(
-            (n for n, size in DEVICES.items() if workload.device <= size * GIB), None
-        ):
-            yield f"the device {larger}"
+        yield from _more_gpus(workload, device)
 
 
-def _changes(settings: Settings) -> Iterator[tuple[str, object, dict[str, object]]]:
+def _changes(settings: Settings) -> Iterator[tuple[str, object]]:
     if not settings.enable_activation_checkpointing:
-        yield _CHECKPOINTING, True, {_CHECKPOINTING: True}
+        yield "enable_activation_checkpointing", True
     if settings.batch_size > 1:
-        yield "batch_size", 1, {"batch_size": 1}
+        yield "batch_size", 1
     if settings.reads_corpus or settings.model_parts > 1 or settings.dtype == "fp8":
         return
     if not settings.uses_lora:
-        yield "model.lora_rank", 8, {"lora_rank": 8}
+        yield "model.lora_rank", 8
     if not settings.quantize_base:
-        yield "model.quantize_base", True, {"quantize_base": True}
+        yield "model.quantize_base", True
+
+
+def _changed(workload: Workload, field: str, value: object) -> Workload:
+    return replace(workload, settings=workload.settings.model_copy(update={field: value}))
 
 
 def _joined(words: dict[str, object]) -> str:
     return " ".join(f"{key}={str(value).lower()}" for key, value in words.items())
 
 
-def _shorter_length(workload: Workload, fits: Callable[[Workload], bool]) -> int | None:
-    length = 1 << (workload.length - 1).bit_length()
-    while (length := length // 2) >= _SHORTEST:
-        settings = workload.settings.model_copy(update={"max_seq_len": length})
-        if fits(replace(workload, settings=settings)):
-            return length
-    return None
-
-
-def _more_chips(workload: Workload, fits: Callable[[Workload], bool]) -> Iterator[str]:
+def _more_chips(workload: Workload, device: Device) -> Iterator[str]:
     topology = workload.topology
     for tensor in CHIPS[str(topology.device)].tensor_degrees:
         divides = not (topology.processes_per_node % tensor or workload.shape.kv_heads % tensor)
-        settings = workload.settings.model_copy(update={"tensor": tensor})
-        if divides and fits(replace(workload, settings=settings)):
+        if divides and device.holds(_changed(workload, "tensor", tensor)):
             yield f"parallel.tensor={tensor}"
             break
     if workload.device <= CHIPS["trn2"].core_memory * GIB:
         yield "trn2 nodes"
 
 
-def _more_gpus(workload: Workload, fits: Callable[[Workload], bool]) -> int | None:
+def _more_gpus(workload: Workload, device: Device) -> Iterator[str]:
+    spread, kept = workload.rescaled() if workload.topology.processes == 1 else (workload, {})
     count = 1 << workload.topology.processes.bit_length()
     while count <= _MOST_GPUS:
         topology = workload.topology.model_copy(update={"nodes": count, "processes_per_node": 1})
-        if not count % workload.settings.model_parts and fits(replace(workload, topology=topology)):
-            return count
+        divides = not count % workload.settings.model_parts
+        if divides and device.holds(replace(spread, topology=topology)):
+            yield f"{count} GPUs in all" + (f" with {_joined(kept)}" if kept else "")
+            break
         count *= 2
-    return None
+    if larger := [name for name, size in DEVICES.items() if workload.device <= size * GIB]:
+        yield f"the device {larger[0]}"

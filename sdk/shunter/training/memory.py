@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import ClassVar, Self
 
 from shunter.training.settings import Settings
 from shunter.training.shape import Shape
@@ -58,6 +58,7 @@ class Workload:
     topology: Topology
     batch: Batch | None = None
     """If None, every example is assumed to have the maximum length and to be all targets."""
+    _recomputes_swiglu: ClassVar[bool] = True
 
     @property
     def device(self) -> float:
@@ -259,7 +260,8 @@ class Workload:
         norm = FP32 + (0 if settings.uses_lora else width)
         norms = 2 * shape.hidden * (norm + width)
         norms += (shape.queries + shape.keys) * norm if shape.family.qk_norm else 0
-        features = self._attention_features + self._mlp_copies * shape.intermediate
+        is_lean = self._recomputes_swiglu and shape.family.swiglu and not settings.compile
+        features = self._attention_features + (3 if is_lean else 4) * shape.intermediate
         return self._adapter_activations + norms + width * features / settings.tensor
 
     @property
@@ -273,11 +275,6 @@ class Workload:
     def _attention_features(self) -> int:
         """Query, key, value, the result and its reshaped copy."""
         return 3 * self.shape.queries + 2 * self.shape.keys
-
-    @property
-    def _mlp_copies(self) -> int:
-        """The loop recomputes SwiGLU's activation."""
-        return 3 if self.shape.family.swiglu and not self.settings.compile else 4
 
     def _loss(self, targets: int) -> float:
         shape = self.shape
@@ -297,6 +294,8 @@ class Workload:
 class ShardedOptimizerWorkload(Workload):
     """The estimate under ZeRO-1, where only the optimizer's state and fp32 weights are sharded."""
 
+    _recomputes_swiglu = False
+
     def _peak(self, tokens: int, targets: int) -> float:
         parameters, parts = self.shape.parameters, self.settings.model_parts
         held = parameters * (self._width + FP32) / parts
@@ -304,7 +303,3 @@ class ShardedOptimizerWorkload(Workload):
         passing = max(self._logits * targets, self._recomputed * tokens)
         overhead = _CUDA_CONTEXT if self.topology.accelerated else _PROCESS
         return overhead + held + self._kept_for_backward * tokens + passing
-
-    @property
-    def _mlp_copies(self) -> int:
-        return 4

@@ -41,7 +41,7 @@ class StoredTensor:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """A config.json as transformers follows it, given the weights beside it.
+    """A config.json as transformers interprets it, given the weights beside it.
 
     transformers does not tie an output layer that the weights hold with values of its own.
     """
@@ -49,7 +49,7 @@ def read_config(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             config = json.loads(file.read(_LONGEST_CONFIG))
         if not isinstance(config, dict):
-            raise ValueError("it is no mapping")
+            raise ValueError("it is not a mapping")
     except (OSError, ValueError, RecursionError) as error:
         problem = f"cannot be read as a model's config.json ({error})"
         raise InvalidInput(str(path), problem) from None
@@ -90,7 +90,7 @@ def _tensors_in(path: Path) -> dict[str, StoredTensor]:
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > LONGEST_HEADER:
-            raise ValueError("it is no safetensors file")
+            raise ValueError("it is not a safetensors file")
         header = json.loads(file.read(length))
     header.pop("__metadata__", None)
     tensors = {}

@@ -25,11 +25,11 @@ def check_devices(settings: Settings, topology: Topology) -> None:
         raise InvalidInput(ARGS_FIELD, f"{problem}; {fix}")
     replicas, batch = processes // parts, settings.global_batch_size
     if settings.reads_corpus and batch % replicas:
-        near = sorted(
-            {max(1, batch // replicas) * replicas, math.ceil(batch / replicas) * replicas}
-        )
+        below = batch - batch % replicas
         problem = f"global_batch_size={batch} does not divide among {replicas} data-parallel ranks"
-        raise InvalidInput(ARGS_FIELD, f"{problem}; use {' or '.join(map(str, near))}")
+        raise InvalidInput(
+            ARGS_FIELD, f"{problem}; use {either(filter(None, (below, below + replicas)))}"
+        )
 
 
 def check_shape(settings: Settings, shape: Shape) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from shunter.api.base import parse
-from shunter.training.families import FAMILIES, ModelFamily, Sizes, with_defaults
+from shunter.training.families import FAMILIES, ModelFamily, with_defaults
 from shunter.training.settings import Positive
 
 
@@ -57,12 +57,11 @@ class Shape(BaseModel):
     @property
     def projections(self) -> dict[str, tuple[int, int]]:
         """The matrices of one layer, as (outputs, inputs)."""
-        queries, keys = self.queries, self.keys
         return {
-            "q_proj": (queries, self.hidden),
-            "k_proj": (keys, self.hidden),
-            "v_proj": (keys, self.hidden),
-            "o_proj": (self.hidden, queries),
+            "q_proj": (self.queries, self.hidden),
+            "k_proj": (self.keys, self.hidden),
+            "v_proj": (self.keys, self.hidden),
+            "o_proj": (self.hidden, self.queries),
             "gate_proj": (self.intermediate, self.hidden),
             "up_proj": (self.intermediate, self.hidden),
             "down_proj": (self.hidden, self.intermediate),
@@ -80,12 +79,8 @@ class Shape(BaseModel):
     @property
     def parameters(self) -> int:
         """The parameter count, without norms and biases, which are under a thousandth of it."""
-        return self.family.parameter_count(self._sizes)
+        return self.family.parameter_count(self)
 
     @property
     def active_parameters(self) -> int:
-        return self.family.active_parameters(self._sizes)
-
-    @property
-    def _sizes(self) -> Sizes:
-        return Sizes(self.layers, self.layer_parameters, self.embedding_parameters)
+        return self.family.active_parameters(self)

@@ -1,11 +1,12 @@
 import pytest
 
 from shunter.api.errors import InvalidInput
-from shunter.training.catalogue import known_shape
+from shunter.training.catalogue import known_config
 from shunter.training.engines.megatron import MegatronSpec
 from shunter.training.objectives import parse_settings
+from shunter.training.shape import Shape
 
-QWEN3 = known_shape("Qwen/Qwen3-8B")
+QWEN3 = Shape.of(known_config("Qwen/Qwen3-8B"))
 
 
 def check(*args, shape=QWEN3):

@@ -5,11 +5,12 @@ import pytest
 import yaml
 
 from shunter.cli.plan import estimate
-from shunter.training.catalogue import known_shape, shipped_names
+from shunter.training.catalogue import known_config, shipped_names
 from shunter.training.engines.torchtune import TorchtuneSpec, TuneWorkload
 from shunter.training.fit import misfit, named_device
 from shunter.training.memory import GIB, Batch, Workload
 from shunter.training.objectives import parse_settings
+from shunter.training.shape import Shape
 from shunter.training.topology import Topology
 from tests.support.builders import planned, train_job
 from tests.support.commands import ROOT
@@ -33,7 +34,7 @@ ONE_GPU = Topology(on_gpus=True)
 )
 def test_torchtunes_published_peaks(entries, published):
     settings = TorchtuneSpec().parse_settings(f"{PACKED} {entries}".split())
-    workload = TuneWorkload(known_shape("meta-llama/Llama-3.2-3B"), settings, ONE_GPU)
+    workload = TuneWorkload(Shape.of(known_config("meta-llama/Llama-3.2-3B")), settings, ONE_GPU)
     print(f"{workload.device / GIB:.1f} GiB against {published}")
     assert workload.device / GIB == pytest.approx(published, rel=0.2)
 
@@ -48,7 +49,7 @@ def test_torchtunes_published_peaks(entries, published):
     ],
 )
 def test_parameter_counts(repository, published):
-    assert known_shape(repository).parameters == pytest.approx(published, rel=1e-3)
+    assert Shape.of(known_config(repository)).parameters == pytest.approx(published, rel=1e-3)
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_names() if "distributed" not in name])
@@ -62,7 +63,7 @@ def test_a_runtimes_defaults_fit_its_resources(name):
 
 
 def test_only_what_cannot_fit_is_refused_and_each_remedy_fits():
-    shape, l4 = known_shape("Qwen/Qwen3-8B"), named_device("L4", "")
+    shape, l4 = Shape.of(known_config("Qwen/Qwen3-8B")), named_device("L4", "")
     full = Workload(shape, parse_settings([]), ONE_GPU)
     verdict = misfit(full, l4)
     settings = verdict.message.partition("What would fit: ")[2].partition("; or ")[0]

@@ -53,6 +53,7 @@ class TuneWorkload(Workload):
     """The estimate for torchtune's recipes."""
 
     settings: TuneSettings
+    _recomputes_swiglu = False
 
     @property
     def host(self) -> float:
@@ -145,10 +146,6 @@ class TuneWorkload(Workload):
     @property
     def _attention_features(self) -> int:
         return 5 * self.shape.queries  # keys and values are repeated for each head
-
-    @property
-    def _mlp_copies(self) -> int:
-        return 4
 
     def _loss(self, targets: int) -> float:
         if self.settings.loss_class != CHUNKED_LOSS:
