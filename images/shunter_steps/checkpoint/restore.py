@@ -5,7 +5,7 @@ import shutil
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from shunter.api.annotations import CHECKPOINTS_TO, RESUME_FROM
@@ -41,6 +41,7 @@ from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.adjustments import follow_checkpoint
 from shunter_steps.data.sampler import DataOrder
 from shunter_steps.data.store import TokenStore, open_store
+from shunter_steps.storage.base import is_safe_path
 
 
 def prepare_recovery(workspace: Workspace, workload: Workload | None) -> None:
@@ -141,7 +142,7 @@ def _fetch_compile_cache(remote: Remote, sizes: Mapping[str, int], root: Path) -
 def _fetch(remote: Remote, prefix: str, names: list[str], directory: Path) -> None:
     progress = ProgressLog(len(names), "files")
     for number, name in enumerate(names, 1):
-        if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        if not is_safe_path(name):
             raise StepError(f'"{name}" would land outside the checkpoints\' directory; remove it')
         (directory / name).parent.mkdir(parents=True, exist_ok=True)
         remote.download(prefix + name, directory / name)

@@ -45,8 +45,11 @@ class RecipeState:
             if hasattr(each, "param_d2h_map"):
                 self._on_host |= each.param_d2h_map
                 self._stateful += filter(None, [*each.optim_dict.values(), each.d_opt])
-            else:
+            elif hasattr(each, "state"):
                 self._stateful.append(each)
+            else:
+                problem = f"{type(each).__name__} has no `state` to save in a checkpoint"
+                raise StepError(f"{problem}; name another optimizer in optimizer._component_")
 
     def save(self, directory: Path) -> BackgroundWrite | None:
         blocks = {}

@@ -98,9 +98,9 @@ class Volume(ABC):
         """True if the volume is known to have no files, and nothing is writing to it."""
         return False
 
+    @abstractmethod
     def has_files_outside_output(self) -> bool:
-        """True if a user's own code is known to have written files that are not results."""
-        return False
+        """True if a user's own code may have written files that an export does not take."""
 
     def recorded_copy(self) -> Path | None:
         """Return the directory that the results were last copied to, if that is known."""

@@ -11,7 +11,7 @@ from shunter.api.annotations import CLAIM, RESUME_FROM
 from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
 from shunter.api.names import API_VERSION
-from shunter.api.status import PvcChoice, TrainJobStatus
+from shunter.api.status import Contents, PvcChoice, TrainJobStatus
 from shunter.api.trainjob import RuntimeRef
 from shunter.backends.base import Backend, NotFound, StoredJob, as_deleted
 from shunter.backends.kubernetes.connection import NamespacedApi, ignoring
@@ -24,7 +24,7 @@ from shunter.backends.kubernetes.helper_pod import (
 from shunter.backends.kubernetes.streams import python_in
 from shunter.backends.volume import Volume, VolumeReader
 from shunter.lifecycle.observed import RECORD_PREFIX, PvcState, pvc_state
-from shunter.lifecycle.retention import RECORD_VERSION, SHARED_LABEL, released
+from shunter.lifecycle.retention import RECORD_VERSION, SHARED_LABEL, contents, released
 
 PVC = "PersistentVolumeClaim"
 _READER, _READER_SECONDS = "reader", 86_400
@@ -41,6 +41,9 @@ class KubernetesVolume(Volume):
         pvc = f'PVC "{choice.name}" {backend.place}'
         self.location = f"{pvc}, under {choice.folder}" if choice.folder else pvc
         self.results = f"{pvc}, under {PurePosixPath(choice.folder or '', 'output')}"
+
+    def has_files_outside_output(self) -> bool:
+        return contents(self._job.status) == Contents.FILES
 
     def state(self) -> PvcState | None:
         choice, job = self._choice, self._job
