@@ -57,6 +57,6 @@ def run(data: Path, rounds: int) -> str:
     return (
         f"{table(title, [SPEED, SHARE, MEMORY, LOSS], runs, 'torchtune')}\n"
         f"Shunter's steps {skipped + 1} to {job.steps} are timed, and hold "
-        f"{count_tokens(timed):,} tokens. The best matrix product ran at {rate / 1e9:,.0f} "
+        f"{count_tokens(timed):,} tokens. The best matmul ran at {rate / 1e9:,.0f} "
         f"GFLOP/s, which would allow {allowed:,.0f} tokens/s.\n"
     )
