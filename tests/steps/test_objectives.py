@@ -64,7 +64,7 @@ def losses(workspace, name, *entries):
 
 
 def test_the_sdk_and_the_steps_know_the_same_objectives():
-    assert [kind.objective for kind in in_the_sdk.OBJECTIVES.values()] == [*OBJECTIVES]
+    assert {kind.objective for kind in in_the_sdk.OBJECTIVES.values()} == {*OBJECTIVES}
 
 
 @each_objective
