@@ -55,7 +55,7 @@ def test_one_run_through_a_kill_a_suspension_and_a_second_job(
     trainer.kill()
     after_more_steps(workspace, 1, 10)
     shunter("suspend", name, check=True)
-    eventually(lambda: not LocalBackend().job(name).status.jobs_status[3].active)
+    eventually(lambda: not LocalBackend().get(name).status.jobs_status[3].active)
     shunter("resume", name, check=True)
     assert client.wait() == 0
     first_id, config = assert_both_have(workspace / "output", mlflow)
