@@ -55,8 +55,14 @@ class Reconciler:
             retry = self._retries[key] = RetryState(uid)
 
         before, decision = await self._decide(key, body, retry)
-        if decision.status != before and not await self._record(key, body, before, decision.status):
-            return _POLL_SECONDS
+        if decision.status != before:
+            if not await self._record(key, body, before, decision.status):
+                return _POLL_SECONDS
+        elif any(isinstance(action, Create) for action in decision.actions):
+            # No status write has shown that the cached TrainJob is current. It may be deleted.
+            await self._observer.refresh(ObjectKey(TRAINJOB, *key))
+            if self._cache.train_job(key) != body:
+                return _POLL_SECONDS
         delays = [await self._act(key, body, decision.actions, retry)]
         if decision.wake_at:
             delays.append((decision.wake_at - datetime.now(UTC)).total_seconds())
