@@ -16,7 +16,7 @@ from shunter_steps.core.step import StepError
 from shunter_steps.core.workspace import write_record
 from shunter_steps.data.chat_template import Rendered
 from shunter_steps.data.preparation import EncodedRow, Preparation
-from shunter_steps.data.readers import rows_of
+from shunter_steps.data.readers import lines_of, rows_of
 from shunter_steps.data.store import TokenStore
 from shunter_steps.data.tokenize import marked_text
 from shunter_steps.prepare.__main__ import prepare
@@ -337,6 +337,7 @@ BAD = {
     "not-a-row": ("[1]", "must be an object"),
     "deep": ("[" * 100_000, "nested too deeply"),
     "surrogate": ('{"instruction": "a", "output": "\\ud83d"}', "lone surrogate"),
+    "utf-16-no-mark.txt": ("One line".encode("utf-16-le"), "save it as UTF-8"),
     "utf-16.txt": ("One line".encode("utf-16"), "save it as UTF-8"),
     "latin-1": (LINES.encode("latin-1"), "save it as UTF-8"),
     "long": (json.dumps(chat("a" * 2_000_000, "b")), "characters long"),
@@ -403,3 +404,8 @@ def test_a_mapped_column_is_read_once_and_wins(workspace):
         prepared(workspace, "dataset.column_map={input: instruction, output: response}")
         == EXPECTED[1:]
     )
+
+
+def test_concatenated_files_lose_each_byte_order_mark():
+    joined = io.StringIO("one\n\ufefftwo\n")
+    assert list(lines_of(joined, "a.txt")) == ["one\n", "two\n"]

@@ -73,7 +73,9 @@ def lines_of(file: TextIO, name: str) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_LENGTH + 1), ""), 1):
         if len(line) > MAX_LINE_LENGTH:
             raise StepError(f"{name} line {number} is over {MAX_LINE_LENGTH // 2**20} MiB long")
-        yield line
+        if "\0" in line:  # UTF-16 without a byte order mark is valid UTF-8
+            raise StepError(f"{name} is not UTF-8 text; save it as UTF-8")
+        yield line.removeprefix("\ufeff")  # concatenated files keep one mark each
 
 
 def format_of(path: Path) -> Source | None:
