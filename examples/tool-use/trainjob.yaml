@@ -19,3 +19,4 @@ spec:
       - model.lora_rank=16
       - optimizer.lr=1e-3
       - global_batch_size=4
+      - export.formats=[gguf]

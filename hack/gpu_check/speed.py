@@ -23,9 +23,9 @@ from shunter.training.objectives import FineTuningSettings
 from shunter.training.settings import validated
 from shunter.training.shape import Shape
 from shunter.training.topology import Topology
+from shunter_steps.core.step import is_out_of_memory
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.store import Example, count_tokens, finish_store, write_examples
-from shunter_steps.models.world import is_out_of_memory
 from shunter_steps.trainer.engine import Run
 from shunter_steps.trainer.loop import LoopEngine
 from shunter_steps.trainer.objectives.base import Objective

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 from shunter.training.families import FAMILIES
 from shunter_steps.core.workspace import Workspace
-from shunter_steps.export.precision import MIN_KEPT, kept_share
+from shunter_steps.models.rounding import MIN_KEPT, kept_share, round_stochastically
 from tests.support.builders import train_job
 from tests.support.commands import write_yaml
 from tests.support.exports import trained_and_exported
@@ -109,9 +109,12 @@ def test_the_share_that_bf16_keeps_predicts_the_gain_that_it_keeps(results, base
         kept = kept_share(((before[name], after[name]) for name in after), torch.bfloat16)
         exact, rounded = loss_with(after), loss_with({n: w.bfloat16() for n, w in after.items()})
         found.append((kept, (untrained - rounded) / (untrained - exact)))
+        drawn = loss_with({n: round_stochastically(w, torch.bfloat16, n) for n, w in after.items()})
         print(
-            f"\nx{scale}: loss {untrained:.4f} to {exact:.4f}, in bf16 {rounded:.4f}; {kept=:.3f}"
+            f"\nx{scale}: loss {untrained:.3f} to {exact:.3f}; in bf16 {rounded:.3f}, {kept=:.3f}"
         )
+        print(f"rounded stochastically: {drawn:.3f}")
+        assert (untrained - drawn) / (untrained - exact) > 0.8
     assert min(gain for kept, gain in found if kept >= MIN_KEPT) > 0.9
     assert min(gain for kept, gain in found if kept < MIN_KEPT) < 0.5
 

@@ -6,9 +6,9 @@ from transformers import AutoModelForCausalLM
 import shunter
 from shunter.options import TrainerArgs
 from tests.support.cluster_finetune import ARGS, local_losses, s3_job, s3_secret, upload
-from tests.support.commands import eventually, read_metrics
+from tests.support.commands import ROOT, cli, eventually, read_metrics
 from tests.support.faults import worker
-from tests.support.s3 import KEY_ID, SECRET_KEY
+from tests.support.s3 import BUCKET, KEY_ID, SECRET_KEY
 from tests.support.tiny import save_rows
 
 STEPS = 60
@@ -114,3 +114,29 @@ def test_our_sdk_on_two_nodes_equals_one_local_process(namespace, cluster, s3, s
 
     client.delete_job(name)
     eventually(lambda: not namespace.names("Secret") and not namespace.names("Pod"))
+
+
+@pytest.mark.acceptance
+def test_a_complete_job_is_read_exported_at_a_step_and_given_more_steps(
+    namespace, cluster, s3, sources, tmp_path
+):
+    args = ["max_steps=4", "save_every_n_steps=2", "dataset.held_out=2", "optimizer.lr=1e-2"]
+    job = s3_job(sources, args, nodes=1)
+    job["metadata"]["annotations"] = {"shunter/credentials": "s3"}
+    namespace.restrict()
+    namespace.kubectl("apply", "-f", ROOT / "runtimes/generated/finetune.yaml")
+    namespace.apply(s3_secret(cluster, s3), job)
+    namespace.wait(phase="Complete", seconds=300)
+    env = {"KUBECONFIG": namespace.user_kubeconfig()}
+    client = shunter.TrainerClient(
+        shunter.KubernetesBackendConfig(config_file=str(env["KUBECONFIG"]))
+    )
+    assert client.get_job_summary("job")["evaluation"]["step"] == 4
+    earlier = client.get_job_metrics("job")
+
+    cli("export", "job", "--step", "2", "--to", f"s3://{BUCKET}/step-2", env=env, check=True)
+    assert json.loads(s3.read_folder("step-2")["summary.json"])["steps"] == 2
+    cli("resume", "job", "max_steps=6", env=env, check=True)
+    results = client.download_job_results("job-r1", tmp_path / "out")
+    assert json.loads((results / "summary.json").read_bytes())["steps"] == 6
+    assert client.get_job_metrics("job-r1")[:4] == earlier

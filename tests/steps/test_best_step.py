@@ -14,7 +14,7 @@ from shunter.api.errors import InvalidInput
 from shunter.training.engines import ENGINES
 from shunter.training.objectives import parse_settings
 from shunter_steps.checkpoint.manager import CheckpointManager
-from shunter_steps.checkpoint.mirror import send_latest
+from shunter_steps.checkpoint.mirror import open_remote, send_latest, uploaded_checkpoints
 from shunter_steps.core.fence import AttemptDirectory
 from shunter_steps.core.step import StepError
 from shunter_steps.data.store import TokenStore, answers_of
@@ -196,3 +196,22 @@ def test_a_run_shortened_to_an_unevaluated_step_compares_that_step_too(job):
     assert run.checkpoints == [3, 2]
     summary = run.run("max_steps=3").summary
     assert summary["evaluation"]["step"] == summary["best_step"] == 3
+
+
+def test_new_bests_push_out_no_scheduled_checkpoint(job, address, monkeypatch):
+    monkeypatch.setenv("SHUNTER_CHECKPOINTS_TO", address)
+    entries = ["optimizer.lr=1e-3", "save_every_n_steps=3", "keep_last_n_checkpoints=2"]
+    run = job(*QUICK, *entries, "keep_best=true")
+    for step in (4, 7, 9):
+        assert send_latest(run.crash(at=step).workspace)
+    assert run.checkpoints == [8, 6, 3]
+    with open_remote(address, "") as remote:
+        assert [int(name[5:14]) for name in uploaded_checkpoints(remote.sizes())] == [8, 6, 3]
+
+
+def test_the_last_weights_can_be_exported_after_the_best_were_delivered(job):
+    run = job(*QUICK, "keep_best=true").run()
+    assert run.checkpoints == [14, best_step(run)]
+    with results_of_step(run.workspace, "14", parse_settings(run.entries)) as results:
+        loss = scores(results.output / "model", run).expected["loss"]
+    assert loss == pytest.approx(held_out_losses(run)[14], 1e-4)

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 import yaml
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from shunter_steps.core.downloads import download_record
@@ -159,3 +159,24 @@ def test_jobs_go_on_from_results_and_adapters_and_name_the_true_base(
     weights = "model.safetensors"
     assert files_in(third.model)[weights] == files_in(first.output / "model")[weights]
     assert download_record(third.model)["address"] == f"file://{first.output}/model"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_rslora": True, "rank_pattern": {"q_proj": 2}},
+        {"trainable_token_indices": [41, 257]},
+        {"modules_to_save": ["norm"]},
+    ],
+    ids=str,
+)
+def test_an_adapter_trained_on_an_adapter_works_on_the_first_base(tmp_path, tiny_model, options):
+    save_adapter(tiny_model, tmp_path / "adapter", **options)
+    (workspace := Workspace(tmp_path / "job")).output.mkdir(parents=True)
+    download_model(f"file://{tmp_path}/adapter", "model", workspace.model, None)
+    trained_and_exported(workspace, "model.lora_rank=2", "max_steps=1", "optimizer.lr=0.01")
+    config = json.loads((workspace.output / "adapter/adapter_config.json").read_bytes())
+    base = AutoModelForCausalLM.from_pretrained(config["base_model_name_or_path"])
+    found = logits(PeftModel.from_pretrained(base, workspace.output / "adapter"))
+    torch.testing.assert_close(found, logits(workspace.output / "model"), atol=1e-4, rtol=1e-4)
+    assert (found - logits(workspace.model)).abs().max() > 0.01

@@ -31,7 +31,7 @@ from shunter_steps.telemetry.heartbeat import heartbeat
 from shunter_steps.telemetry.metrics import MetricsLog
 from shunter_steps.trainer.process import Stopped
 from shunter_steps.trainer.session import TrainingSession
-from tests.support.commands import BIN, eventually, free_ports, read_metrics
+from tests.support.commands import BIN, ROOT, eventually, free_ports, read_metrics
 from tests.support.commands import run as run_command
 from tests.support.loop_job import LORA, STEPS, mirrored
 from tests.support.s3 import BUCKET
@@ -61,7 +61,7 @@ def test_sigterm_saves_the_step_that_it_came_in(job):
 
 
 def test_by_default_it_saves_on_a_timer(job):
-    quick = job("max_steps=3", "save_every_n_seconds=1")
+    quick = job("max_steps=3", "save_every_n_seconds=1", "save_last=false")
     assert quick.run(at=2, then=lambda: time.sleep(1)).checkpoints[0] == 2
     assert job("max_steps=3").run().checkpoints == []
 
@@ -80,7 +80,7 @@ def test_the_timer_starts_when_a_save_ends_and_a_slow_save_warns(job, monkeypatc
         publish(attempt, step)
 
     monkeypatch.setattr(TrainingSession, "_publish", publish_slowly)
-    run = job("max_steps=30", "global_batch_size=1", "keep_last_n_checkpoints=9")
+    run = job("max_steps=30", "global_batch_size=1", "keep_last_n_checkpoints=9", "save_last=false")
     assert run.run(at=2, then=pass_eleven_minutes).checkpoints == [2]
     assert "took 660 s, and a pod has 300 s after SIGTERM" in caplog.text
 
@@ -420,3 +420,17 @@ def test_running_out_of_memory_or_disk_is_explained():
     with pytest.raises((OSError, RuntimeError)) as disk, Path("/dev/full").open("wb") as file:
         torch.save(torch.zeros(100_000), file)
     assert "raise shunter/storage-size" in explain(disk.value)
+
+
+@pytest.mark.parametrize("objective", ["sft", "pretrain"])
+def test_a_finished_run_that_gets_more_steps_equals_a_longer_one(job, monkeypatch, objective):
+    monkeypatch.setenv("SHUNTER_CORPUS_STORAGE_URI", f"file://{ROOT}/LICENSE")
+    entries = [f"objective={objective}", "lr_scheduler.type=constant", "global_batch_size=2"]
+    entries += ["dataset.source=text", "tokenizer.max_seq_len=16"] * (objective == "pretrain")
+    first = job(*entries, "max_steps=3").run()
+    expected = job(*entries, "max_steps=3").run("max_steps=5", "save_last=false")
+    assert (first.checkpoints, expected.checkpoints) == ([3], [])
+    monkeypatch.setenv("SHUNTER_RESUME_FROM", f"file://{first.workspace.checkpoints}")
+    longer = job(*entries, "max_steps=5")
+    assert longer.checkpoints == [3]
+    torch.testing.assert_close(longer.run().weights, expected.weights, rtol=0, atol=0)

@@ -25,6 +25,7 @@ from tests.support.s3 import BUCKET
 from tests.support.tiny import ROWS, save_rows
 
 STEPS = ["max_steps=10", "global_batch_size=4", "optimizer.lr=1e-2", "save_every_n_steps=3"]
+STEPS += ["save_last=false"]  # so that a finished run still has steps to resume
 LORA = ["model.lora_dropout=0.2", "model.use_dora=true"]
 
 

@@ -40,11 +40,11 @@ class Ollama:
         assert (modelfile.parent / source).exists()
         run(OLLAMA, "create", name, "-f", modelfile, env=self.env, check=True)
 
-    def chat(self, name, conversation, new_tokens=64):
+    def chat(self, name, conversation, new_tokens=64, **fields):
         """The greedy reply: `["message"]["content"]`, `["done_reason"]`, and more."""
         options = {"temperature": 0, "num_predict": new_tokens, "num_ctx": 512, "num_thread": 1}
         body = {"model": name, "messages": conversation, "stream": False, "options": options}
-        return self.call("chat", body)
+        return self.call("chat", body | fields)
 
     def render(self, name, conversation, **fields):
         """The prompt that the model would be given."""

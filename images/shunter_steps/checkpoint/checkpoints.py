@@ -4,7 +4,7 @@ import json
 import os
 import uuid
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -168,6 +168,13 @@ def best_checkpoint(checkpoints: Iterable[Checkpoint]) -> Checkpoint | None:
     """The earliest with the lowest held-out loss. It is never pruned."""
     evaluated = (each for each in checkpoints if each.held_out_loss is not None)
     return min(evaluated, key=lambda each: (each.held_out_loss, each.step), default=None)
+
+
+def surplus(newest_first: Sequence[Checkpoint], keep: int) -> list[Checkpoint]:
+    """Those to prune. A save for a new best pushes out none that `save_every_n_steps` asked for."""
+    ranked = sorted(newest_first, key=lambda each: bool(each.record.get("only_as_best")))
+    spared = (newest_first[0], best_checkpoint(newest_first))
+    return [each for each in ranked[keep:] if each not in spared]
 
 
 def seal(directory: Path, fields: Mapping[str, Any]) -> int:

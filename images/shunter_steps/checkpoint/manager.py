@@ -20,6 +20,7 @@ from shunter_steps.checkpoint.checkpoints import (
     describe_damage,
     readable_checkpoints,
     seal,
+    surplus,
 )
 from shunter_steps.core.fence import AttemptDirectory
 from shunter_steps.core.step import StepError, log
@@ -107,10 +108,9 @@ class CheckpointManager:
         in_transit = mark.read_text() if mark.exists() else None
         earlier = [path for path in checkpoint_directories(self.root) if path < target]
         valid = [path for path in earlier if self._passes(Checkpoint.skim, path)]
-        best = self.best()
-        for directory in valid[keep - 1 :]:
-            if directory.name != in_transit and not (best and directory == best.directory):
-                self.own.discard(directory)
+        for old in surplus([Checkpoint.described_in(path) for path in [target, *valid]], keep):
+            if old.directory.name != in_transit:
+                self.own.discard(old.directory)
         return size
 
     def best(self) -> Checkpoint | None:

@@ -31,6 +31,7 @@ from shunter_steps.checkpoint.checkpoints import (
     best_checkpoint,
     checkpoint_directories,
     readable_checkpoints,
+    surplus,
 )
 from shunter_steps.core.cache import link_or_copy
 from shunter_steps.core.fence import AttemptDirectory, Superseded
@@ -170,8 +171,7 @@ def send_latest(workspace: Workspace) -> bool:
                 take_ownership(remote, workspace)
             _check_ownership(remote, workspace)
             _send_compile_cache(remote, sizes, workspace)
-            _send_newest_intact(remote, sizes, workspace)
-            _send_best(remote, workspace)
+            _send_best(remote, sizes, _send_newest_intact(remote, sizes, workspace), workspace)
             if workspace.metrics.exists():
                 lines, newline, _ = workspace.metrics.read_bytes().rpartition(b"\n")
                 remote.write(METRICS, lines + newline)
@@ -181,23 +181,26 @@ def send_latest(workspace: Workspace) -> bool:
     return True
 
 
-def _send_newest_intact(remote: Remote, sizes: dict[str, int], workspace: Workspace) -> None:
+def _send_newest_intact(remote: Remote, sizes: dict[str, int], workspace: Workspace) -> int:
+    """Returns its step, or 0."""
     for directory in checkpoint_directories(workspace.checkpoints):
         try:
             checkpoint = Checkpoint.skim(directory)
             # Prune only after an upload: a copy that was already there may be damaged.
             if _send_checkpoint(remote, sizes, checkpoint, workspace):
                 _prune(remote, sizes, checkpoint, workspace)
-            return
+            return checkpoint.step
         except Damaged as damage:
             log.warning("Warning: %s is damaged, and is not mirrored: %s", directory.name, damage)
+    return 0
 
 
-def _send_best(remote: Remote, workspace: Workspace) -> None:
+def _send_best(remote: Remote, sizes: dict[str, int], sent: int, workspace: Workspace) -> None:
     """Send the best checkpoint too, which a slow mirror may have passed over."""
-    if best := best_checkpoint(readable_checkpoints(workspace.checkpoints)):
+    best = best_checkpoint(readable_checkpoints(workspace.checkpoints))
+    if best and best.step < sent:  # a later one goes in the next round, which also prunes
         try:
-            _send_checkpoint(remote, remote.sizes(), best, workspace)
+            _send_checkpoint(remote, sizes, best, workspace)
         except Damaged as damage:
             log.warning("Warning: step %d is damaged, and is not mirrored: %s", best.step, damage)
 
@@ -234,8 +237,8 @@ def _prune(remote: Remote, sizes: dict[str, int], sent: Checkpoint, workspace: W
     """Delete old checkpoints. The best and the damaged stay, beside the number to keep."""
     earlier = [name for name in checkpoint_prefixes(sizes) if "step-" < name < sent.directory.name]
     intact = {name: found for name in earlier if (found := if_intact(remote, name, sizes))}
-    best = best_checkpoint([sent, *intact.values()])
-    old = [name for name in list(intact)[sent.record["keep"] - 1 :] if intact[name] is not best]
+    unwanted = surplus([sent, *intact.values()], sent.record["keep"])
+    old = [name for name, found in intact.items() if found in unwanted]
     half_sent = [directory for directory in earlier if is_incomplete(directory, sizes)]
     for directory in [*old, *half_sent]:
         remote.write(directory + INCOMPLETE, workspace.checkpoints / OWNER)

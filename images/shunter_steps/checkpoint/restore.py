@@ -80,6 +80,17 @@ def prepare_recovery(workspace: Workspace, workload: Workload | None) -> None:
         log.info("Training will resume from step %d, from %s", fetched.step, source)
 
 
+def checkpoint_to_resume() -> Checkpoint | None:
+    """The newest readable record at `shunter/resume-from`. No other file is fetched."""
+    if not (source := os.environ.get(RESUME_VARIABLE)):
+        return None
+    with open_remote(source, RESUME_FROM) as remote:
+        for prefix in uploaded_checkpoints(remote.sizes()):
+            with suppress(Damaged):  # restoring it will say what is wrong
+                return Checkpoint.from_record(Path(prefix), remote.read(prefix + RECORD))
+    return None
+
+
 def _check_steps_left(start: Checkpoint, workspace: Workspace, workload: Workload) -> None:
     settings = workload.settings
     store = open_store(workspace.prepared, settings, workload.shape)

@@ -11,12 +11,12 @@ from shunter.training.engines.torchtune import TuneSettings
 from shunter.training.memory import Workload
 from shunter_steps.checkpoint.checkpoints import METRICS, Checkpoint
 from shunter_steps.checkpoint.fingerprint import describe_changes
-from shunter_steps.core.step import StepError
+from shunter_steps.core.step import StepError, log
 
 # Every other key is recorded. These change the weights by rounding at most, or cannot change from
 # one job to the next: the fingerprint covers them, or the tokens that they produce.
 _NOT_RECORDED = (
-    *("save_every_n_", "keep_last_n_", "run_val_every_n_", "device_tflops", "loss", "batch_size"),
+    *("save_", "keep_last_n_", "run_val_every_n_", "device_tflops", "loss", "batch_size"),
     *("parallel.", "compile", "enable_activation_", "epochs", "max_steps", "dataset", "tokenizer."),
     *("seed", "shuffle", "global_batch_size", "pretrain", "model.init", "model.lora_rank"),
     *("objective", "model.lora_target_", "keep_best", "early_stopping_", "evaluation."),
@@ -65,6 +65,12 @@ class SettingsHistory:
         }
 
 
+def first_length(start: Checkpoint) -> int | None:
+    """The number of steps that the run's first job planned, if that was recorded."""
+    steps: int | None = (_spans_of(start)[0]["settings"] or {}).get(_LENGTH)
+    return steps
+
+
 def continues(later: Checkpoint, earlier: Checkpoint) -> bool:
     """True if `later` can be a continuation of `earlier`, judging by their settings."""
     return earlier.step <= later.step and all(
@@ -90,6 +96,8 @@ def check_steps_left(
             f"other settings ({'; '.join(differences)}). To start over, give {RESUME_FROM} and "
             f"{CHECKPOINTS_TO} a new URI or remove them; to continue, raise max_steps or epochs"
         )
+    if start.step == steps:
+        log.info("The checkpoint is at the last step, %d, so no step is left to train", steps)
 
 
 def _differences(

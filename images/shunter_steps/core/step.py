@@ -150,6 +150,21 @@ def is_full_volume(error: BaseException | None) -> bool:
     )
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return _is_out_of_host_memory(error) or _is_out_of_device_memory(error)
+
+
+def _is_out_of_host_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+
+
+def _is_out_of_device_memory(error: BaseException) -> bool:
+    """cuBLAS, cuDNN and NCCL raise a plain RuntimeError."""
+    signs = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
+    is_named = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    return is_named or type(error).__name__ == "OutOfMemoryError"
+
+
 def explain(error: BaseException) -> str:
     """Return a one-line message for the user. An unexpected error's traceback is logged."""
     return " ".join(masked(_explain(error)).split())
@@ -170,10 +185,10 @@ def _explain(error: BaseException) -> str:
             "shunter/claim"
         )
     log.error("%s", "".join(traceback.format_exception(error)).rstrip())
-    if type(error).__name__ == "OutOfMemoryError":
+    if _is_out_of_device_memory(error):
         asked = ". ".join(str(error).split(". ")[:2])
         return f"the device ran out of memory ({asked}); {LESS_MEMORY}, or use more devices"
-    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+    if _is_out_of_host_memory(error):
         return f"the host ran out of memory; {LESS_MEMORY}, or raise the memory limit"
     return f"{type(error).__name__}: {error}"
 

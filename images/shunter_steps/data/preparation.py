@@ -15,8 +15,9 @@ from typing import Any
 from shunter.api.version import VERSION
 from shunter.protocol.cache import key_of
 from shunter.training.memory import max_length
-from shunter.training.settings import SPLIT, Settings
+from shunter.training.settings import Settings
 from shunter.training.shape import Shape
+from shunter.training.values import SPLIT
 from shunter_steps.core.downloads import download_record
 from shunter_steps.core.step import ProgressLog, StepError, log
 from shunter_steps.data.chat_template import TEMPLATE_DATE, ChatTemplate, Rendered

@@ -12,7 +12,8 @@ from shunter.training.gguf import BYTES_PER_WEIGHT
 from shunter_steps.core.step import log
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.export.weights import Weights
-from shunter_steps.models.base_weights import MIN_KEPT, BaseWeights, kept_share
+from shunter_steps.models.base_weights import BaseWeights, is_fine_tuned
+from shunter_steps.models.rounding import MIN_KEPT, kept_share
 
 DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16", "fp8": "bfloat16"}
 _LAYER = re.compile(r"layers\.(\d+)\.")
@@ -29,23 +30,26 @@ def choose_dtype(workspace: Workspace, weights: Weights, summary: dict[str, Any]
 
     base, names = BaseWeights(workspace.model), _sample(weights.shapes)
     stored = {name: base.stored_name([name], weights.shapes[name]) for name in names}
-    dtype = asked or _STORED.get(base.read(stored[names[0]], slice(1)).dtype, "float32")
+    # A merged adapter leaves in fp32 only the matrices whose change needs that.
+    matrices = (name for name, _ in _layers_of_matrices(base.shapes))
+    kinds = {_STORED.get(base.read(name, slice(1)).dtype, "float32") for name in matrices}
+    own = kinds.pop() if len(kinds) == 1 else "float32"
+    may_widen = not asked and _has_room_for_fp32(workspace, weights, settings)
+    # `prepare` has checked the room for the dtype that the run computed in.
+    dtype = asked or (own if own != "float32" or may_widen else computed_in)
     record = summary["export"] = {}
     # Without an adapter, a run that computed in this dtype has always seen the rounded weights.
     if dtype != "float32" and ("adapter" in summary or dtype != computed_in):
         pairs = ((base.read(stored[name]), weights.read_many([name])[name]) for name in names)
         kept = kept_share(pairs, getattr(torch, dtype))
         record[f"update_kept_in_{dtype}"] = round(kept, 4)
-        if kept < MIN_KEPT:
-            problem = f"{dtype} keeps only {kept:.0%} of the change that training made"
-            if asked or not _has_room_for_fp32(workspace, weights, settings):
-                room = "" if asked else ", on a larger volume"
-                log.warning("Warning: %s; to keep it all, set export.dtype=fp32%s", problem, room)
-            else:
-                log.info("%s, so model/ is in float32", problem)
-                dtype = "float32"
-    elif not asked and dtype == "float32" and not _has_room_for_fp32(workspace, weights, settings):
-        dtype = computed_in  # for which `prepare` has checked the room
+        problem = f"The nearest {dtype} values keep only {kept:.0%} of what training changed"
+        if kept < MIN_KEPT and may_widen:
+            log.info("%s, so model/ is in float32", problem)
+            dtype = "float32"
+        elif kept < MIN_KEPT or (own == "float32" and is_fine_tuned(workspace.model)):
+            log.info("So that training is not rounded away, model/ is rounded stochastically")
+            record["rounding"] = "stochastic"
     record["dtype"] = dtype
     return dtype
 

@@ -35,7 +35,6 @@ from shunter_steps.export.configs import (
 from shunter_steps.export.precision import choose_dtype
 from shunter_steps.export.weights import (
     MergedWeights,
-    Tensors,
     Weights,
     read_adapter,
     trained_tensors,
@@ -43,6 +42,7 @@ from shunter_steps.export.weights import (
     write_weights,
 )
 from shunter_steps.models.base_weights import BaseWeights
+from shunter_steps.models.peft_adapter import Tensors
 
 _SCALARS = ("loss", "lr", "grad_norm", "tokens_per_second", "held_out_loss")
 
@@ -107,7 +107,7 @@ def _write_weights(workspace: Workspace, summary: dict[str, Any]) -> None:
         drafts = {n: stack.enter_context(_atomic_directory(workspace.output / n)) for n in names}
         if adapter:
             write_adapter(workspace, adapter, summary["adapter"], drafts["adapter"])
-        write_weights(weights, dtype, drafts["model"])
+        write_weights(weights, dtype, "rounding" in summary["export"], drafts["model"])
         for name, draft in drafts.items():
             write_tokenizer(workspace.tokenizer, source, draft)
             write_generation_config(workspace.model, stop_tokens, token_ids, draft)

@@ -20,14 +20,13 @@ from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.adjustments import Adjustments
 from shunter_steps.models import nf4
 from shunter_steps.models.base_weights import BaseWeights
-from shunter_steps.models.tensor_files import Shards, save_tensors
+from shunter_steps.models.peft_adapter import ADAPTER_FILE, PEFT_PREFIX, PeftAdapter, Tensors
+from shunter_steps.models.rounding import round_stochastically
+from shunter_steps.models.tensor_files import Shards, save_model_files, save_tensors
+from shunter_steps.storage.model_source import MERGED_ADAPTER_DIR
 
 ELEMENTS_PER_FILE = 500_000_000  # 2 GB in fp32, the precision in which they are read
-_PEFT_PREFIX = "base_model.model."
-_ADAPTER_FILE = "adapter_model.safetensors"
 _MAGNITUDE = ".lora_magnitude_vector"
-
-Tensors = dict[str, torch.Tensor]
 
 
 class Weights(Protocol):
@@ -39,12 +38,19 @@ class Weights(Protocol):
 
 
 def write_adapter(
-    workspace: Workspace, adapter: Tensors, config: Mapping[str, Any], directory: Path
+    workspace: Workspace, tensors: Tensors, config: Mapping[str, Any], directory: Path
 ) -> None:
     rows, row_keys = _new_rows_in_peft(workspace, config)
-    tensors = {_PEFT_PREFIX + name: tensor for name, tensor in (adapter | rows).items()}
-    _save_finite(tensors, directory / _ADAPTER_FILE)
-    origin = download_record(workspace.model)
+    adapter, origin = (
+        PeftAdapter({**config, **row_keys}, tensors | rows),
+        download_record(workspace.model),
+    )
+    if "adapter" in origin and "adapter" not in origin["trained_from"]:
+        first = PeftAdapter.read(workspace.model / MERGED_ADAPTER_DIR)
+        if both := adapter.on_top_of(first):
+            adapter, origin = both, origin["trained_from"]
+    named = {PEFT_PREFIX + name: tensor for name, tensor in adapter.tensors.items()}
+    save_tensors(_checked(named), directory / ADAPTER_FILE)
     uri = origin.get("address", str(workspace.model))
     if "adapter" not in origin:  # given its path, peft would replace that adapter with this one
         uri = uri.removeprefix("file://")
@@ -52,31 +58,28 @@ def write_adapter(
         "base_model_name_or_path": origin.get("repository", uri),
         "revision": origin.get("revision"),
     }
-    peft_config = {"peft_type": "LORA", "inference_mode": True, **base, **config, **row_keys}
+    peft_config = {"peft_type": "LORA", "inference_mode": True, **base, **adapter.config}
     if float(peft_config["lora_alpha"]).is_integer():  # Ollama, for one, refuses 16.0
         peft_config["lora_alpha"] = int(peft_config["lora_alpha"])
     (directory / "adapter_config.json").write_text(json.dumps(peft_config, indent=2))
 
 
-def write_weights(weights: Weights, dtype: str, directory: Path) -> None:
-    groups = list(_file_groups(weights.shapes))
+def write_weights(weights: Weights, dtype: str, is_stochastic: bool, directory: Path) -> None:
+    groups, kind = list(_file_groups(weights.shapes)), getattr(torch, dtype)
     progress = ProgressLog(len(groups), "files")
-    weight_map: dict[str, str] = {}
-    total_size = 0
-    for number, names in enumerate(groups, 1):
-        part = f"-{number:05}-of-{len(groups):05}" if len(groups) > 1 else ""
-        tensors = {n: t.to(getattr(torch, dtype)) for n, t in weights.read_many(names).items()}
-        _save_finite(tensors, directory / f"model{part}.safetensors")
-        weight_map |= dict.fromkeys(names, f"model{part}.safetensors")
-        total_size += sum(tensor.nbytes for tensor in tensors.values())
-        progress.report(number)
-        del tensors
-    if len(groups) > 1:
-        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
-        (directory / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+    def rounded(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        return round_stochastically(tensor, kind, name) if is_stochastic else tensor.to(kind)
+
+    def files() -> Iterator[Tensors]:
+        for number, names in enumerate(groups, 1):
+            yield _checked({name: rounded(name, t) for name, t in weights.read_many(names).items()})
+            progress.report(number)
+
+    save_model_files(files(), directory)
 
 
-def _save_finite(tensors: Tensors, path: Path) -> None:
+def _checked(tensors: Tensors) -> Tensors:
     for name, tensor in tensors.items():
         # The minimum and maximum are NaN if any value is, and computing them makes no copy.
         if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
@@ -85,7 +88,7 @@ def _save_finite(tensors: Tensors, path: Path) -> None:
                 f"{name} has {count:,} value(s) that are not finite, so no model was written; "
                 "check the base model's weights, or train again with a lower optimizer.lr"
             )
-    save_tensors(tensors, path)
+    return tensors
 
 
 def _file_groups(shapes: Mapping[str, tuple[int, ...]]) -> Iterator[list[str]]:
@@ -111,8 +114,8 @@ def read_adapter(workspace: Workspace, engine: str) -> Tensors:
     """Return the adapter's tensors by names such as `model.layers.0.mlp.up_proj.lora_A.weight`."""
     if engine == TorchtuneSpec.name:
         shape = Shape.of(json.loads((workspace.model / "config.json").read_bytes()))
-        saved = load_file(workspace.trained / TORCHTUNE_DIR / _ADAPTER_FILE)
-        return {n.removeprefix(_PEFT_PREFIX): _fix_row_order(n, t, shape) for n, t in saved.items()}
+        saved = load_file(workspace.trained / TORCHTUNE_DIR / ADAPTER_FILE)
+        return {n.removeprefix(PEFT_PREFIX): _fix_row_order(n, t, shape) for n, t in saved.items()}
     shards = trained_tensors(workspace.trained)
     return {
         name.replace(".default.", ".").replace(f"{_MAGNITUDE}.weight", _MAGNITUDE): tensor
@@ -156,13 +159,13 @@ class MergedWeights:
     def __init__(
         self, workspace: Workspace, adapter: Tensors, config: Mapping[str, Any], quantized: bool
     ) -> None:
-        self._adapter, self._scale = adapter, config["lora_alpha"] / config["r"]
+        self._adapter = PeftAdapter(config, adapter)
         self._base = BaseWeights(workspace.model, Adjustments.read(workspace.prepared))
         self.shapes = self._base.shapes
-        self._modules: dict[str, str] = {}
-        for module in {name.partition(".lora_")[0] for name in adapter}:
-            up, down = self._lora_matrices(module)
-            self._modules[self._stored(module, (len(up), down.shape[1]))] = module
+        self._modules = {
+            self._stored(module, (len(parts["up"]), parts["down"].shape[1])): module
+            for module, parts in self._adapter.modules.items()
+        }
         self._quantized = self._quantized_names(workspace) if quantized else set()
 
     def read_many(self, names: list[str]) -> Tensors:
@@ -170,9 +173,6 @@ class MergedWeights:
 
     def _stored(self, module: str, size: tuple[int, ...]) -> str:
         return self._base.stored_name([f"{module}.weight"], size)
-
-    def _lora_matrices(self, module: str) -> list[torch.Tensor]:
-        return [self._adapter[f"{module}.lora_{half}.weight"] for half in "BA"]
 
     def _quantized_names(self, workspace: Workspace) -> set[str]:
         # transformers takes seconds to import.
@@ -182,12 +182,10 @@ class MergedWeights:
         return {self._stored(name, tuple(layer.weight.shape)) for name, layer in layers.items()}
 
     def _merged(self, name: str) -> torch.Tensor:
-        weight = self._base.read(name).float()
+        weight = self._base.read(name)
         if name in self._quantized:
-            weight = nf4.unpack(nf4.pack(weight), weight.shape[1], torch.float32).contiguous()
-        if module := self._modules.get(name):
-            up, down = self._lora_matrices(module)
-            weight.addmm_(up.float(), down.float(), alpha=self._scale)
-            if (magnitude := self._adapter.get(module + _MAGNITUDE)) is not None:
-                weight *= (magnitude.float() / weight.norm(dim=1))[:, None]
-        return weight
+            weight = nf4.unpack(
+                nf4.pack(weight.float()), weight.shape[1], torch.float32
+            ).contiguous()
+        module = self._modules.get(name)
+        return self._adapter.merged(module, weight) if module else weight

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from shunter.api.names import FETCH_VARIABLE, SOURCE_VARIABLE
-from shunter.api.uris import job_name_in
+from shunter.api.uris import JobUri, parse_model_uri
 from shunter_steps.core.cache import Cache, cache_use
 from shunter_steps.core.downloads import amend_download_record, staging
 from shunter_steps.core.step import StepError, log, run_step
@@ -39,8 +39,10 @@ def main() -> None:
         with staging(directory, ["config.json"], {"address": uri}) as stage:
             (stage / "config.json").write_text(wanted)
         log.info("Nothing to download: Shunter includes the config of %s", uri)
-    elif name := job_name_in(uri, "STORAGE_URI"):
-        copy_from_job(name, wanted, directory)
+    elif arguments.kind == "model" and isinstance(
+        job := parse_model_uri(uri, "STORAGE_URI"), JobUri
+    ):
+        copy_from_job(job.name, wanted, directory)
     else:
         fetch = download_model if arguments.kind == "model" else download
         cache_use.was_hit = fetch(uri, wanted, directory, Cache.from_environment(workspace))

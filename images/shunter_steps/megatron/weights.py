@@ -1,8 +1,7 @@
 """Converts weights between transformers' safetensors and Megatron's sharded model."""
 
 import functools
-import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from shunter.training.model_files import EMBEDDINGS, HEAD
 from shunter_steps.core.step import StepError
 from shunter_steps.megatron.config import override
 from shunter_steps.models.base_weights import BaseWeights, weight_files
-from shunter_steps.models.tensor_files import save_tensors
+from shunter_steps.models.tensor_files import in_files, save_model_files
 from shunter_steps.telemetry.heartbeat import heartbeat
 
 
@@ -42,24 +41,13 @@ def save_weights(bridge: Any, model: list[Any], directory: Path, rank: int) -> N
         return
     directory.mkdir(parents=True)
     config = bridge.hf_pretrained
-    files: dict[str, str] = {}
-    own = ((name, t) for name, t in tensors if name != HEAD or not config.tie_word_embeddings)
-    for number, shard in enumerate(_shards(own), 1):
-        file = f"model-{number:05}.safetensors"
-        save_tensors(shard, directory / file)
-        files |= dict.fromkeys(shard, file)
-        heartbeat.beat()
-    index = {"metadata": {}, "weight_map": files}
-    (directory / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+    def own() -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in tensors:
+            heartbeat.beat()
+            if name != HEAD or not config.tie_word_embeddings:
+                # A copy, since the parts of a fused matrix are views, which safetensors refuses.
+                yield name, tensor.clone(memory_format=torch.contiguous_format)
+
+    save_model_files(in_files(own(), EXPORT_SHARD_BYTES), directory)
     config.save_pretrained(directory)
-
-
-def _shards(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
-    shard: dict[str, torch.Tensor] = {}
-    for name, tensor in tensors:
-        if shard and sum(held.nbytes for held in (*shard.values(), tensor)) > EXPORT_SHARD_BYTES:
-            yield shard
-            shard = {}
-        # A copy, since the parts of a fused matrix are views, which safetensors refuses.
-        shard[name] = tensor.clone(memory_format=torch.contiguous_format)
-    yield shard

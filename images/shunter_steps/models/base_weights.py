@@ -2,21 +2,16 @@
 
 import functools
 import json
-import math
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from shunter_steps.core.downloads import require_unchanged
+from shunter_steps.core.downloads import download_record, require_unchanged
 from shunter_steps.core.step import StepError
 from shunter_steps.data.adjustments import Adjustments
 from shunter_steps.models.model_directory import output_names
-
-MIN_KEPT = 0.9
-"""Weights stay in fp32 if rounding would keep less than this share of an update."""
 
 
 class BaseWeights:
@@ -67,6 +62,11 @@ class BaseWeights:
         return {name: self.read(name) for name in names}
 
 
+def is_fine_tuned(directory: Path) -> bool:
+    """True for an earlier job's model or a merged adapter. In fp32, it may hold a small update."""
+    return "trained_from" in download_record(directory)
+
+
 def put_new_rows(part: torch.Tensor, adjustments: Adjustments, first: int = 0) -> None:
     """Write the new rows into `part`, which holds the output layer's rows from `first` on."""
     for token, row in zip(adjustments.new_tokens, adjustments.new_rows, strict=True):
@@ -103,18 +103,3 @@ def _shapes_in(path: Path) -> dict[str, tuple[int, ...]]:
 def _mapped(path: Path) -> dict[str, torch.Tensor]:
     tensors: dict[str, Any] = torch.load(path, "cpu", mmap=True, weights_only=True)
     return tensors
-
-
-def kept_share(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], dtype: torch.dtype) -> float:
-    """The share of the update that survives rounding, from pairs of base and trained matrices.
-
-    It is the rounded update's projection on the true one. Rounding also adds noise, which matters
-    far less: it points in no direction that the model has learnt.
-    """
-    kept = total = 0.0
-    for before, after in pairs:
-        update = after.float() - before.float()
-        rounded = after.to(dtype).float() - before.to(dtype).float()
-        kept += float((rounded * update).sum())
-        total += float(update.square().sum())
-    return kept / total if 0 < total < math.inf and math.isfinite(kept) else 1.0

@@ -12,7 +12,7 @@ from shunter.training.settings import Settings
 from shunter_steps.data.adjustments import Adjustments
 from shunter_steps.models.architecture import check_trainable, empty_model
 from shunter_steps.models.attention import ATTENTION, choose_factors_by_example
-from shunter_steps.models.base_weights import BaseWeights, parameter_names
+from shunter_steps.models.base_weights import BaseWeights, is_fine_tuned, parameter_names
 from shunter_steps.models.compiler import Compiler
 from shunter_steps.models.initial_weights import InitialWeights
 from shunter_steps.models.kernels import (
@@ -54,7 +54,8 @@ def load_model(
     """Load the model. Trained parameters are fp32, and are read from `saved` if it is given."""
     model = arranged_model(directory, settings, world, execution)
     base = None if settings.from_scratch else BaseWeights(directory, adjustments)
-    _fill(model, InitialWeights(model, base, settings, world.device), saved, world)
+    dtype = compute_dtype(settings, world) if base and is_fine_tuned(directory) else torch.float32
+    _fill(model, InitialWeights(model, base, settings, world.device, dtype), saved, world)
     return model.train()
 
 

@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from shunter_steps.core.step import StepError, log
-from shunter_steps.models.world import is_out_of_memory
+from shunter_steps.core.step import StepError, is_out_of_memory, log
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 CPU_BACKEND = "aot_eager"  # Inductor would need a C++ compiler, and gains little on a CPU

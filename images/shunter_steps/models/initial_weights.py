@@ -11,6 +11,7 @@ from shunter.training.settings import Settings
 from shunter_steps.models import nf4
 from shunter_steps.models.base_weights import BaseWeights
 from shunter_steps.models.parallel import Shard, whole_names
+from shunter_steps.models.rounding import round_stochastically
 
 _ROWS_PER_DRAW = 256
 
@@ -23,6 +24,8 @@ class InitialWeights:
     base: BaseWeights | None
     settings: Settings
     device: torch.device
+    rounded_to: torch.dtype = torch.float32
+    """The base weights are rounded to this stochastically, so that earlier training survives."""
 
     def read(self, name: str, shard: Shard) -> torch.Tensor:
         rows, *columns = shard.spans
@@ -39,7 +42,10 @@ class InitialWeights:
         if not self.base:
             return self._drawn(names[0], shape, rows)
         plain_names = [name.replace(".base_layer", "") for name in names]
-        return self.base.read(self.base.stored_name(plain_names, shape), rows)
+        values = self.base.read(stored := self.base.stored_name(plain_names, shape), rows)
+        if self.rounded_to == torch.float32:
+            return values
+        return round_stochastically(values, self.rounded_to, stored, rows.start)
 
     def _drawn(self, name: str, shape: tuple[int, ...], rows: slice) -> torch.Tensor:
         """Draw from transformers' distribution, in blocks, so a rank skips most other rows."""

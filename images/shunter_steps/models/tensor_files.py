@@ -1,6 +1,8 @@
 """Writes and reads safetensors files, and the distributed checkpoint of the trained parameters."""
 
+import json
 import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -23,6 +25,38 @@ def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
     save_file(tensors, path, metadata={"format": "pt"})
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors creates it with mode 600
     fsync(path)
+
+
+def save_model_files(files: Iterable[dict[str, torch.Tensor]], directory: Path) -> None:
+    """Write a model's weights under transformers' file names, holding one file at a time."""
+    numbers: dict[str, int] = {}
+    count = size = 0
+    for tensors in files:
+        save_tensors(tensors, directory / f"model-{(count := count + 1):05}.partial")
+        numbers |= dict.fromkeys(tensors, count)
+        size += sum(tensor.nbytes for tensor in tensors.values())
+        tensors.clear()
+    names = {n: f"model-{n:05}-of-{count:05}.safetensors" for n in range(1, count + 1)}
+    for number, name in names.items():
+        draft = directory / f"model-{number:05}.partial"
+        draft.rename(directory / (name if count > 1 else "model.safetensors"))
+    if count > 1:
+        weight_map = {tensor: names[number] for tensor, number in numbers.items()}
+        index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+        (directory / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def in_files(
+    tensors: Iterable[tuple[str, torch.Tensor]], limit: int
+) -> Iterator[dict[str, torch.Tensor]]:
+    """Group tensors into files of at most `limit` bytes, or of one tensor."""
+    file: dict[str, torch.Tensor] = {}
+    for name, tensor in tensors:
+        if file and sum(held.nbytes for held in (*file.values(), tensor)) > limit:
+            yield file
+            file = {}
+        file[name] = tensor
+    yield file
 
 
 def save_shards(directory: Path, tensors: dict[str, torch.Tensor]) -> None:

@@ -80,11 +80,6 @@ class World:
         return int(tensor.item())
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
-
-
 def collective_timeout() -> timedelta:
     """Longer than any stall limit, so that the watchdog is the one to report a stall."""
     limits = heartbeat.limits

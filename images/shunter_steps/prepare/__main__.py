@@ -11,7 +11,8 @@ from shunter.training.memory import Workload
 from shunter.training.settings import Settings
 from shunter.training.shape import Shape
 from shunter.training.topology import Topology
-from shunter_steps.checkpoint.restore import prepare_recovery
+from shunter_steps.checkpoint.restore import checkpoint_to_resume, prepare_recovery
+from shunter_steps.checkpoint.settings_history import first_length
 from shunter_steps.core.cache import Cache, cache_use
 from shunter_steps.core.downloads import download_record, require_complete
 from shunter_steps.core.step import log, run_step
@@ -68,7 +69,8 @@ def _prepare_pretraining(
     if settings.synthetic:
         log.info("The data is synthetic: random tokens, for measuring speed")
     else:
-        prepare_corpus(corpus_uri(), workspace, settings, shape, Cache.from_environment(workspace))
+        cache = Cache.from_environment(workspace)
+        prepare_corpus(corpus_uri(), workspace, _as_first_planned(settings), shape, cache)
         check_exportable(workspace.tokenizer, settings)
     store = open_store(workspace.prepared, settings, shape)
     if not settings.synthetic:
@@ -81,6 +83,13 @@ def _prepare_pretraining(
             log.warning("Warning: %s, and will be read %d times", problem, math.ceil(times))
     check_before_training(workload := workload_of(shape, settings, topology, store), workspace)
     return workload
+
+
+def _as_first_planned(settings: Settings) -> Settings:
+    """`max_steps` decides how much of a corpus is read, and a resumed run must read the same."""
+    start = None if settings.max_tokens or not settings.max_steps else checkpoint_to_resume()
+    steps = first_length(start) if start else None
+    return settings.model_copy(update={"max_steps": steps}) if steps else settings
 
 
 def _tokenize(preparation: Preparation, workspace: Workspace, cache: Cache | None) -> None:

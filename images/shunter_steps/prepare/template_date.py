@@ -4,19 +4,14 @@ The checkpoint records only a digest of its tokens, and the job that resumes it 
 the same date. So each recent date is substituted into the tokens until the digest matches.
 """
 
-import os
-from contextlib import suppress
 from datetime import date, timedelta
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shunter.api.annotations import RESUME_FROM
-from shunter.protocol.termination import RESUME_VARIABLE
-from shunter_steps.checkpoint.checkpoints import RECORD, Checkpoint, Damaged
 from shunter_steps.checkpoint.fingerprint import data_digest
-from shunter_steps.checkpoint.mirror import open_remote, uploaded_checkpoints
+from shunter_steps.checkpoint.restore import checkpoint_to_resume
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.chat_template import TEMPLATE_DATE, ChatTemplate
 from shunter_steps.data.custom_template import CustomTemplate
@@ -28,10 +23,10 @@ _DAYS_TRIED = 730
 
 def date_of_resumed_run(workspace: Workspace, template: CustomTemplate) -> date | None:
     """Return the resumed run's date, if its tokens differ from this job's only by the date."""
-    source, store = os.environ.get(RESUME_VARIABLE), TokenStore(workspace.prepared)
-    if not source or not store.record.get("prints_date"):
+    store = TokenStore(workspace.prepared)
+    if not (store.record.get("prints_date") and (start := checkpoint_to_resume())):
         return None
-    if (digest := _saved_digest(source)) in (None, data_digest(store)):
+    if (digest := start.fingerprint["data.digest"]) == data_digest(store):
         return None
     tokenizer = load_tokenizer(workspace.model, template)
 
@@ -60,12 +55,3 @@ class _Redated(TokenStore):
         if not np.array_equal(example.tokens[:length], self._own):
             return example
         return Example(np.concatenate([self._other, example.tokens[length:]]), example.is_target)
-
-
-def _saved_digest(source: str) -> str | None:
-    with open_remote(source, RESUME_FROM) as remote:
-        for prefix in uploaded_checkpoints(remote.sizes()):
-            with suppress(Damaged):  # restoring it will say what is wrong
-                checkpoint = Checkpoint.from_record(Path(prefix), remote.read(prefix + RECORD))
-                return str(checkpoint.fingerprint["data.digest"])
-    return None

@@ -19,6 +19,8 @@ from shunter_steps.storage.download import download
 ADAPTER_CONFIG = "adapter_config.json"
 BASE_DIR = ".shunter-base"
 """Within an adapter's directory, its base model, until `prepare` has merged the two."""
+MERGED_ADAPTER_DIR = ".shunter-adapter"
+"""Within the model's directory, the adapter that `prepare` has merged into it."""
 _BASE_VARIABLE = "ADAPTER_BASE_URI"
 _FIX = f"set {_BASE_VARIABLE} in the model initializer's env to the base model's URI"
 _MAX_ADAPTERS = 8

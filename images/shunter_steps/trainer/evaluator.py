@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
-from shunter.protocol.evaluation import MAX_CHARACTERS
+from shunter.api.limits import MAX_ANSWER_CHARACTERS
 from shunter_steps.core.step import log
 from shunter_steps.data.store import answers_of, store_record
 from shunter_steps.trainer.objectives.base import Objective
@@ -38,7 +38,7 @@ class Evaluator:
     def after_training(self, session: TrainingSession) -> dict[str, Any]:
         """Load the best weights if the job asks for them. Returns fields of the `Evaluation`."""
         step = session.last_step
-        if self._objective.settings.keep_best and (best := session.better_checkpoint()):
+        if self._objective.settings.keep_best and (best := session.best.checkpoint(step)):
             log.info("Delivering step %d, which had the lowest held-out loss", best.step)
             self._engine.load_weights(best)
             session.metadata["held_out_loss"], step = self._engine.evaluate(), best.step
@@ -92,4 +92,4 @@ def _shared_lines(texts: list[list[str]]) -> int:
 
 
 def _cut(text: str) -> str:
-    return text if len(text) <= MAX_CHARACTERS else f"{text[: MAX_CHARACTERS - 1]}…"
+    return text if len(text) <= (most := MAX_ANSWER_CHARACTERS) else f"{text[: most - 1]}…"

@@ -9,7 +9,7 @@ import psutil
 import torch
 
 from shunter.protocol.termination import ATTEMPT_VARIABLE
-from shunter.training.fit import Device, fitted, within
+from shunter.training.fit import Device, describe_execution, fitted, within
 from shunter.training.memory import CUDA_CONTEXT, Workload
 from shunter.training.topology import Topology
 from shunter_steps.core.step import log
@@ -75,13 +75,6 @@ def _repays_compiling(workload: Workload, objective: Objective, bandwidth: int) 
     return tokens * features * _SPARED_BYTES / bandwidth > _COMPILE_SECONDS
 
 
-def describe(workload: Workload) -> str:
-    execution = workload.execution
-    recomputed = f"{execution.recomputed_layers} of {workload.shape.layers} layers recomputed"
-    compiled = ", compiled" if execution.compiled else ""
-    return f"up to {execution.tokens_per_pass:,} tokens in a pass, {recomputed}{compiled}"
-
-
 def after_out_of_memory(
     error: RuntimeError, workload: Workload, workspace: Workspace, world: World
 ) -> Workload:
@@ -100,7 +93,7 @@ def after_out_of_memory(
     if world.size > 1:
         size = "less" if halves else "the least"
         raise RestartWithLessMemory(f"out of memory; a restart will use {size} memory") from error
-    log.warning("Warning: out of memory; going on with %s", describe(smaller))
+    log.warning("Warning: out of memory; going on with up to %s", describe_execution(smaller))
     return smaller
 
 

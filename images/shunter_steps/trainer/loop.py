@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import FSDPModule
 
+from shunter.training.fit import describe_execution
 from shunter_steps.checkpoint.checkpoints import Checkpoint
 from shunter_steps.checkpoint.saved_state import (
     MOMENTS,
@@ -20,7 +21,7 @@ from shunter_steps.checkpoint.saved_state import (
     block_key,
 )
 from shunter_steps.core.checksums import hash_shards
-from shunter_steps.core.step import log
+from shunter_steps.core.step import is_out_of_memory, log
 from shunter_steps.data.adjustments import Adjustments
 from shunter_steps.data.sampler import micro_batches
 from shunter_steps.data.store import Example, count_targets
@@ -37,10 +38,10 @@ from shunter_steps.models.parallel import (
 )
 from shunter_steps.models.pipeline import PipelineSchedule, finish_gradients
 from shunter_steps.models.tensor_files import part_name, save_shards
-from shunter_steps.models.world import World, is_out_of_memory
+from shunter_steps.models.world import World
 from shunter_steps.telemetry.heartbeat import heartbeat
 from shunter_steps.trainer.engine import Run, log_start
-from shunter_steps.trainer.execution import after_out_of_memory, describe
+from shunter_steps.trainer.execution import after_out_of_memory
 from shunter_steps.trainer.session import BackgroundWrite
 
 
@@ -76,7 +77,7 @@ class LoopEngine:
         count = sum(parameter.numel() for parameter in trained)
         log_start(self._world, f"{count:,} parameters", self._run.summary(self._run.workload.dtype))
         if world.rank == 0:
-            log.info("Training with %s", describe(self._run.workload))
+            log.info("Training with up to %s", describe_execution(self._run.workload))
         if checkpoint and saved:
             self._load_moments(saved, checkpoint.step)
 

@@ -49,7 +49,7 @@ from shunter_steps.telemetry.metrics import MetricsLog, speed_metrics
 from shunter_steps.telemetry.progress import ProgressReporter
 from shunter_steps.telemetry.transport import nccl_transport
 from shunter_steps.trainer.goodput import Costs, GoodputTracker
-from shunter_steps.trainer.held_out import HeldOutLosses, evaluation_in, if_finite
+from shunter_steps.trainer.held_out import BestStep, evaluation_in, if_finite
 from shunter_steps.trainer.process import Stopped, report_held_out_losses, stop_at_once
 
 BackgroundWrite = Callable[[], object]
@@ -92,9 +92,10 @@ class TrainingSession:
         self._reporter = ProgressReporter(steps, self._is_first, workload.topology.on_gpus)
         self._transport: dict[str, str] | None = None
         self._got_sigterm, self._slowest, self._unlogged_seconds = False, 0.0, 0.0
-        self._action, self._held_out = _SaveAction.NONE, HeldOutLosses()
-        self._planned_steps = steps
+        self._action, self._planned_steps = _SaveAction.NONE, steps
+        self.best = BestStep(self._manager, peers, self._settings.early_stopping_patience)
         self._staged: Costs | None = None
+        self._is_only_best = False
         self._saving_since: float | None = None
         self._staged_at, self._slow_saves = 0.0, SlowSaveWarning()
         self._thread, self._pending = ThreadPoolExecutor(1), Future[None]()
@@ -166,7 +167,7 @@ class TrainingSession:
             self.metadata |= {"held_out_examples": examples, "held_out_loss_before": loss}
         elif evaluate and examples and self.first_step > self._steps:
             self.metadata["held_out_loss"] = evaluate()  # the last step may have had no evaluation
-            self._held_out.add({"step": self._steps, **self.metadata})
+            self.best.add({"step": self._steps, **self.metadata})
         self._expect_step()
 
     def end_step(self, metrics: Mapping[str, Any], *, logged: bool = True) -> Path | None:
@@ -180,7 +181,7 @@ class TrainingSession:
         if self._pending.done():
             self._pending.result()  # raises what the last save raised
         if metrics.get("held_out_loss") is not None:
-            self._held_out.add(metrics)
+            self.best.add(metrics)
             self._stop_if_out_of_patience()
         self._action = self._agree_on_action()
         if self._action or step == self._steps:
@@ -188,7 +189,9 @@ class TrainingSession:
         if not self._action:
             return None
         self._staged, self._staged_at = self._goodput.costs(), time.monotonic()
-        self._held_out.saved.add(step)
+        self.best.saved.add(step)
+        interval, is_asked = self._settings.save_every_n_steps, self._action is _SaveAction.SAVE
+        self._is_only_best = bool(is_asked and interval and step % interval and step < self._steps)
         (directory := self._own.path / checkpoint_name(step)).mkdir(exist_ok=True)
         return directory
 
@@ -209,19 +212,6 @@ class TrainingSession:
         if self._action is _SaveAction.SAVE_AND_STOP:
             raise Stopped
         self._expect_step()
-
-    def better_checkpoint(self) -> Checkpoint | None:
-        """After the last step, the best checkpoint if it beats that step. A collective."""
-        if (step := self._peers.largest(self._is_first and self._best_step())) == self._steps:
-            return None
-        best = Checkpoint.described_in(self._workspace.checkpoints / checkpoint_name(step))
-        if not self._peers.largest(
-            int(bool(best.changed_file(self._peers.rank, self._peers.size)))
-        ):
-            return best
-        if self._is_first:
-            self._manager.set_aside(best.directory, "a file has changed since it was written")
-        return self.better_checkpoint()
 
     def export(self, write: Callable[[Path], object]) -> None:
         """Have `write` put the final weights into a directory, unless the data was synthetic."""
@@ -248,7 +238,10 @@ class TrainingSession:
             **(self._transport or {}),
         }
         if evaluation := evaluation_in(summary, self._steps):
-            summary |= {"evaluation": evaluation.model_dump(), "best_step": self._best_step()}
+            summary |= {
+                "evaluation": evaluation.model_dump(),
+                "best_step": self.best.step(self._steps),
+            }
         else:
             summary.pop("evaluation", None)
         if self._steps < self._planned_steps:
@@ -284,8 +277,8 @@ class TrainingSession:
         if start:
             self._reporter.load_metrics(start.directory / METRICS)
             for line in self._metrics.lines():
-                self._held_out.add(line)
-            self._held_out.saved |= {best.step} if (best := self._manager.best()) else set()
+                self.best.add(line)
+            self.best.saved |= {best.step} if (best := self._manager.best()) else set()
             log.info("Resuming from the checkpoint of step %d", start.step)
 
     def _join(self) -> None:
@@ -326,23 +319,8 @@ class TrainingSession:
         self._expect_step()
 
     def _stop_if_out_of_patience(self) -> None:
-        if (
-            not (patience := self._settings.early_stopping_patience)
-            or self._now.step == self._steps
-        ):
-            return
-        if self._peers.largest(int(self._is_first and self._held_out.since_lowest >= patience)):
+        if self._now.step < self._steps and self.best.is_out_of_patience(self._now.step):
             self._steps = self._now.step
-            if self._is_first:
-                cause = f"{patience} evaluation(s) in a row found no lower held-out loss"
-                log.info("Stopping early at step %d: %s", self._steps, cause)
-
-    def _best_step(self) -> int:
-        """On rank 0, the best checkpoint's step if it beats the last step, or else the last."""
-        best, last = self._manager.best(), self._held_out.at(self._steps)
-        if not best or (last is not None and last <= (best.held_out_loss or 0)):
-            return self._steps
-        return best.step
 
     def _is_new_best(self) -> bool:
         """Only `keep_best` makes training wait for the last save to end."""
@@ -350,7 +328,7 @@ class TrainingSession:
         if not ENGINES[self._workload.topology.engine].evaluates or not settings.saves_checkpoints:
             return False
         is_free = settings.keep_best or not self._staged
-        return is_free and step < self._steps and self._held_out.beats_saved(step)
+        return is_free and step < self._steps and self.best.beats_saved(step)
 
     def _agree_on_action(self) -> _SaveAction:
         wanted = _SaveAction(self._is_first and (self._is_time_to_save() or self._is_new_best()))
@@ -366,6 +344,8 @@ class TrainingSession:
 
     def _is_time_to_save(self) -> bool:
         step, settings = self._now.step, self._settings
+        if step == self._steps and settings.save_last:  # from which the run can get more steps
+            return settings.saves_checkpoints
         if settings.save_every_n_steps:
             return not step % settings.save_every_n_steps
         if self._staged:  # the timer starts when that save ends, however long it takes
@@ -407,7 +387,8 @@ class TrainingSession:
             record = asdict(self._staged) | {
                 "fingerprint": self._fingerprint,
                 "settings_history": self._history.until(step),
-                "held_out_loss": self._held_out.at(step),
+                "held_out_loss": self.best.at(step),
+                "only_as_best": self._is_only_best,
             }
             size = self._manager.add(directory, record, self._settings.keep_last_n_checkpoints)
             log.info("Saved the checkpoint of step %d", step)
@@ -417,7 +398,7 @@ class TrainingSession:
 
     def _abandon(self, step: int, error: Exception | None) -> None:
         self._own.check()
-        self._held_out.saved.discard(step)
+        self.best.saved.discard(step)
         if error:
             log.warning("Warning: could not save step %d: %s", step, explain(error))
         if self._is_first:

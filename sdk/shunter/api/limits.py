@@ -10,6 +10,8 @@ from shunter.api.errors import InvalidInput
 
 MAX_DEPTH = 64
 TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
+# With these, the report on held-out data fits into the progress report that carries it.
+MAX_ANSWERS, MAX_ANSWER_CHARACTERS = 5, 400
 _SPEC_VALUES, _SPEC_MIB = 25_000, 3
 _PLAN_VALUES, _PLAN_MIB = 200_000, 16
 _DEPTH_KEPT = 2 * MAX_DEPTH  # so that `check_depth` still refuses a truncated object

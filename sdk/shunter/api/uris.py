@@ -1,4 +1,4 @@
-"""Parses the `hf://`, `s3://` and `file://` URIs of models, datasets and results."""
+"""Parses the `hf://`, `s3://`, `file://` and `job://` URIs of models, datasets and results."""
 
 import re
 from dataclasses import dataclass
@@ -32,6 +32,13 @@ class FileUri:
     path: Path
 
 
+@dataclass(frozen=True)
+class JobUri:
+    """The model that a job of the same namespace delivered."""
+
+    name: str
+
+
 Uri = HubUri | S3Uri | FileUri
 
 _HUB = re.compile(
@@ -49,16 +56,6 @@ def checked_uri(text: str) -> str:
     """Validate a URI in a pydantic field."""
     parse_uri(text, "")
     return text.strip()
-
-
-def job_name_in(text: str, field: str) -> str | None:
-    """Return the NAME of `job://NAME`, or None for another scheme. Only a model may be a job's."""
-    scheme, _, name = text.strip().partition("://")
-    if scheme.lower() != "job":
-        return None
-    if not _JOB.fullmatch(name := name.removesuffix("/")):
-        raise InvalidInput(field, "must look like job://NAME, for a job of the same namespace")
-    return name
 
 
 def parse_uri(text: str, field: str) -> Uri:
@@ -83,3 +80,16 @@ def parse_uri(text: str, field: str) -> Uri:
         case "cache":
             raise Unsupported(field, "cache:// is not supported; use hf://, s3:// or file://")
     raise InvalidInput(field, "must be a URI that starts with hf://, s3:// or file://")
+
+
+def parse_model_uri(text: str, field: str) -> Uri | JobUri:
+    """Parse the URI of a job's model, the only one that may name another job."""
+    if not is_job_uri(text):
+        return parse_uri(text, field)
+    if not _JOB.fullmatch(name := text.strip().partition("://")[2].removesuffix("/")):
+        raise InvalidInput(field, "must look like job://NAME, for a job of the same namespace")
+    return JobUri(name)
+
+
+def is_job_uri(text: str) -> bool:
+    return text.strip().lower().startswith("job://")

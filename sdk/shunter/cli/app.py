@@ -280,18 +280,24 @@ def suspend(name: Name, local: Local = False, namespace: Namespace = None) -> No
 def resume(
     name: Name,
     settings: Annotated[
-        list[str] | None, typer.Argument(help="key=value, to change for a failed job.")
+        list[str] | None, typer.Argument(help="key=value, to change for a job that has ended.")
     ] = None,
     local: Local = False,
     namespace: Namespace = None,
     nodes: Annotated[int | None, typer.Option(min=1, help="Resume with this many nodes.")] = None,
     output: Output = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="URI", help="Export here, not to shunter/export-to.")
+    ] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Replace the results that the job delivered.")
+    ] = False,
 ) -> None:
-    """Resume a suspended, interrupted or failed job from its last checkpoint."""
+    """Resume a job from its last checkpoint, or give a complete one more steps."""
     from shunter.cli.run import resume_job
 
     backend = chosen_backend(local, namespace)
-    raise typer.Exit(resume_job(backend, name, settings or [], nodes, output))
+    raise typer.Exit(resume_job(backend, name, settings or [], nodes, output, to, replace))
 
 
 @app.command()

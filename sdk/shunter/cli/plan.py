@@ -11,7 +11,7 @@ from shunter.api.documents import read_job_files
 from shunter.api.errors import InvalidInput
 from shunter.api.names import IN_PLACE_VARIABLE, Role
 from shunter.api.redaction import redact
-from shunter.api.uris import FileUri, HubUri, parse_uri
+from shunter.api.uris import FileUri, HubUri, parse_model_uri
 from shunter.backends.base import RuntimeSource, Submission
 from shunter.backends.local.preflight import with_absolute_uris
 from shunter.cli.output import Format, print_manifest, print_table, say
@@ -27,6 +27,7 @@ from shunter.training.fit import (
     Device,
     Misfit,
     chosen_device,
+    describe_execution,
     fewest_gpus,
     fitted,
     gib,
@@ -211,7 +212,11 @@ def _device_advice(found: Estimate) -> Iterator[str]:
     if verdict := found.verdict:
         yield f"Warning: {verdict.message}"
     elif found.device:
-        how = f": {_execution(found.as_run)}" if workload.adapts else ""
+        how = (
+            f": {describe_execution(run := found.as_run)}, in {gib(run.device)}"
+            if workload.adapts
+            else ""
+        )
         yield f"It fits {found.device.name}{how}"
     elif workload.topology.on_gpus:
         devices = [named_device(name, "") for name in DEVICES]
@@ -224,11 +229,6 @@ def _device_advice(found: Estimate) -> Iterator[str]:
     if names:
         ways = "; ".join(f"{count} x {either(names[count])}" for count in sorted(names))
         yield f"Fewer GPUs would do, more slowly: {ways}"
-
-
-def _execution(workload: Workload) -> str:
-    layers = f"{workload.execution.recomputed_layers} of {workload.shape.layers} layers recomputed"
-    return f"{workload.tokens:,} tokens in a pass, {layers}, in {gib(workload.device)}"
 
 
 def _saving_advice(plan: Plan, found: Estimate) -> Iterator[str]:
@@ -252,7 +252,7 @@ def _saving_advice(plan: Plan, found: Estimate) -> Iterator[str]:
 def _config_of(plan: Plan) -> dict[str, Any] | None:
     step = plan.step(Role.MODEL)
     text = env_value(step.main, STORAGE_URI) if step else None
-    match parse_uri(text, MODEL_URI_FIELD) if text and not plan.source_job else None:
+    match parse_model_uri(text, MODEL_URI_FIELD) if text else None:
         case HubUri(repository, _, ""):
             return known_config(repository)
         case FileUri(path) if path.name == "config.json" or (path / "config.json").is_file():

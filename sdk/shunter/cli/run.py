@@ -21,7 +21,7 @@ from shunter.cli.output import complain, on_signals, say
 from shunter.cli.progress import ProgressDisplay
 from shunter.cli.status import history_of, step_state, training_metrics
 from shunter.client.deletion_guard import replace_job
-from shunter.client.resumption import resumption
+from shunter.client.resumption import Destinations, resumption
 from shunter.protocol.history import History
 from shunter.protocol.logs import (
     ERROR_PREFIX,
@@ -52,14 +52,22 @@ def run_job(backend: Backend, submission: Submission, output: Path | None, repla
 
 
 def resume_job(
-    backend: Backend, name: str, settings: Sequence[str], nodes: int | None, output: Path | None
+    backend: Backend,
+    name: str,
+    settings: Sequence[str],
+    nodes: int | None,
+    output: Path | None,
+    to: str | None,
+    replace: bool,
 ) -> int:
     """Resume a job, and follow it unless it was only suspended. Return the exit status."""
     job = backend.find(name)
     remembered = backend.output_of(job)
-    if remembered and output and remembered.directory == output.absolute():
+    is_unfinished = job.phase != Phase.COMPLETE
+    if is_unfinished and remembered and output and remembered.directory == output.absolute():
         output = None
-    resumed = resumption(backend, job, settings, nodes, checked_output(backend, output, False))
+    destinations = Destinations(checked_output(backend, output, replace), to, replace)
+    resumed = resumption(backend, job, settings, nodes, destinations)
     if job.is_over or not backend.has_controller(job):
         return follow_job(backend, resumed.name, resumed.start)
     resumed.start()

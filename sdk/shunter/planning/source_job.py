@@ -8,7 +8,7 @@ from shunter.api.errors import InvalidInput
 from shunter.api.names import Role
 from shunter.api.runtime import Dependency
 from shunter.api.status import PvcChoice
-from shunter.api.uris import job_name_in
+from shunter.api.uris import JobUri, is_job_uri, parse_model_uri
 from shunter.planning.draft import JobDraft, copy_json, env_value, literal, pvc_of, set_values
 from shunter.planning.steps import STORAGE_URI
 
@@ -19,10 +19,12 @@ _VOLUME, _MOUNT = "shunter-source", "/shunter/source"
 def configure_source_job(draft: JobDraft) -> str | None:
     """Return the name of the job whose model this job trains, and make every step wait for it."""
     model = draft.step(Role.MODEL)
-    name = model and job_name_in(env_value(model.main, STORAGE_URI) or "", MODEL_URI_FIELD)
-    if not model or not name:
+    text = (model and env_value(model.main, STORAGE_URI)) or ""
+    # Another initializer may know other schemes.
+    uri = parse_model_uri(text, MODEL_URI_FIELD) if is_job_uri(text) else None
+    if not model or not isinstance(uri, JobUri):
         return None
-    if name == draft.job.name:
+    if (name := uri.name) == draft.job.name:
         raise InvalidInput(MODEL_URI_FIELD, "names this job itself; give this job another name")
     if names.INITIALIZER_MODULE not in model.main.get("command", []) or model.depends_on:
         problem = "job:// needs Shunter's model initializer as a first step"

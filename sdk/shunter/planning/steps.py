@@ -13,7 +13,7 @@ from shunter.api.errors import InvalidInput
 from shunter.api.names import INITIALIZER_MODULE, STEPS_MODULE_PREFIX, WORKSPACE, Role
 from shunter.api.redaction import SECRET_PREFIX, is_secret_name
 from shunter.api.trainjob import Download, Initializer
-from shunter.api.uris import FileUri, HubUri, Uri, job_name_in, parse_uri
+from shunter.api.uris import FileUri, HubUri, Uri, is_job_uri, parse_model_uri, parse_uri
 from shunter.planning.draft import (
     JobDraft,
     StepDraft,
@@ -69,7 +69,7 @@ def _configure_initializer(step: StepDraft, download: Download, field: str) -> N
         container.setdefault("envFrom", []).append({"secretRef": download.secret_ref.manifest()})
 
     uri = env_value(container, STORAGE_URI) or ""
-    if step.role is Role.MODEL and job_name_in(uri, field):
+    if step.role is Role.MODEL and is_job_uri(uri):
         return
     # Another initializer may know other schemes, but none can serve Kubeflow's cache://.
     if uri.startswith("cache://") or (uri and INITIALIZER_MODULE in container.get("command", [])):
@@ -222,7 +222,7 @@ def _shipped_config(model: StepDraft) -> str | None:
     """Return a known model's config.json, so that a benchmark needs no Hub and no token."""
     text = env_value(model.main, STORAGE_URI) or ""
     field = "spec.initializer.model.storageUri"
-    uri = parse_uri(text, field) if text and not job_name_in(text, field) else None
+    uri = parse_model_uri(text, field) if text else None
     if not isinstance(uri, HubUri) or uri.path:
         return None
     return json.dumps(config) if (config := known_config(uri.repository)) else None

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-# With these, a report fits into the progress report that carries it.
-MAX_ANSWERS, MAX_CHARACTERS = 5, 400
-_Text = Annotated[str, Field(max_length=MAX_CHARACTERS)]
+from shunter.api.limits import MAX_ANSWER_CHARACTERS, MAX_ANSWERS
+
+_Text = Annotated[str, Field(max_length=MAX_ANSWER_CHARACTERS)]
 
 
 class _Part(BaseModel):

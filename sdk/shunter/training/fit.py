@@ -45,6 +45,13 @@ def gib(size: float) -> str:
     return f"{size / GIB:,.1f} GiB"
 
 
+def describe_execution(workload: Workload) -> str:
+    execution = workload.execution
+    recomputed = f"{execution.recomputed_layers} of {workload.shape.layers} layers recomputed"
+    compiled = ", compiled" if execution.compiled else ""
+    return f"{workload.tokens:,} tokens in a pass, {recomputed}{compiled}"
+
+
 def named_device(text: str, field: str) -> Device:
     name = text.strip().lower().removesuffix("-80gb")
     if name in DEVICES:

@@ -1,134 +1,42 @@
 """The `key=value` settings of a training run, in torchtune's spelling."""
 
-import json
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from shunter.api.base import parse
-from shunter.api.core import amount
 from shunter.api.errors import InvalidInput, suggestion
+from shunter.api.limits import MAX_ANSWERS
 from shunter.api.uris import checked_uri
 from shunter.training.equivalents import equivalent
 from shunter.training.families import ModelFamily
 from shunter.training.mixture import parse_weights, shares_of
+from shunter.training.values import (
+    ALL_LINEAR,
+    SPLIT_NAME,
+    checked_held_out,
+    checked_split,
+    epoch_count,
+    field_names,
+    items_of,
+    lora_targets,
+    lower_items,
+    mapping,
+    paths_in,
+    template_variables,
+    token_count,
+)
 
 ARGS_FIELD = "spec.trainer.args"
 MAX_SETTING_LENGTH = 20_000
-SPLIT = re.compile(r"(?P<name>\w+)(?:\[(?P<start>-?\d{1,15}%?)?:(?P<stop>-?\d{1,15}%?)?\])?")
-_SPLIT_NAME = re.compile(r"[A-Za-z]\w*")
-_PATH = re.compile(r"[/*?]|\.[A-Za-z]\w*$")
 EVALUATION_KEYS = ("keep_best", "early_stopping_patience", "evaluation.answers")
 """The keys about held-out data that only Shunter's loop follows."""
 _LORA_PREFIXES = ("model.lora_", "model.apply_lora_")
 _DEFAULT_WARMUP_SHARE = 0.03
 _MAX_UNKNOWN_KEYS = 5
-ALL_LINEAR = "all-linear"
-
-
-def _items(text: str) -> list[str]:
-    items = (item.strip().strip("'\"") for item in text.strip("[] ").split(","))
-    return [item for item in items if item]
-
-
-def _lower_items(text: str) -> list[str]:
-    return _items(text.lower())
-
-
-def _field_names(text: str) -> list[str]:
-    """Normalize field names in the same way as a row's column names."""
-    return [name.lower().replace(" ", "_") for name in _items(text)]
-
-
-def _mapping(text: str) -> object:
-    try:
-        return yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError):
-        raise ValueError("must look like {input: question, output: answer}") from None
-
-
-def _template_variables(text: str) -> dict[str, Any]:
-    """Parse a YAML or JSON mapping. Only JSON's booleans and numbers count: `off` stays text."""
-
-    def value_of(node: yaml.Node, is_flag: bool) -> object:
-        if not isinstance(node, yaml.ScalarNode):
-            raise ValueError("takes only text, numbers, true, false and lists of those")
-        word = node.value.lower()
-        is_literal = re.fullmatch(r"true|false|-?(0|[1-9]\d{0,17})(\.\d+)?", word, re.ASCII)
-        return json.loads(word) if is_literal and (is_flag or not node.style) else node.value
-
-    try:
-        root = yaml.compose(text, yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError):
-        root = None
-    if not isinstance(root, yaml.MappingNode) or not all(
-        isinstance(key.value, str) and key.value.isidentifier() for key, _ in root.value
-    ):
-        raise ValueError("must look like {enable_thinking: false}, with a space after the colon")
-    variables = {
-        key.value: [value_of(item, is_flag=False) for item in node.value]
-        if isinstance(node, yaml.SequenceNode)
-        else value_of(node, is_flag=key.value == "enable_thinking")
-        for key, node in root.value
-    }
-    if not isinstance(variables.get("enable_thinking", False), bool):
-        raise ValueError("must set enable_thinking to true or false")
-    return variables
-
-
-def _split(text: str) -> str:
-    if not SPLIT.fullmatch(text := text.replace(" ", "")):
-        raise ValueError("must be a name or a part of one, such as train or train[:90%]")
-    return text
-
-
-def _held_out(text: str) -> str:
-    if "://" in text:
-        raise ValueError("must be a path within the dataset, not a URI; put the file there")
-    is_amount = re.fullmatch(r"0?\.\d*[1-9]\d*|[1-9]\d{0,9}", text)
-    if not (is_amount or _SPLIT_NAME.fullmatch(text) or _paths(text)):
-        raise ValueError(
-            "must be a share such as 0.05, a number of rows, a split such as test, or a file or "
-            "glob such as eval/*.jsonl"
-        )
-    return text
-
-
-def _paths(text: str) -> list[str]:
-    """Return the files, directories or globs that the text lists, if it lists nothing else."""
-    items = _items(text)
-    return items if all(map(_PATH.search, items)) else []
-
-
-def _count(text: str) -> int:
-    """Parse a token count such as 10B, 2e9 or 500_000."""
-    try:
-        return int(amount(text.upper().translate(str.maketrans("BK", "Gk", "_,"))))
-    except ValueError:
-        raise ValueError("must be a number of tokens, such as 500k, 20M or 10B") from None
-
-
-def _epochs(text: str) -> int | float:
-    try:
-        if 0 < (epochs := float(text)) < 2**31:
-            return int(epochs) if epochs.is_integer() else epochs
-    except ValueError:
-        pass
-    raise ValueError("must be a number above 0, such as 3 or 0.5")
-
-
-def _lora_targets(text: str) -> list[str]:
-    names = [re.sub("(?i)^all.linear$", ALL_LINEAR, name) for name in _items(text)]
-    if "lm_head" in names:
-        raise ValueError("lists the decoder's layers; set model.apply_lora_to_output for lm_head")
-    if names != [ALL_LINEAR] and not (names and all(name.endswith("_proj") for name in names)):
-        raise ValueError(f"must be {ALL_LINEAR}, or a list such as [q_proj,v_proj]")
-    return names
 
 
 Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
@@ -164,7 +72,7 @@ class Settings(BaseModel):
     )
     """The keys that a job must share with a checkpoint to resume from it."""
 
-    epochs: Annotated[int | float, BeforeValidator(_epochs)] | None = None
+    epochs: Annotated[int | float, BeforeValidator(epoch_count)] | None = None
     max_steps: Positive | None = None
     global_batch_size: Positive = 8
     batch_size: Positive | None = None
@@ -176,9 +84,10 @@ class Settings(BaseModel):
     run_val_every_n_steps: Positive | None = None
     keep_best: bool = False
     early_stopping_patience: Positive | None = None
-    evaluation_answers: int = Field(3, ge=0, le=5, alias="evaluation.answers")
+    evaluation_answers: int = Field(3, ge=0, le=MAX_ANSWERS, alias="evaluation.answers")
     save_every_n_steps: Positive | None = None
     save_every_n_seconds: Positive = 600
+    save_last: bool = True
     keep_last_n_checkpoints: Positive = 2
     compile: bool | None = None
     tensor: Positive = Field(1, alias="parallel.tensor")
@@ -188,7 +97,7 @@ class Settings(BaseModel):
     pretrain: bool = False
     init: Literal["random", "checkpoint"] | None = Field(None, alias="model.init")
     tokenizer_path: Uri | None = Field(None, alias="tokenizer.path")
-    max_tokens: Annotated[int, BeforeValidator(_count), Field(ge=1)] | None = Field(
+    max_tokens: Annotated[int, BeforeValidator(token_count), Field(ge=1)] | None = Field(
         None, alias="dataset.max_tokens"
     )
     token_cache: Bucket | None = Field(None, alias="dataset.cache")
@@ -202,17 +111,17 @@ class Settings(BaseModel):
     warmup_steps: int | None = Field(None, ge=0, alias="lr_scheduler.num_warmup_steps")
     max_seq_len: int | None = Field(None, ge=2, alias="tokenizer.max_seq_len")
     chat_template: Uri | None = Field(None, alias="tokenizer.chat_template")
-    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(_template_variables)] = Field(
+    chat_template_kwargs: Annotated[dict[str, Any], BeforeValidator(template_variables)] = Field(
         {}, alias="tokenizer.chat_template_kwargs"
     )
 
     lora_rank: int = Field(8, ge=1, le=4096, alias="model.lora_rank")
     lora_alpha: float | None = Field(None, gt=0, alias="model.lora_alpha")
     lora_dropout: float = Field(0.0, ge=0, lt=1, alias="model.lora_dropout")
-    lora_target_modules: Annotated[list[str], BeforeValidator(_lora_targets)] | None = Field(
+    lora_target_modules: Annotated[list[str], BeforeValidator(lora_targets)] | None = Field(
         None, alias="model.lora_target_modules"
     )
-    lora_attn_modules: Annotated[list[AttentionModule], BeforeValidator(_items)] = Field(
+    lora_attn_modules: Annotated[list[AttentionModule], BeforeValidator(items_of)] = Field(
         ["q_proj", "v_proj", "output_proj"], alias="model.lora_attn_modules"
     )
     apply_lora_to_mlp: bool = Field(True, alias="model.apply_lora_to_mlp")
@@ -222,28 +131,28 @@ class Settings(BaseModel):
 
     dataset: DatasetBuilder | None = None
     source: Source | None = Field(None, alias="dataset.source")
-    data_files: Annotated[list[str], BeforeValidator(_items)] = Field(
+    data_files: Annotated[list[str], BeforeValidator(items_of)] = Field(
         [], alias="dataset.data_files"
     )
     data_dir: str | None = Field(None, alias="dataset.data_dir")
-    split: Annotated[str, AfterValidator(_split)] = Field("train", alias="dataset.split")
-    held_out: Annotated[str, AfterValidator(_held_out)] | None = Field(
+    split: Annotated[str, AfterValidator(checked_split)] = Field("train", alias="dataset.split")
+    held_out: Annotated[str, AfterValidator(checked_held_out)] | None = Field(
         None, alias="dataset.held_out"
     )
     weights: Annotated[dict[str, float], BeforeValidator(parse_weights)] | None = Field(
         None, alias="dataset.weights"
     )
-    column_map: Annotated[dict[Column, str], BeforeValidator(_mapping)] = Field(
+    column_map: Annotated[dict[Column, str], BeforeValidator(mapping)] = Field(
         {}, alias="dataset.column_map"
     )
-    ignore_fields: Annotated[list[str], BeforeValidator(_field_names)] = Field(
+    ignore_fields: Annotated[list[str], BeforeValidator(field_names)] = Field(
         [], alias="dataset.ignore_fields"
     )
     new_system_prompt: str | None = Field(None, alias="dataset.new_system_prompt")
     train_on_input: bool = Field(False, alias="dataset.train_on_input")
     skip_unanswered: bool | None = Field(None, alias="dataset.skip_unanswered")
 
-    export_formats: Annotated[list[ExportFormat], BeforeValidator(_lower_items)] = Field(
+    export_formats: Annotated[list[ExportFormat], BeforeValidator(lower_items)] = Field(
         [], alias="export.formats"
     )
     gguf_type: Annotated[Literal["f16", "q8_0"], BeforeValidator(str.lower)] = Field(
@@ -290,8 +199,8 @@ class Settings(BaseModel):
 
     @property
     def saves_checkpoints(self) -> bool:
-        """False for a benchmark, unless a `save_*` setting asks for checkpoints."""
-        return not self.synthetic or any(key.startswith("save_") for key in self.model_fields_set)
+        """False for a benchmark, unless a `save_every_n_*` setting asks for checkpoints."""
+        return not self.synthetic or any("save_every" in key for key in self.model_fields_set)
 
     @property
     def from_scratch(self) -> bool:
@@ -305,11 +214,11 @@ class Settings(BaseModel):
 
     @property
     def held_out_split(self) -> str | None:
-        return self.held_out if _SPLIT_NAME.fullmatch(self.held_out or "") else None
+        return self.held_out if SPLIT_NAME.fullmatch(self.held_out or "") else None
 
     @property
     def held_out_files(self) -> list[str]:
-        return _paths(self.held_out or "")
+        return paths_in(self.held_out or "")
 
     @property
     def held_out_amount(self) -> str | None:

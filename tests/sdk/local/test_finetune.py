@@ -99,3 +99,17 @@ def test_bad_data_fails_before_the_trainer_starts(tmp_path, tiny_model):
     assert "Traceback" not in done.output
     assert "my data.jsonl line 2" in done.stderr
     assert "node" not in done.stdout
+
+
+def test_a_complete_job_gets_more_steps_from_its_last_state(tmp_path, tiny_model):
+    args = ["model.lora_rank=4", "optimizer.lr=0.02", "lr_scheduler.type=constant", "max_steps=3"]
+    annotations = {"shunter/export-to": f"file://{tmp_path}/sent"}
+    assert not finetune(tmp_path, tiny_model, ROWS, *args, annotations=annotations).returncode
+    for settings in ([], ["max_steps=3"], ["epochs=9"]):
+        assert "shunter resume job max_steps=6" in cli("resume", "job", *settings).stderr
+    assert "--replace" in cli("resume", "job", "max_steps=5").stderr
+
+    cli("resume", "job", "max_steps=5", "--to", "file://./more", cwd=tmp_path, check=True)
+    assert read_metrics(tmp_path / "more", "step") == [1, 2, 3, 4, 5]
+    timings = [read_metrics(tmp_path / name, "seconds") for name in ("out", "sent", "more")]
+    assert timings[0] == timings[1] == timings[2][:3]  # those steps were not trained again

@@ -10,12 +10,12 @@ from shunter.planning.frameworks.base import Launch
 from shunter.planning.resources import gpu_count
 from shunter.training.engines.torchtune import NULL, TorchtuneSpec, TuneSettings, tune_settings
 from shunter.training.settings import (
-    ALL_LINEAR,
     ARGS_FIELD,
     EVALUATION_KEYS,
     check_known,
     split_entries,
 )
+from shunter.training.values import ALL_LINEAR
 
 _ADAMW = {"optimizer._component_": "torch.optim.AdamW", "optimizer.fused": "True"}
 _PAGED = {"optimizer._component_": "bitsandbytes.optim.PagedAdamW8bit", "optimizer_in_bwd": "True"}
