@@ -63,7 +63,7 @@ def test_sigterm_saves_the_step_that_it_came_in(job):
 def test_by_default_it_saves_on_a_timer(job):
     quick = job("max_steps=3", "save_every_n_seconds=1", "save_last=false")
     assert quick.run(at=2, then=lambda: time.sleep(1)).checkpoints[0] == 2
-    assert job("max_steps=3").run().checkpoints == []
+    assert job("max_steps=3", "save_last=false").run().checkpoints == []
 
 
 def test_the_timer_starts_when_a_save_ends_and_a_slow_save_warns(job, monkeypatch, caplog):

@@ -19,6 +19,7 @@ from shunter.backends.kubernetes.volume import PVC, KubernetesVolume, recorded_j
 from shunter.backends.volume import Volume
 from shunter.lifecycle.observed import RECORD_PREFIX, PvcState, pod_state
 from shunter.lifecycle.retention import SHARED_LABEL, holds_work, outlives, released
+from shunter.planning.injection import with_default_user
 from shunter.planning.jobs import child
 from shunter.planning.plan import Step, preview
 from shunter.planning.pvcs import KEPT_LABEL
@@ -189,7 +190,13 @@ class KubernetesBackend(Backend):
         self.api.delete(PVC, pvc.name, pvc.uid)
 
     def run_step(self, job: StoredJob, step: Step) -> Iterator[str]:
-        return run_helper_pod(self.api, step.jobs[0]["spec"]["template"], step.main["name"])
+        annotations: Manifest = {}
+        with ignoring(403):
+            namespace = self.api.connection.request("GET", f"/api/v1/namespaces/{self.namespace}")
+            annotations = namespace["metadata"].get("annotations", {})
+        # As the operator runs it, or the pod could not write to the volume.
+        template = with_default_user(step.jobs[0], annotations)["spec"]["template"]
+        return run_helper_pod(self.api, template, step.main["name"])
 
     def cache_entries(self, pvc: str | None, remove: Sequence[str] = ()) -> Sequence[StoredEntry]:
         pvc = pvc or names.INITIALIZER_VOLUME
