@@ -27,7 +27,7 @@ class Outcome:
 
 def shunter(job: FineTuning, batches: Batches, directory: Path) -> Outcome:
     results = directory / "results"
-    resident = _run(
+    resident = run_measured(
         [BIN / "shunter", "run", "--local", job.train_job(directory), "--output", results],
         SHUNTER_HOME=str(directory / "home"),
     )
@@ -57,7 +57,7 @@ def torchtune(job: FineTuning, batches: Batches, directory: Path) -> Outcome:
     }
     if not job.on_gpu:
         changes["loss"] = {"_component_": "torch.nn.CrossEntropyLoss"}
-    resident = _run(job.tune_command(directory, changes))
+    resident = run_measured(job.tune_command(directory, changes))
     steps = [
         {name: float(value) for name, value in re.findall(r"(\w+):(\S+)", line)}
         for line in next(directory.glob("logs/log_*.txt")).read_text().splitlines()
@@ -83,14 +83,16 @@ def _packs(batches: Batches) -> list[list[Example]]:
 
 def trl(job: FineTuning, batches: Batches, directory: Path) -> Outcome:
     script = [sys.executable, "-m", "hack.bench.training_trl"]
-    resident = _run([*script, job.model, batches.store, str(job.examples_per_step), directory])
+    resident = run_measured(
+        [*script, job.model, batches.store, str(job.examples_per_step), directory]
+    )
     said = json.loads((directory / "outcome.json").read_bytes())
     return Outcome(
         batches.steps, said["seconds"], said["first_loss"], said["gpu_memory"] or resident
     )
 
 
-def _run(command: Sequence[str | Path], **variables: str) -> int:
+def run_measured(command: Sequence[str | Path], **variables: str) -> int:
     """Returns the peak of resident memory."""
     with peak_memory() as peak:
         done = subprocess.run(

@@ -20,7 +20,7 @@ from shunter_steps.data.store import TokenStore
 _MODULES = ["q_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
-class _Clock(TrainerCallback):  # type: ignore[misc]
+class Clock(TrainerCallback):  # type: ignore[misc]
     def __init__(self) -> None:
         self.marks = [time.perf_counter()]
 
@@ -30,44 +30,57 @@ class _Clock(TrainerCallback):  # type: ignore[misc]
         self.marks.append(time.perf_counter())
 
 
+def lora_config() -> Any:
+    return LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=_MODULES)
+
+
+def common_options(directory: Path, per_step: int, per_pass: int) -> dict[str, Any]:
+    """What the configs of all TRL's trainers share."""
+    on_gpu = torch.cuda.is_available()
+    return {
+        "output_dir": str(directory),
+        "model_init_kwargs": {"dtype": "bfloat16" if on_gpu else "float32"},
+        "per_device_train_batch_size": per_pass,
+        "gradient_accumulation_steps": per_step // per_pass,
+        "train_sampling_strategy": "sequential",
+        "num_train_epochs": 1,
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "cosine",
+        "gradient_checkpointing": False,
+        "bf16": on_gpu,
+        "use_cpu": not on_gpu,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+    }
+
+
+def write_outcome(directory: Path, clock: Clock, fields: dict[str, Any]) -> None:
+    outcome = {
+        "seconds": [end - start for start, end in pairwise(clock.marks)],
+        "gpu_memory": torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None,
+    }
+    (directory / "outcome.json").write_text(json.dumps(outcome | fields))
+
+
 def main(model: str, store: TokenStore, examples_per_step: int, directory: Path) -> None:
-    on_gpu, rows = torch.cuda.is_available(), []
+    rows = []
     for example in (store[index] for index in range(len(store))):
         tokens = example.tokens.astype(np.int64)
         rows.append({"input_ids": tokens, "labels": np.where(example.is_target, tokens, -100)})
     # On a CPU, padding costs more than a larger batch saves.
-    batch_size = examples_per_step if on_gpu else 1
-    config = SFTConfig(
-        output_dir=str(directory),
-        model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32"},
-        per_device_train_batch_size=batch_size,
-        gradient_accumulation_steps=examples_per_step // batch_size,
-        train_sampling_strategy="sequential",
-        num_train_epochs=1,
-        learning_rate=LEARNING_RATE,
-        lr_scheduler_type="cosine",
-        max_length=MAX_LENGTH,
-        gradient_checkpointing=False,
-        bf16=on_gpu,
-        use_cpu=not on_gpu,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-    )
+    batch_size = examples_per_step if torch.cuda.is_available() else 1
     trainer = SFTTrainer(
         model,
-        config,
+        SFTConfig(
+            **common_options(directory, examples_per_step, batch_size), max_length=MAX_LENGTH
+        ),
         train_dataset=Dataset.from_list(rows),
-        peft_config=LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=_MODULES),
-        callbacks=[clock := _Clock()],
+        peft_config=lora_config(),
+        callbacks=[clock := Clock()],
     )
     trainer.train()
-    outcome = {
-        "seconds": [end - start for start, end in pairwise(clock.marks)],
-        "first_loss": trainer.state.log_history[0]["loss"],
-        "gpu_memory": torch.cuda.max_memory_allocated() if on_gpu else None,
-    }
-    (directory / "outcome.json").write_text(json.dumps(outcome))
+    write_outcome(directory, clock, {"first_loss": trainer.state.log_history[0]["loss"]})
 
 
 if __name__ == "__main__":

@@ -105,15 +105,18 @@ def _correctness(name: str, function: str, seconds: float) -> Part:
 
 
 MACHINE = Part("machine", "machine", "hack.gpu_check.machine:describe", 10)
+_POST_TRAINING = "hack.gpu_check.post_training"
 _COMPILED = ("compiled-lora", "compiled-full", "compiled-fp8")
 PARTS = [
     *(_correctness(name, "steps", 60) for name in _COMPILED),  # first, as they take longest
     _correctness("resume", "resume", 50),
     _correctness("export", "export", 40),
     *(_correctness(name, "steps", 40) for name in ("full", "lora", "dora", "qlora", "fp8")),
+    *(Part(name, "correctness", f"{_POST_TRAINING}:gradients", 40) for name in ("dpo", "grpo")),
     Part("memory", "memory", "hack.gpu_check.speed:memory", 15),
     *(Part(name, "speed", "hack.gpu_check.speed:shunter", 60) for name in ROWS),
     *(Part(name + PEER, "speed", "hack.gpu_check.speed:peer", 30) for name in ROWS),
+    *(Part(f"{name}-speed", "speed", f"{_POST_TRAINING}:speed", 45) for name in ("dpo", "grpo")),
 ]
 
 

@@ -138,6 +138,8 @@ def _line(name: str, result: Result) -> str:
 
 
 def _execution(figures: dict[str, Any]) -> Iterator[str]:
+    if "rate" in figures:
+        yield f"    {figures['rate']}"
     if "tokens_per_pass" in figures:
         passes, layers = f"{figures['tokens_per_pass']:,}", figures["recomputed_layers"]
         warm_up = figures.get("warm_up_seconds")

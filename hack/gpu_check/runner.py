@@ -23,7 +23,7 @@ from hack.gpu_check.report import Report
 
 # Importing these takes longer than most parts do, so the parts are forked from a server that has.
 _PRELOADED = [
-    *(f"hack.gpu_check.{name}" for name in ("machine", "correctness", "speed")),
+    *(f"hack.gpu_check.{name}" for name in ("machine", "correctness", "speed", "post_training")),
     *("peft", "transformers.models.llama.modeling_llama"),
 ]
 _MOST_AT_ONCE = 6

@@ -33,18 +33,28 @@ _ROWS = 24
 def prepared_workspace(directory: Path, settings: Settings) -> Workspace:
     torch.set_num_threads(1)  # other parts are running too
     workspace = Workspace(directory)
-    end = _save_tokenizer(workspace.model)
+    end = save_tokenizer(workspace.model)
     torch.manual_seed(0)
     config = Qwen3Config(**_SIZES, eos_token_id=end)
     Qwen3ForCausalLM(config).bfloat16().save_pretrained(workspace.model)
     workspace.dataset.mkdir()
     draw = random.Random(0)
-    (workspace.dataset / "rows.json").write_text(json.dumps([_row(draw) for _ in range(_ROWS)]))
+    rows = [_row(draw) for _ in range(_ROWS)]
+    if settings.objective == "dpo":
+        rows = [
+            {
+                "prompt": row["instruction"],
+                "chosen": row["output"],
+                "rejected": _row(draw)["output"],
+            }
+            for row in rows
+        ]
+    (workspace.dataset / "rows.json").write_text(json.dumps(rows))
     prepare(workspace, settings)
     return workspace
 
 
-def _save_tokenizer(directory: Path) -> int:
+def save_tokenizer(directory: Path) -> int:
     """Save a tokenizer of bytes, and return its EOS token."""
     pieces = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))

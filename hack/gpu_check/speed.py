@@ -31,14 +31,14 @@ from shunter_steps.trainer.loop import LoopEngine
 from shunter_steps.trainer.objectives.base import Objective
 from shunter_steps.trainer.objectives.next_token import SupervisedFineTuning
 
-_LORA = {"model.lora_rank": "16", "model.lora_attn_modules": "[q_proj,k_proj,v_proj,o_proj]"}
+LORA = {"model.lora_rank": "16", "model.lora_attn_modules": "[q_proj,k_proj,v_proj,o_proj]"}
 # The loop compiles only a run that is long enough to repay it. This is the start of such a run.
-_PLANNED_STEPS = 10_000
+PLANNED_STEPS = 10_000
 _STORED_STEPS = 64
 _TIMED_STEPS, _TIMED_SECONDS, _TOY_SECONDS = 3, 6.0, 0.1
 _LONGEST_TIMING = 15.0  # a slower card makes fewer steps
 _MEMORY_LIMIT = 0.15
-_TOY_SIZES = {
+TOY_SIZES = {
     "num_hidden_layers": 2,
     "hidden_size": 64,
     "intermediate_size": 128,
@@ -99,7 +99,18 @@ class _Clock:
 
 def shunter(context: Context) -> Result:
     """The speed of the loop with default settings, with all that it does between steps."""
-    objective = _job(context, ROWS[context.name], _LORA, _TOY_SIZES)
+    objective = _job(context, ROWS[context.name], LORA, TOY_SIZES)
+    result, batch = timed_run(context, objective), objective.batch(1)
+    first = json.loads(objective.workspace.metrics.read_text().partition("\n")[0])
+    flops = operations(objective.shape, batch, objective.settings.lora_rank, unadapted=())
+    result.figures |= {
+        "first_step": {key: first[key] for key in ("loss", "grad_norm")},
+        "token_flops": round(flops / count_tokens(batch)),
+    }
+    return result
+
+
+def timed_run(context: Context, objective: Objective) -> Result:
     run, clock, graphs = _fitting_run(context, objective), _clock(context), 0
 
     def before_step(step: int) -> None:
@@ -111,21 +122,18 @@ def shunter(context: Context) -> Result:
             raise Enough
 
     engine = run_watched(run, context.world, before_step)
-    summary, batch = engine.summary(), objective.batch(1)
-    first = json.loads(objective.workspace.metrics.read_text().partition("\n")[0])
-    flops = operations(objective.shape, batch, objective.settings.lora_rank, unadapted=())
-    figures = clock.figures() | {
-        "first_step": {key: first[key] for key in ("loss", "grad_norm")},
-        "token_flops": round(flops / count_tokens(batch)),
-        **{key: summary[key] for key in _FROM_SUMMARY},
-    }
+    summary = engine.summary()
+    figures = clock.figures() | {key: summary[key] for key in _FROM_SUMMARY}
     if context.profiles:
         with torch.profiler.profile() as profiler:
-            LoopEngine.train_step(engine, 1, batch, lr=0.0)
+            LoopEngine.train_step(engine, 1, objective.batch(1), lr=0.0)
         order = "self_device_time_total" if context.on_gpu else "self_cpu_time_total"
         table = profiler.key_averages().table(order, row_limit=60, max_name_column_width=100)
         (context.profiles / f"profile-{context.name}.txt").write_text(table)
-    checks = [_memory_check(summary)] if context.on_gpu else []
+    # The estimate for shared prompts is an upper bound, as it counts each sequence whole.
+    checks = (
+        [_memory_check(summary)] if context.on_gpu and objective.settings.predicts_tokens else []
+    )
     if compiler := engine.model.runner.compiler:
         checks.append(Check.of_graphs(summary["compiled_graphs"] if compiler.works else 0))
     return Result.of(checks, figures)
@@ -135,7 +143,7 @@ def peer(context: Context) -> Result:
     """The speed of plain transformers with peft, in the largest passes that fit."""
     require("peft")
     row = ROWS[context.name.removesuffix(PEER)]
-    objective, device = _job(context, row, _LORA, _TOY_SIZES), context.world.device
+    objective, device = _job(context, row, LORA, TOY_SIZES), context.world.device
     _fitting_run(context, objective)
     config = AutoConfig.from_pretrained(objective.workspace.model)
     # cuDNN's attention builds a graph for each new shape, which would be unfair to the peer.
@@ -149,7 +157,7 @@ def peer(context: Context) -> Result:
     first: dict[str, float] = {}
     for tokens, recomputes in [*((size, False) for size in sizes), (sizes[-1], True)]:
         if recomputes:
-            model.activation_checkpointing_enable()
+            model.gradient_checkpointing_enable()
         try:
             figures = _time_peer(plain, objective, tokens, _clock(context), first)
         except RuntimeError as error:
@@ -173,7 +181,7 @@ def _time_peer(
     while not clock.is_done:
         batch = objective.batch(step := step + 1)
         metrics = plain.step(
-            batch, objective.settings.learning_rate_at(step, _PLANNED_STEPS), tokens
+            batch, objective.settings.learning_rate_at(step, PLANNED_STEPS), tokens
         )
         first |= {} if first else metrics
         clock.end_step(count_tokens(batch), is_warm_up=step == 1)
@@ -223,7 +231,7 @@ def _job(context: Context, row: Row, entries: dict[str, str], toy: dict[str, int
     counts = write_examples(workspace.prepared, examples)
     rows = {"rows": len(lengths), "rows_dropped": 0, "rows_truncated": 0}
     finish_store(workspace.prepared, counts | rows)
-    entries = entries | {"max_steps": str(_PLANNED_STEPS), "global_batch_size": str(row.examples)}
+    entries = entries | {"max_steps": str(PLANNED_STEPS), "global_batch_size": str(row.examples)}
     if not row.lengths_vary:
         entries["tokenizer.max_seq_len"] = str(row.length)
     settings = validated(_RandomBase, entries, "the row's settings")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 from shunter.training.engines import LoopSpec
 from shunter.training.settings import Settings
@@ -25,7 +26,7 @@ def checked_run(workspace: Workspace, settings: Settings, world: World) -> tuple
 
 def run_watched(run: Run, world: World, before_step: Callable[[int], object]) -> LoopEngine:
     class Watched(LoopEngine):
-        def train_step(self, step: int, batch: Sequence[Example], lr: float) -> tuple[float, float]:
+        def train_step(self, step: int, batch: Sequence[Example], lr: float) -> dict[str, Any]:
             before_step(step)
             return super().train_step(step, batch, lr)
 

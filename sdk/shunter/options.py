@@ -1,11 +1,15 @@
 """The `options` of `TrainerClient.train`. Each edits the TrainJob before it is checked."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 from pydantic.alias_generators import to_camel
 
 from shunter.api.base import Manifest
+from shunter.client.reward_source import module_source
+from shunter.client.submission import sized
+from shunter.training.rewards import FROM_SDK, SOURCE_VARIABLE
 
 _MANAGER = "trainer.kubeflow.org/kubeflow-sdk"
 
@@ -59,6 +63,26 @@ class TrainerArgs:
     def __call__(self, job: Manifest) -> None:
         trainer = job["spec"].setdefault("trainer", {})
         trainer["args"] = [*trainer.get("args", []), *self.args]
+
+
+@dataclass
+class Rewards:
+    """GRPO's rewards: Python functions with TRL's signature, and entries of `grpo.rewards`."""
+
+    rewards: Sequence[Callable[..., Any] | str]
+    weights: Sequence[float] | None = None
+
+    def __call__(self, job: Manifest) -> None:
+        if functions := [each for each in self.rewards if not isinstance(each, str)]:
+            # Kubernetes would replace $(NAME), and turns $$ back into $.
+            source = sized(module_source(functions).replace("$", "$$"), "rewards")
+            trainer = job["spec"].setdefault("trainer", {})
+            variable = {"name": SOURCE_VARIABLE, "value": source}
+            trainer["env"] = [*(trainer.get("env") or []), variable]
+        names = (r if isinstance(r, str) else f"{FROM_SDK}:{r.__name__}" for r in self.rewards)
+        args = ["objective=grpo", f"grpo.rewards=[{','.join(names)}]"]
+        args += [f"grpo.reward_weights={list(self.weights)}"] if self.weights else []
+        TrainerArgs(args)(job)
 
 
 @dataclass

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shunter_steps.evaluate.__main__ import Request, evaluate
-from shunter_steps.evaluate.matching import final_number, match_rates
 from shunter_steps.export.results import write_results
+from shunter_steps.rewards.matching import final_number, match_rates
 from tests.support.commands import ROOT, cli, run, shunter
 from tests.support.tiny import ROWS, plain_loss, save_rows
 

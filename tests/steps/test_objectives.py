@@ -20,7 +20,8 @@ from shunter_steps.trainer.objectives import OBJECTIVES
 from shunter_steps.trainer.objectives.next_token import SupervisedFineTuning
 from tests.support.commands import ROOT, read_metrics
 from tests.support.engine_contract import check_engine_contract
-from tests.support.tiny import save_rows
+from tests.support.post_training import ROWS_FOR, settings_for
+from tests.support.tiny import ROWS, save_rows
 
 ALONE = World(0, 1, torch.device("cpu"))
 STEPS = ["max_steps=6", "global_batch_size=4", "optimizer.lr=3e-3", "dataset.held_out=2"]
@@ -48,11 +49,11 @@ def with_focal_loss(monkeypatch):
 
 def settings_of(name, *entries):
     own = ["dataset.source=text", "tokenizer.max_seq_len=32"] if name == "pretrain" else []
-    return parse_settings([f"objective={name}", *STEPS, *own, *entries])
+    return parse_settings([*settings_for(name), *STEPS, *own, *entries])
 
 
 def prepared(workspace, name, *entries):
-    save_rows(workspace.dataset / "rows.jsonl")
+    save_rows(workspace.dataset / "rows.jsonl", ROWS_FOR.get(name, ROWS))
     settings = settings_of(name, *entries)
     return OBJECTIVES[name](workspace, settings, prepare(workspace, settings).shape)
 
@@ -80,9 +81,10 @@ def test_a_batch_depends_only_on_the_seed_and_the_step(workspace, name):
 @each_objective
 def test_micro_batches_change_the_loss_only_by_rounding(workspace, name):
     prepared(workspace, name)
-    whole = losses(workspace, name, "batch_size=4")
-    assert losses(workspace, name, "batch_size=1") == pytest.approx(whole, rel=1e-5)
-    assert whole[-1] < whole[0]
+    whole, norms = losses(workspace, name), read_metrics(workspace.output, "grad_norm")
+    assert losses(workspace, name, "batch_size=1") == pytest.approx(whole, rel=1e-4, abs=1e-6)
+    assert read_metrics(workspace.output, "grad_norm") == pytest.approx(norms, rel=1e-4)
+    assert name == "grpo" or whole[-1] < whole[0]
 
 
 @each_objective

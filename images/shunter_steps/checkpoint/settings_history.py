@@ -20,7 +20,13 @@ _NOT_RECORDED = (
     *("parallel.", "compile", "enable_activation_", "epochs", "max_steps", "dataset", "tokenizer."),
     *("seed", "shuffle", "global_batch_size", "pretrain", "model.init", "model.lora_rank"),
     *("objective", "model.lora_target_", "keep_best", "early_stopping_", "evaluation."),
-    "export.",
+    *(
+        "export.",
+        "grpo.reward_timeout",
+        "grpo.check_",
+        "grpo.num_iterations",
+        "grpo.num_generations_eval",
+    ),
     *("model.lora_alpha", "model.lora_attn_", "model.apply_lora_", "model.quantize_", "model.use_"),
 )
 _LENGTH = "steps"

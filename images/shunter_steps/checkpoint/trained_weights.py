@@ -17,6 +17,7 @@ def describe_run(workload: Workload, dtype: str, store: Store) -> dict[str, Any]
     settings, topology = workload.settings, workload.topology
     return {
         "engine": topology.engine,
+        "objective": settings.objective,
         "method": settings.objective if settings.reads_corpus else settings.method,
         "dtype": dtype,
         "device": "cuda" if topology.on_gpus else "cpu",

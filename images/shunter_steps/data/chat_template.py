@@ -47,6 +47,10 @@ class Rendered:
     """With dataset.train_on_input, the spans that are still excluded from the loss."""
     features: tuple[str, ...] = ()
     """What it has besides plain turns, for the report: tools, calls, reasoning, masked."""
+    is_plain: bool = False
+    """True if no template wrote it, so that it still needs its BOS token and, if answered, EOS."""
+    fields: bytes = b""
+    """Stored with its tokens, as `Example.fields`."""
 
 
 class _Unrenderable(Exception):
@@ -90,6 +94,10 @@ class ChatTemplate:
             yield from self._examples(self._checked(self._adapted(conversation)), train_on_input)
         except _Unrenderable as problem:
             raise StepError(f"{place} {problem}") from None
+
+    def is_formatted(self, prompt: str) -> bool:
+        """True for a text that ends as this template's prompts do."""
+        return bool(self._answer_header) and prompt.rstrip().endswith(self._answer_header)
 
     def _examples(self, conversation: Conversation, train_on_input: bool) -> Iterator[Rendered]:
         text, spans = "", list[Span]()
@@ -186,7 +194,7 @@ class ChatTemplate:
                     variables = {"enable_thinking": True} | variables
             elif message.role == "tool" and self._wraps_results:
                 messages[index] = _without_result_tags(message)
-            elif self._answer_header and message.content.rstrip().endswith(self._answer_header):
+            elif self.is_formatted(message.content):
                 raise _Unrenderable(
                     "has a question that is already formatted with the chat template; remove the "
                     'formatting, or join it with its answer in one column "text"'

@@ -7,7 +7,7 @@ from typing import Any
 from shunter.training.settings import Column
 from shunter_steps.core.step import StepError
 
-_NAMES: dict[Column, tuple[str, ...]] = {
+NAMES: dict[Column, tuple[str, ...]] = {
     "messages": ("messages", "conversations", "conversation"),
     "instruction": ("instruction", "prompt", "question"),
     "input": ("input", "context"),
@@ -15,7 +15,10 @@ _NAMES: dict[Column, tuple[str, ...]] = {
     "system": ("system", "system_prompt"),
     "text": ("text",),
 }
-_KNOWN = {name for names in _NAMES.values() for name in names}
+CHOSEN = ("chosen", "chosen_response", "chosen_messages", "response_chosen", "preferred_output")
+REJECTED = tuple(name.replace("chosen", "rejected").replace("pref", "non_pref") for name in CHOSEN)
+LABELS = ("label", "kto_tag")
+_KNOWN = {*(name for names in NAMES.values() for name in names), *CHOSEN, *REJECTED, "problem"}
 _FORMATS = "instruction and output, prompt and completion, question and answer, messages, or text"
 _MAP_HINT = "Name yours like dataset.column_map={input: q, output: a}"
 
@@ -64,7 +67,7 @@ def chosen_columns(
             raise StepError(f"{place} {problem}; correct dataset.column_map")
     found = {
         role: [mapped[role]] if role in mapped else _candidates(names, fields, mapped)
-        for role, names in _NAMES.items()
+        for role, names in NAMES.items()
     }
     if not (roles := _format_roles(found, mapped, fields, place)):
         raise StepError(f"{place} has the columns {listed}; it needs {_FORMATS}. {_MAP_HINT}")

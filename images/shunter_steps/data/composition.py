@@ -11,8 +11,8 @@ from shunter_steps.data.store import Examples, Store, TokenStore
 
 
 def describe_examples(store: TokenStore, settings: Settings) -> list[str]:
-    """Return the report's lines on a fine-tuning dataset. There are none if it is one whole."""
-    if not (settings.held_out or settings.weights):
+    """Return the report's lines on a dataset. There are none if it is one whole, for SFT."""
+    if settings.predicts_tokens and not (settings.held_out or settings.weights):
         return []
     training, held_out = store.split(settings)
     rows, lengths, targets = store.rows(), store.lengths(), store.target_counts()
@@ -21,11 +21,21 @@ def describe_examples(store: TokenStore, settings: Settings) -> list[str]:
         counts = (len(np.unique(rows[indexes])), len(indexes), lengths[indexes].sum())
         return [f"{count:,}" for count in (*counts, targets[indexes].sum())]
 
-    size = "{} row(s), as {} example(s) with {} tokens, of which {} are"
-    lines = [f"Training: {size.format(*sizes(training.indexes))} trained on"]
+    def size(indexes: NDArray[np.int64], use: str) -> str:
+        own_rows, examples, tokens, own_targets = sizes(indexes)
+        if settings.completions[1]:
+            return f"{examples} prompt(s) with {tokens} tokens"
+        unit = "pair(s)" if settings.sequences_per_example > 1 else "example(s)"
+        counts = f"{own_rows} row(s), as {examples} {unit} with {tokens} tokens"
+        return f"{counts}, of which {own_targets} are {use}"
+
+    lines = [f"Training: {size(training.indexes, 'trained on')}"]
     if settings.weights:
         parts = zip(training.by_source(), settings.shares.values(), strict=True)
-        pulls = [targets[part].mean() * float(share) for part, share in parts]
+        pulls = [
+            (targets[part].mean() if settings.predicts_tokens else 1) * float(share)
+            for part, share in parts
+        ]
         table = [
             [*sizes(part), f"{pull / sum(pulls):.1%}"]
             for part, pull in zip(training.by_source(), pulls, strict=True)
@@ -33,7 +43,7 @@ def describe_examples(store: TokenStore, settings: Settings) -> list[str]:
         titles = ["Rows", "Examples", "Tokens", "Trained on", "Of the loss"]
         lines += _sources_table(training, settings, titles, table)
     if settings.held_out:
-        lines.append(f"Held out: {size.format(*sizes(held_out.indexes))} evaluated")
+        lines.append(f"Held out: {size(held_out.indexes, 'evaluated')}")
         seen = _rows_in_both(store, training, held_out)
         lines.append(f"Held-out rows that also occur in training: {seen:,}")
         if seen:

@@ -16,6 +16,7 @@ _LABELS = {
     "calls": "tool calls",
     "reasoning": "reasoning",
     "masked": "an answer that is context only",
+    "undesirable": "an undesirable answer",
 }
 _SPLIT = "split"
 _MAX_CHARACTERS, _MAX_RUN_CHARACTERS, _MAX_RUNS = 2000, 600, 12
@@ -75,7 +76,9 @@ def feature_lines(record: Mapping[str, Any]) -> Iterator[str]:
             yield from (f"  | {line}" for line in text.splitlines())
 
     if _SPLIT in samples:
-        yield from section("A split row gives several examples", samples[_SPLIT])
+        heading = "A split row gives several examples"
+        heading = heading if record.get("rows_split") else "A pair's chosen answer comes first"
+        yield from section(heading, samples[_SPLIT])
     for name, label in _LABELS.items():
         if name in rows:
             yield from section(f"With {label}: {rows[name]:,} row(s)", samples[name])

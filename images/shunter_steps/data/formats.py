@@ -10,7 +10,15 @@ from typing import Any
 
 from shunter.training.settings import Column, Settings
 from shunter_steps.core.step import StepError
-from shunter_steps.data.columns import as_flag, chosen_columns, fields_of, is_blank
+from shunter_steps.data.columns import (
+    CHOSEN,
+    LABELS,
+    REJECTED,
+    as_flag,
+    chosen_columns,
+    fields_of,
+    is_blank,
+)
 from shunter_steps.data.messages import (
     MAX_MESSAGES,
     REASONING_KEYS,
@@ -34,15 +42,13 @@ MAX_CHARACTERS = 2_000_000
 _TOOLS = ("tools", "functions")
 _VARIABLES = ("chat_template_kwargs", "enable_thinking")
 _CHAT_COLUMNS = {*_TOOLS, *_VARIABLES, *REASONING_KEYS, "history"}
-_LABELS = ("label", "kto_tag")
-_REJECTED = ("rejected", "rejected_response", "rejected_messages", "response_rejected")
-_MEDIA = [
+MEDIA = [
     f"{kind}{ending}"
     for kind in ("image", "video", "audio")
     for ending in ("", "s", "_url", "_urls", "_path", "_paths")
 ]
 _UNSUPPORTED = {
-    **dict.fromkeys([*_MEDIA, "pixel_values"], "only text can be trained on"),
+    **dict.fromkeys([*MEDIA, "pixel_values"], "only text can be trained on"),
     **dict.fromkeys(
         ["mask", "loss_mask", "completion_mask", "assistant_masks", "segments"],
         'only a message\'s "weight" can leave something out of the loss',
@@ -50,7 +56,7 @@ _UNSUPPORTED = {
     **dict.fromkeys(["tool_calls", "function_call"], "a call belongs in the assistant's message"),
     **dict.fromkeys(["choices", "options", "documents"], "it must be written into the question"),
 }
-_CHECKED = {*_UNSUPPORTED, *_LABELS, *_REJECTED, *WEIGHT_KEYS}
+_CHECKED = {*_UNSUPPORTED, *LABELS, *REJECTED, *WEIGHT_KEYS}
 
 
 class NotForTraining(Exception):
@@ -68,7 +74,7 @@ def parse_row(row: Row, settings: Settings) -> tuple[Conversation | str, dict[st
     place, ignored = row.place, settings.ignore_fields
     every = fields_of(row.value, place)
     fields = {name: value for name, value in every.items() if name not in ignored}
-    if fields.keys() & _REJECTED:
+    if fields.keys() & REJECTED:
         _reject_preference(fields, settings, place)
     columns = chosen_columns(fields, settings.column_map, place)
     others = {name: value for name, value in fields.items() if name not in columns.values()}
@@ -77,7 +83,7 @@ def parse_row(row: Row, settings: Settings) -> tuple[Conversation | str, dict[st
     used = {*columns.values(), *(others.keys() & WEIGHT_KEYS)}
     content: Conversation | str
     if "text" in columns:
-        content = _cell(fields[name := columns["text"]], f'{place}: "{name}"', ignored)
+        content = cell_text(fields[name := columns["text"]], f'{place}: "{name}"', ignored)
         _check_length(len(content), place)
         if not content.strip():
             raise Unanswered(f"{place} has no text", f'fill in "{name}" or remove the row')
@@ -91,21 +97,21 @@ def _reject_preference(fields: Mapping[str, Any], settings: Settings, place: str
     chose = any("chosen" in name.lower() for name in settings.column_map.values())
     if chose or (fields.get("chosen") and fields["chosen"] == fields.get("messages")):
         return  # the settings or the row say which answer to train on
-    for name in _REJECTED:
+    for name in REJECTED:
         if not is_blank(fields.get(name)) and as_flag(fields[name]) is not False:
-            raise StepError(
-                f'{place} has "{name}": a preference pair needs objective=dpo, which Shunter does '
-                "not have yet; to train on the better answer alone, set "
-                f"dataset.column_map={_map_to_chosen(fields, name.replace('rejected', 'chosen'))}"
-            )
+            fix = "set objective=dpo"
+            if (chosen := CHOSEN[REJECTED.index(name)]) != "preferred_output":
+                alone = f"dataset.column_map={_map_to_chosen(fields, chosen)}"
+                fix += f", or to train on the better answer alone, {alone}"
+            raise StepError(f'{place} has "{name}", so it is a preference pair; {fix}')
 
 
 def _map_to_chosen(fields: Mapping[str, Any], chosen: str) -> str:
     """Suggest a column map. The chosen answer may be text, a message or a whole conversation."""
-    if not _are_messages(answer := _as_list(fields.get(chosen))):
+    if not are_messages(answer := as_list(fields.get(chosen))):
         return f"{{output: {chosen}}}"
     prompts = (
-        n for n in ("messages", "conversations", "prompt") if _are_messages(_as_list(fields.get(n)))
+        n for n in ("messages", "conversations", "prompt") if are_messages(as_list(fields.get(n)))
     )
     prompt = next(prompts, None) if len(answer) == 1 else None
     return f"{{instruction: {prompt}, output: {chosen}}}" if prompt else f"{{messages: {chosen}}}"
@@ -119,10 +125,10 @@ def _check_other_columns(others: Mapping[str, Any], is_text: bool, place: str) -
             )
         # Next to plain text, a number is a class label, such as a review's sentiment.
         bad = ("false",) if is_text else ("false", "no", "0", "0.0", "-1")
-        if name in _LABELS and str(value).strip().lower() in bad:
+        if name in LABELS and str(value).strip().lower() in bad:
             raise StepError(
-                f'{place} has "{name}": {str(value).lower()}, so it is an example to avoid. That '
-                "needs objective=kto, which Shunter does not have yet; remove such rows, or if "
+                f'{place} has "{name}": {str(value).lower()}, so it is an example to avoid; '
+                "set objective=kto, or remove such rows, or if "
                 f'"{name}" means something else, set dataset.ignore_fields={name}'
             )
     if is_trained(dict(others), place) is False:
@@ -148,7 +154,7 @@ def _conversation(
         rest = [message for message in messages if message.role != "system"]
         messages[:] = [Message("system", settings.new_system_prompt), *rest]
     elif name := columns.get("system"):
-        system = _cell(fields[name], f'{place}: "{name}"', ignored)
+        system = cell_text(fields[name], f'{place}: "{name}"', ignored)
         if system.strip() and messages[0].role != "system":
             messages.insert(0, Message("system", system))
         _require_within(messages, name, system, place)
@@ -162,20 +168,20 @@ def _turns(
     fields: Mapping[str, Any], columns: Mapping[Column, str], place: str, ignored: Collection[str]
 ) -> list[Message]:
     def messages_in(role: Column) -> list[Message]:
-        return parse_messages(_as_list(fields[columns[role]]), columns[role], place, ignored)
+        return parse_messages(as_list(fields[columns[role]]), columns[role], place, ignored)
 
     if "messages" in columns:
         return messages_in("messages")
     roles: tuple[Column, ...] = ("instruction", "input", "output")
     cells = {role: fields[columns[role]] for role in roles if role in columns}
     filled = [role for role, cell in cells.items() if not is_blank(cell)]
-    if len(filled) > 1 and all(_are_messages(_as_list(cells[role])) for role in filled):
+    if len(filled) > 1 and all(are_messages(as_list(cells[role])) for role in filled):
         prompt = [message for role in filled if role != "output" for message in messages_in(role)]
         # An answer within the prompt is context, unless it is marked otherwise.
         prompt = [m if m.trained or not m.is_target else replace(m, trained=False) for m in prompt]
         return prompt + (messages_in("output") if "output" in filled else [])
     instruction, context, answer = (
-        _cell(cells.get(role), f'{place}: "{columns.get(role)}"', ignored) for role in roles
+        cell_text(cells.get(role), f'{place}: "{columns.get(role)}"', ignored) for role in roles
     )
     if not answer.strip():
         column = columns.get("output", "output")
@@ -202,7 +208,7 @@ def _with_chat_columns(
 
 def _history(value: Any, place: str, ignored: Collection[str]) -> list[Message]:
     """Read Alpaca's earlier turns: pairs of a question and its answer, or messages."""
-    if isinstance(value, list) and not _are_messages(value):
+    if isinstance(value, list) and not are_messages(value):
         if not all(isinstance(pair, list) and len(pair) == 2 for pair in value):
             raise StepError(f'{place}: "history" must be a JSON list of [question, answer] pairs')
         value = [
@@ -258,18 +264,18 @@ def _check_length(characters: int, place: str) -> None:
         raise StepError(f"{place} is over {MAX_CHARACTERS:,} characters long; split it")
 
 
-def _are_messages(value: Any) -> bool:
+def are_messages(value: Any) -> bool:
     return isinstance(value, list) and any(
         isinstance(item, dict) and ("role" in item or "from" in item) for item in value
     )
 
 
-def _as_list(cell: Any) -> Any:
+def as_list(cell: Any) -> Any:
     """Decode a cell, and wrap a single message in a list."""
-    return [value] if _are_messages([value := decode_cell(cell)]) else value
+    return [value] if are_messages([value := decode_cell(cell)]) else value
 
 
-def _cell(value: Any, place: str, ignored: Collection[str]) -> str:
+def cell_text(value: Any, place: str, ignored: Collection[str]) -> str:
     content, reasoning = content_and_reasoning(value, place, ignored)
     if reasoning:
         raise StepError(f'{place} has a reasoning part; move it to a column "reasoning"')

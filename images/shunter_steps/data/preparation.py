@@ -42,7 +42,8 @@ from shunter_steps.data.tokenize import (
 
 WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".index.json")
 _TOKEN_SETTINGS = {
-    *("source", "split", "column_map", "ignore_fields", "new_system_prompt", "train_on_input")
+    *("source", "split", "column_map", "ignore_fields", "new_system_prompt", "train_on_input"),
+    "plain_text",
 }
 _COUNT_LINES = {
     "rows_masked": "Dropped because marked as not for training: {:,} row(s)",
@@ -117,7 +118,15 @@ class Preparation:
 
     @cached_property
     def max_length(self) -> int:
-        return max_length(self.settings, self.shape)
+        """The most tokens of a stored sequence. A prompt must leave room for its completion."""
+        return max_length(self.settings, self.shape) - self.settings.completions[1]
+
+    @property
+    def limit(self) -> str:
+        """That length, for messages."""
+        limit = f"tokenizer.max_seq_len={max_length(self.settings, self.shape)}"
+        new = self.settings.completions[1]
+        return f"{limit}, less grpo.max_completion_length={new}" if new else limit
 
     @cached_property
     def skips_unanswered(self) -> bool:
@@ -172,6 +181,7 @@ class _ExampleReader:
         self._mapped = set(map(normalize_name, self._settings.column_map.values()))
         self._unmapped = self._settings.model_copy(update={"column_map": {}})
         self._used_column_map = False
+        self._needed = "its prompt" if self._settings.completions[1] else "an answer"
 
     def examples(self) -> Iterator[Example]:
         """Yield the examples of each source, then those of the held-out files."""
@@ -212,9 +222,10 @@ class _ExampleReader:
         if counts["rows_masked"] == counts["rows"]:
             raise StepError(f"{source}every row is marked as not for training; check the weights")
         if not examples:
-            limit = f"tokenizer.max_seq_len={self._preparation.max_length}"
-            fix = "raise it, or add answers"
-            raise StepError(f"{source}no row has an answer within {limit}; {fix}")
+            fix = "raise it" if self._settings.completions[1] else "raise it, or add answers"
+            raise StepError(
+                f"{source}no row has {self._needed} within {self._preparation.limit}; {fix}"
+            )
         self._sources.append({"name": name, "examples": examples, "example": sample})
 
     def _settings_for(self, row: Row) -> Settings:
@@ -283,22 +294,32 @@ class _ExampleReader:
     def _truncated(self, examples: Iterable[Tokenized], place: str) -> Iterator[Example]:
         """Truncate one row's examples, and drop those that lose their whole answer."""
         length, vocabulary = self._preparation.max_length, self._preparation.shape.vocabulary
-        kept, was_cut = 0, False
+        kept, was_cut, is_pair = 0, False, self._settings.sequences_per_example > 1
+
+        def survives(example: Tokenized) -> bool:
+            is_whole = len(example.tokens) <= length
+            return is_whole if example.is_prompt else bool(example.is_answer[:length].any())
+
+        if is_pair and not all(map(survives, examples := list(examples))):
+            examples = []
         for example in examples:
             was_cut |= len(example.tokens) > length
-            if not (example.is_prompt or example.is_answer[:length].any()):
+            if not survives(example):
                 continue
             if (highest := example.tokens[:length].max()) >= vocabulary:
                 problem = f"{place} gives token {highest}, but the model has {vocabulary}"
                 raise StepError(f"{problem}; use the model's own tokenizer")
-            cut = Example(example.tokens[:length], example.is_target[:length], starts_row=not kept)
+            cut = Example(
+                example.tokens[:length], example.is_target[:length], not kept, example.fields
+            )
             self._features.add(cut, example.features)
             yield cut
             kept += 1
         if not kept:
-            self._drop(f"{place} has no answer within tokenizer.max_seq_len={length}")
+            lacks = "does not fit" if self._settings.completions[1] else "has no answer"
+            self._drop(f"{place} {lacks} within {self._preparation.limit}")
         self._counts["rows_truncated"] += was_cut and kept > 0
-        self._counts["rows_split"] += kept > 1
+        self._counts["rows_split"] += kept > 1 and not is_pair
 
     def _drop(self, reason: str) -> None:
         self._counts["rows_dropped"] += 1
@@ -319,7 +340,8 @@ def report(record: dict[str, Any], parts: Sequence[str] = ()) -> str:
     ]
     for source in record.get("sources", [record]):
         of = f" of {source['name']}" if "name" in source else ""
-        lines.append(f"The first example{of}, with the trained part between « and »:")
+        marks = ", with the trained part between « and »" if record["target_tokens"] else ""
+        lines.append(f"The first example{of}{marks}:")
         # The bar keeps a line of data from being mistaken for a line of the log.
         lines += [f"  | {line}" for line in source["example"].splitlines()]
     return "\n".join([*lines, *feature_lines(record)])

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shunter.training.mixture import apportion
 from shunter.training.settings import Settings
-from shunter_steps.data.store import Examples
+from shunter_steps.data.store import Example, Examples, count_tokens
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,17 @@ class DataOrder:
         return int(self._permutations[source][1][position])
 
 
+def split_group(group: Sequence[Example], limit: int | None, tokens: float) -> list[list[Example]]:
+    """Cut one prompt's sequences into parts of at most `limit` sequences and `tokens` tokens."""
+    parts: list[list[Example]] = [[]]
+    for example in group:
+        is_full = len(parts[-1]) == limit or count_tokens([*parts[-1], example]) > tokens
+        if parts[-1] and is_full:
+            parts.append([])
+        parts[-1].append(example)
+    return parts
+
+
 def micro_batches(
     lengths: Sequence[int], rank: int, ranks: int, limit: int | None, tokens: float = math.inf
 ) -> list[list[int]]:
@@ -105,10 +116,10 @@ def split_batch(
     Every rank gets the same number of micro-batches, some perhaps empty, because each one is a
     round of collectives. They are of similar size, so that ranks finish together.
     """
-    limit = limit or len(lengths)
+    limit = limit or len(lengths) or 1
     longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
     needed = max(len(lengths) / limit, sum(min(length, tokens) for length in lengths) / tokens)
-    rounds = math.ceil(needed / ranks)
+    rounds = math.ceil(needed / ranks) or 1
     while True:
         slots: list[list[int]] = [[] for _ in range(rounds * ranks)]
         open_slots = [(0, index) for index in range(len(slots))]

@@ -5,10 +5,11 @@ import shutil
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,7 @@ RECORD, SHARD = "dataset.json", "shard-{:05}.u32"
 TOKENS_PER_SHARD = 2**28
 _TOKENS, _TARGETS, _ENDS = "tokens.u32", "targets.u8", "ends.u64"
 _ROW_STARTS = "row_starts.bool"  # read only if the record counts rows_split
+_FIELDS, _FIELD_ENDS = "fields.u8", "field_ends.u64"
 _SCANNED_AT_ONCE = 2**24
 _COUNTS = ("rows", "rows_dropped", "rows_truncated", "examples", "tokens", "target_tokens")
 
@@ -37,7 +39,12 @@ class Example:
     is_target: NDArray[np.bool_]
     """Whether the loss counts the prediction of each token. Never true of the first."""
     starts_row: bool = True
-    """False for the further examples of a row that was split."""
+    """False for a row's further sequences. In a batch, those share the prompt of the one before."""
+    fields: bytes = b""
+    """What an objective needs of the row besides its tokens, as JSON."""
+
+
+E = TypeVar("E", bound=Example)
 
 
 def count_tokens(batch: Sequence[Example]) -> int:
@@ -46,6 +53,16 @@ def count_tokens(batch: Sequence[Example]) -> int:
 
 def count_targets(batch: Sequence[Example]) -> int:
     return sum(int(example.is_target.sum()) for example in batch)
+
+
+def groups_of(batch: Sequence[E]) -> list[list[E]]:
+    """The sequences of a batch, with those that share a prompt together."""
+    groups: list[list[E]] = []
+    for example in batch:
+        if example.starts_row or not groups:
+            groups.append([])
+        groups[-1].append(example)
+    return groups
 
 
 def answers_of(example: Example) -> Iterator[tuple[list[int], list[int]]]:
@@ -65,7 +82,7 @@ def write_examples(directory: Path, examples: Iterable[Example]) -> dict[str, in
         (directory / _ENDS).open("wb") as ends,
         (directory / _ROW_STARTS).open("wb") as row_starts,
     ):
-        for example in examples:
+        for example in _with_fields_written(examples, directory):
             counts["examples"] += 1
             counts["tokens"] += len(example.tokens)
             counts["target_tokens"] += int(example.is_target.sum())
@@ -74,6 +91,19 @@ def write_examples(directory: Path, examples: Iterable[Example]) -> dict[str, in
             ends.write(counts["tokens"].to_bytes(8, "little"))
             row_starts.write(bytes([example.starts_row]))
     return counts
+
+
+def _with_fields_written(examples: Iterable[Example], directory: Path) -> Iterator[Example]:
+    """Pass the examples on. The files exist only if they have fields, as all or none do."""
+    with ExitStack() as stack:
+        files: list[BinaryIO] = []
+        for example in examples:
+            if example.fields:
+                paths = (directory / name for name in (_FIELDS, _FIELD_ENDS))
+                files = files or [stack.enter_context(path.open("wb")) for path in paths]
+                files[0].write(example.fields)
+                files[1].write(files[0].tell().to_bytes(8, "little"))
+            yield example
 
 
 def clear_store(directory: Path) -> None:
@@ -107,6 +137,10 @@ class Store(ABC):
 
     @abstractmethod
     def lengths(self) -> NDArray[np.int64]: ...
+
+    def sequences(self, index: int) -> list[Example]:
+        """All the sequences of an example."""
+        return [self[index]]
 
     def rows(self) -> NDArray[np.int64]:
         """Each example's row. A row's examples are held out together, or its answers would leak."""
@@ -158,13 +192,19 @@ class TokenStore(Store):
         self._tokens = np.memmap(directory / _TOKENS, "<u4", "r")
         self._targets = np.memmap(directory / _TARGETS, np.bool_, "r")
         self._ends = np.memmap(directory / _ENDS, "<u8", "r")
+        self._fields = self._field_ends = None
+        if (directory / _FIELDS).exists():
+            self._fields = np.memmap(directory / _FIELDS, np.uint8, "r")
+            self._field_ends = np.memmap(directory / _FIELD_ENDS, "<u8", "r")
 
     def __len__(self) -> int:
         return len(self._ends)
 
     def __getitem__(self, index: int) -> Example:
-        span = slice(int(self._ends[index - 1]) if index else 0, int(self._ends[index]))
-        return Example(self._tokens[span], self._targets[span])
+        span, fields = _span(self._ends, index), b""
+        if self._fields is not None and self._field_ends is not None:
+            fields = self._fields[_span(self._field_ends, index)].tobytes()
+        return Example(self._tokens[span], self._targets[span], fields=fields)
 
     def lengths(self) -> NDArray[np.int64]:
         return np.asarray(np.diff(self._ends.astype(np.int64), prepend=0), np.int64)
@@ -203,6 +243,42 @@ class TokenStore(Store):
         return np.random.RandomState(0).permutation(total)[total - count :]
 
 
+def _span(ends: NDArray[Any], index: int) -> slice:
+    return slice(int(ends[index - 1]) if index else 0, int(ends[index]))
+
+
+class PairStore(TokenStore):
+    """Preference pairs, each stored as two sequences. An index gives the chosen one."""
+
+    def __init__(self, directory: Path) -> None:
+        super().__init__(directory)
+        self.counts["examples"] //= 2
+        self.sources = [source | {"examples": source["examples"] // 2} for source in self.sources]
+        self._held_out_at_end //= 2
+
+    def __len__(self) -> int:
+        return len(self._ends) // 2
+
+    def __getitem__(self, index: int) -> Example:
+        return super().__getitem__(2 * index)
+
+    def sequences(self, index: int) -> list[Example]:
+        return [self[index], replace(super().__getitem__(2 * index + 1), starts_row=False)]
+
+    def lengths(self) -> NDArray[np.int64]:
+        return _by_pair(super().lengths())
+
+    def target_counts(self) -> NDArray[np.int64]:
+        return _by_pair(super().target_counts())
+
+    def hashes(self) -> NDArray[np.int64]:
+        return _by_pair(super().hashes())
+
+
+def _by_pair(values: NDArray[np.int64]) -> NDArray[np.int64]:
+    return values[::2] + values[1::2]
+
+
 @dataclass(frozen=True)
 class Examples:
     """A subset of a store."""
@@ -216,6 +292,9 @@ class Examples:
     def __getitem__(self, index: int) -> Example:
         return self.store[int(self.indexes[index])]
 
+    def sequences(self, positions: Iterable[int]) -> list[Example]:
+        return [each for n in positions for each in self.store.sequences(int(self.indexes[n]))]
+
     def by_source(self) -> list[NDArray[np.int64]]:
         """Return the indexes that each source of dataset.weights has here. Without, no list."""
         ends = list(accumulate(source["examples"] for source in self.store.sources))
@@ -223,7 +302,7 @@ class Examples:
 
     def batched(self, size: int) -> Iterator[list[Example]]:
         for start in range(0, len(self), size):
-            yield [self.store[index] for index in self.indexes[start : start + size].tolist()]
+            yield self.sequences(range(start, min(start + size, len(self))))
 
 
 def open_store(directory: Path, settings: Settings, shape: Shape) -> Store:
@@ -231,7 +310,11 @@ def open_store(directory: Path, settings: Settings, shape: Shape) -> Store:
         return SyntheticStore(settings, shape)
     if settings.reads_corpus:
         return CorpusStore(directory, max_length(settings, shape))
-    return TokenStore(directory)
+    return open_examples(directory, settings)
+
+
+def open_examples(directory: Path, settings: Settings) -> TokenStore:
+    return (PairStore if settings.sequences_per_example > 1 else TokenStore)(directory)
 
 
 def windows_needed(settings: Settings) -> int:

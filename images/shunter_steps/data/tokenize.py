@@ -87,6 +87,7 @@ class Tokenized:
     is_prompt: bool
     """True if the text was given without an answer."""
     features: tuple[str, ...]
+    fields: bytes
 
 
 def tokenize(tokenizer: Any, batch: Sequence[Rendered]) -> Iterator[Tokenized]:
@@ -101,9 +102,13 @@ def tokenize(tokenizer: Any, batch: Sequence[Rendered]) -> Iterator[Tokenized]:
             encoding = _split_after_think_tag(core, row, encoding)
             ids, is_answer = encoding.ids, _mask(encoding, row.answers)
             is_target = is_answer if row.masked is None else ~_mask(encoding, row.masked)
+            if row.is_plain:
+                before, after = frame.before(row.text), frame.after(row.text) if row.answers else []
+                ids, sizes = [*before, *ids, *after], (len(before), len(after))
+                is_answer = is_target = np.pad(is_answer, sizes, constant_values=(False, True))
         is_answer[:1] = is_target[:1] = False
         tokens = np.array(ids, np.uint32)
-        yield Tokenized(tokens, is_answer, is_target, row.answers == [], row.features)
+        yield Tokenized(tokens, is_answer, is_target, row.answers == [], row.features, row.fields)
 
 
 def stop_tokens(tokenizer: Any) -> list[int]:

@@ -18,11 +18,12 @@ from transformers import AutoTokenizer, logging
 from shunter.training.objectives import parse_settings
 from shunter.training.settings import Settings
 from shunter.training.shape import Shape
-from shunter_steps.core.step import log, run_step
+from shunter_steps.core.step import StepError, log, run_step
 from shunter_steps.data.preparation import Preparation
-from shunter_steps.data.store import TokenStore
-from shunter_steps.evaluate.scoring import likelihood, matches
+from shunter_steps.data.store import open_examples
+from shunter_steps.evaluate.scoring import likelihood, matches, preferences
 from shunter_steps.models.pretrained import fetched, fetched_model, load_pretrained
+from shunter_steps.trainer.objectives import OBJECTIVES
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Request:
 
 def evaluate(request: Request) -> list[dict[str, Any]]:
     settings, results = parse_settings(request.settings, "settings"), []
+    if settings.completions[1] or settings.objective == "kto":
+        raise StepError(
+            f"objective={settings.objective} is for training; remove it, or use dpo for pairs"
+        )
     with ExitStack() as stack:
         data = request.data and fetched(request.data, "dataset", stack)
         base = request.base and str(fetched_model(request.base, stack))
@@ -61,13 +66,16 @@ def _on_data(
     shape = Shape.of(model.config.get_text_config().to_dict())
     dataset, only = (data.parent, data) if data.is_file() else (data, None)
     with tempfile.TemporaryDirectory() as scratch:
-        Preparation(dataset, directory, shape, settings, only).write(prepared := Path(scratch, "p"))
-        store = TokenStore(prepared)
+        encoder, prepared = OBJECTIVES[settings.objective].encode, Path(scratch, "prepared")
+        Preparation(dataset, directory, shape, settings, only, encoder=encoder).write(prepared)
+        store = open_examples(prepared, settings)
         chosen = store.split(settings)[bool(settings.held_out)]
-        examples = [chosen[index] for index in range(len(chosen))[: request.limit]]
+        examples = chosen.sequences(range(len(chosen))[: request.limit])
         for key, verb in (("rows_truncated", "cut"), ("rows_dropped", "left out")):
             if count := store.record[key]:
                 log.warning("Warning: %d row(s) were %s; `shunter data` says why", count, verb)
+        if settings.sequences_per_example > 1:
+            return preferences(model, examples)
         scores = {"examples": len(examples), **likelihood(model, examples)}
         if request.max_tokens:
             tokenizer = AutoTokenizer.from_pretrained(prepared / "tokenizer")

@@ -9,27 +9,38 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from shunter_steps.core.step import ProgressLog
-from shunter_steps.data.store import Example, answers_of
-from shunter_steps.evaluate.matching import match_rates
+from shunter_steps.data.store import Example, answers_of, count_targets
+from shunter_steps.rewards.matching import match_rates
 
 _PROMPTS_AT_ONCE, _TOKENS_AT_ONCE, _LOGITS_AT_ONCE = 16, 8192, 512
 
 
-@torch.inference_mode()
 def likelihood(model: Any, examples: Sequence[Example]) -> dict[str, float]:
     """The loss and the token accuracy over all targets, as a run's report has them."""
-    loss, hits, targets, progress = 0.0, 0, 0, ProgressLog(len(examples), "examples")
+    loss, hits = map(sum, zip(*_losses_and_hits(model, examples), strict=True))
+    return {"loss": loss / (targets := count_targets(examples)), "token_accuracy": hits / targets}
+
+
+def preferences(model: Any, sequences: Sequence[Example]) -> dict[str, float]:
+    """The share of pairs whose chosen answer is likelier. A tie counts as half."""
+    losses = torch.tensor([loss for loss, _ in _losses_and_hits(model, sequences)])
+    wins = ((losses[1::2] - losses[::2]).sign() + 1) / 2
+    return {"examples": len(wins), "preference_accuracy": wins.mean().item()}
+
+
+@torch.inference_mode()
+def _losses_and_hits(model: Any, examples: Sequence[Example]) -> Iterator[tuple[float, int]]:
+    progress = ProgressLog(len(examples), "examples")
     for number, example in enumerate(examples, 1):
-        tokens = torch.tensor(example.tokens.tolist(), device=model.device)
+        tokens, loss, hits = torch.tensor(example.tokens.tolist(), device=model.device), 0.0, 0
         places = torch.tensor(example.is_target.nonzero()[0], device=model.device)
         logits = model(tokens[None], logits_to_keep=places - 1, use_cache=False).logits[0]
         parts = (each.split(_LOGITS_AT_ONCE) for each in (logits, tokens[places].to(logits.device)))
         for rows, labels in zip(*parts, strict=True):
             loss += functional.cross_entropy(rows.float(), labels, reduction="sum").item()
             hits += int((rows.argmax(1) == labels).sum())
-        targets += len(places)
         progress.report(number)
-    return {"loss": loss / targets, "token_accuracy": hits / targets}
+        yield loss, hits
 
 
 def matches(

@@ -20,6 +20,11 @@ _METHODS = {
     "qlora": "A LoRA adapter was trained on the base model's weights rounded to 4 bits (NF4).",
     "qdora": "A DoRA adapter was trained on the base model's weights rounded to 4 bits (NF4).",
 }
+_OBJECTIVES = {
+    "dpo": " It learnt from preference pairs, by direct preference optimization (DPO).",
+    "kto": " It learnt from answers labelled good or bad, by Kahneman-Tversky optimization (KTO).",
+    "grpo": " It learnt from rewards, by group relative policy optimization (GRPO).",
+}
 _SUMMARY_LABELS = {
     "engine": "Engine",
     "dtype": "Precision",
@@ -44,7 +49,7 @@ def model_card(summary: Mapping[str, Any], *, is_adapter: bool) -> str:
         "pipeline_tag": "text-generation",
         "base_model": None if from_scratch else _repository(model),
         "datasets": [dataset["repository"]] if "repository" in dataset else None,
-        "tags": ["shunter", summary["method"]],
+        "tags": ["shunter", summary["method"], *({summary.get("objective")} & _OBJECTIVES.keys())],
     }
     merged = "adapter" in summary and not is_adapter
     into = "those rounded weights" if summary["method"].startswith("q") else "the base model"
@@ -59,6 +64,7 @@ def model_card(summary: Mapping[str, Any], *, is_adapter: bool) -> str:
         f"---\n{yaml.safe_dump({key: value for key, value in front_matter.items() if value})}---",
         f"# A {kind} {'adapter' if is_adapter else 'model'}",
         f"Made with Shunter {summary['shunter_version']}. {_METHODS[summary['method']]}"
+        + _OBJECTIVES.get(summary.get("objective", ""), "")
         + (f" Here it is merged into {into}." if merged else ""),
         _table(rows),
         *(_report(Evaluation.model_validate(evaluation)) if evaluation else []),

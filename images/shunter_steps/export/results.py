@@ -44,7 +44,7 @@ from shunter_steps.export.weights import (
 from shunter_steps.models.base_weights import BaseWeights
 from shunter_steps.models.peft_adapter import Tensors
 
-_SCALARS = ("loss", "lr", "grad_norm", "tokens_per_second", "held_out_loss")
+_NOT_CURVES = ("step", "epoch", "examples", "tokens", "target_tokens", "seconds", "synthetic")
 
 
 def write_results(workspace: Workspace, settings: dict[str, Any] | None = None) -> None:
@@ -165,8 +165,8 @@ def _write_tensorboard(metrics: Path, directory: Path) -> None:
             wall_time += step["seconds"]
             group = "synthetic/" if step.get("synthetic") else ""
             event = Event(wall_time=wall_time, step=step["step"])
-            for tag in _SCALARS:
-                if tag in step:
-                    event.summary.value.add(tag=group + tag, simple_value=step[tag])
+            for tag, value in step.items():
+                if tag not in _NOT_CURVES:
+                    event.summary.value.add(tag=group + tag, simple_value=value)
             writer.add_event(event)
     writer.close()

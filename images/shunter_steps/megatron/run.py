@@ -3,7 +3,6 @@
 import logging
 import math
 import time
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -101,7 +100,7 @@ class Callbacks:
             group["lr"] = self._lr
 
     def _end_step(self, context: Any) -> None:
-        if directory := self._session.end_step(asdict(self._metrics(context))):
+        if directory := self._session.end_step(self._metrics(context).line()):
             # Megatron saves once it has counted this step, and then calls `_saved`.
             override(context.state.cfg.checkpoint, save=str(directory), save_interval=1)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
@@ -22,7 +23,7 @@ _NEWER_FLASH = {9: ("FA3", "flash_attn_interface"), 10: ("FA4", "flash_attn")}
 
 
 class SharedPrefix(NamedTuple):
-    """Index maps between packed tokens, which hold a common prefix once, and whole examples."""
+    """Index maps between packed tokens, which hold each shared prefix once, and whole examples."""
 
     sources: Tensor
     """For each token of the whole examples, its index in the packed tokens."""
@@ -31,42 +32,59 @@ class SharedPrefix(NamedTuple):
 
 
 class KVCache:
-    """The keys and values of several sequences under generation. The first pass has the prompts."""
+    """The keys and values of the sequences under generation. The first pass has the prompts.
 
-    def __init__(self, lengths: list[int], new_tokens: int, device: torch.device) -> None:
-        self._prompts: list[int] | None = lengths
-        self._capacity, self._lengths = max(lengths) + new_tokens, torch.tensor(lengths).to(device)
-        self._sequences = torch.arange(len(lengths), device=device).repeat_interleave(self._lengths)
+    Each prompt is in that pass once, and then goes on as its number of `copies`.
+    """
+
+    def __init__(
+        self, lengths: list[int], copies: list[int], new_tokens: int, device: torch.device
+    ) -> None:
+        self._prompts, self._copies, self._device = lengths, copies, device
+        self._lengths = np.repeat(lengths, copies)
+        self._capacity = max(lengths) + new_tokens
         self._layers: dict[torch.nn.Module, Tensor] = {}
+        self._masks: dict[int | None, Tensor] = {}
         self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
-        self.last_tokens = self._lengths.cumsum(0) - 1
+        self.last_tokens = torch.tensor(lengths, device=device).cumsum(0) - 1
         """The index of each sequence's last token in the pass."""
 
-    def advance(self) -> None:
-        """Prepare for a pass with one more token of each sequence."""
-        self._prompts, self.positions, self._lengths = None, self._lengths, self._lengths + 1
-        self._sequences = self.last_tokens = torch.arange(len(self._lengths)).to(self._lengths)
+    def advance(self, rows: list[int]) -> None:
+        """Prepare for a pass with one more token of each of these sequences, in this order."""
+        if moved := [(to, row) for to, row in enumerate(rows) if to != row]:
+            targets, sources = torch.tensor(moved, device=self._device).T
+            for held in self._layers.values():
+                held[:, targets] = held[:, sources]
+        self.positions = torch.from_numpy(self._lengths[rows]).to(self._device)
+        self._prompts, self._lengths, self._masks = [], self._lengths[rows] + 1, {}
+        self.last_tokens = torch.arange(len(rows), device=self._device)
 
     def attend(
         self, layer: torch.nn.Module, *parts: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         query, key, value = parts
-        count, (_, heads, _, size) = len(self._lengths), key.shape
-        if layer not in self._layers:
-            self._layers[layer] = key.new_zeros(2, count, heads, self._capacity, size)
-        keys, values = self._layers[layer]
-        keys[self._sequences, :, self.positions] = key[0].transpose(0, 1)
-        values[self._sequences, :, self.positions] = value[0].transpose(0, 1)
+        count, (_, heads, _, size), new = len(self._lengths), key.shape, torch.cat([key, value])
         if self._prompts:
+            held = self._layers[layer] = key.new_zeros(2, count, heads, self._capacity, size)
+            for rows, own in zip(
+                held.split(self._copies, 1), new.split(self._prompts, 2), strict=True
+            ):
+                rows[..., : own.shape[2], :] = own[:, None]
             return one_by_one(query, key, value, self._prompts, scale, window)
-        ages = self.positions[:, None] - torch.arange(self._capacity, device=key.device)
-        is_seen = (ages >= 0) & (ages < (window or self._capacity))
+        held = self._layers[layer][:, :count, :, : self._lengths.max()]
+        held[:, self.last_tokens, :, self.positions] = new.permute(2, 0, 1, 3)
         # The query heads that share a key head attend as if they were several tokens.
         grouped = query[0].transpose(0, 1).unflatten(1, (heads, -1))
         output = functional.scaled_dot_product_attention(
-            grouped, keys, values, attn_mask=is_seen[:, None, None], scale=scale
+            grouped, held[0], held[1], attn_mask=self._mask(window), scale=scale
         )
         return output.flatten(1, 2)[None]
+
+    def _mask(self, window: int | None) -> Tensor:
+        if window not in self._masks:
+            ages = self.positions[:, None] - torch.arange(self._lengths.max(), device=self._device)
+            self._masks[window] = ((ages >= 0) & (ages < (window or self._capacity)))[:, None, None]
+        return self._masks[window]
 
 
 def flash_applies(config: Any, dtype: torch.dtype, device: torch.device) -> bool:

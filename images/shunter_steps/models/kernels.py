@@ -1,6 +1,7 @@
 """Fused, memory-saving and fp8 replacements for parts of a transformers model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -18,7 +19,8 @@ OnLogits = Callable[[Tensor], object]
 def fuse_loss(model: Any, compiler: Compiler | None = None) -> None:
     """Make the model return the summed loss when it is called with `answers`.
 
-    The loss is computed inside `forward`, since only there has FSDP gathered the output layer.
+    With a `temperature` too, it returns each target's log-probability. Both are computed inside
+    `forward`, since only there has FSDP gathered the output layer.
     """
     with_logits = model.forward
     scale = 1 / getattr(model.config, "logits_scaling", 1)  # only Granite scales its logits
@@ -26,17 +28,19 @@ def fuse_loss(model: Any, compiler: Compiler | None = None) -> None:
     def forward(
         *args: Any,
         answers: tuple[Tensor, Tensor] | None = None,
+        temperature: float | None = None,
         on_logits: OnLogits | None = None,
         **kwargs: Any,
     ) -> Any:
         if answers is None:
             return with_logits(*args, **kwargs)
         predictors, labels = answers
-        hidden = model.model(*args, **kwargs).last_hidden_state[0, predictors] * scale
+        hidden = model.model(*args, **kwargs).last_hidden_state[0].index_select(0, predictors)
         rows = rows_per_loss_chunk(model.config.vocab_size, hidden.is_cuda)
-        return chunked_cross_entropy(
-            hidden, model.lm_head.weight, labels, rows, compiler, on_logits
-        )
+        inputs = (hidden * (scale / (temperature or 1)), model.lm_head.weight, labels, rows)
+        if temperature:
+            return chunked_logprobs(*inputs, compiler, on_logits)
+        return chunked_cross_entropy(*inputs, compiler, on_logits)
 
     model.forward, model.has_fused_loss = forward, True
 
@@ -53,10 +57,37 @@ def chunked_cross_entropy(
 
     Each chunk's gradient is taken at once, so its logits are neither kept nor recomputed.
     """
-    if not torch.is_grad_enabled():  # `needs_input_grad` ignores no_grad
-        hidden, weight, compiler = hidden.detach(), weight.detach(), None
+    if not torch.is_grad_enabled():
+        return -chunked_logprobs(hidden, weight, labels, rows, None, on_logits).sum()
     loss: Tensor = _Loss.apply(hidden, weight, labels, rows, compiler, on_logits)  # type: ignore[no-untyped-call]
     return loss
+
+
+def chunked_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    rows: int,
+    compiler: Compiler | None = None,
+    on_logits: OnLogits | None = None,
+) -> Tensor:
+    """Each label's log-probability in fp32, or 0 for a negative label, `rows` tokens at a time."""
+    if torch.is_grad_enabled():
+        found: Tensor = _Logprobs.apply(hidden, weight, labels, rows, compiler)  # type: ignore[no-untyped-call]
+        return found
+    parts = []
+    for part, own in _chunks(rows, hidden, labels[:, None]):
+        logits = part @ weight.T
+        if on_logits:
+            on_logits(logits)
+        parts.append(logits.log_softmax(1, dtype=torch.float32).gather(1, own.clamp(min=0)))
+        del logits
+    return torch.cat(parts)[:, 0] * (labels >= 0)
+
+
+def _chunks(rows: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    count = -(-len(tensors[0]) // rows)
+    return zip(*(tensor.chunk(count) for tensor in tensors), strict=True)
 
 
 def _softmax_in_place(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -95,8 +126,7 @@ class _Loss(torch.autograd.Function):
         wants_hidden, wants_weight = context.needs_input_grad[:2]
         losses, of_hidden = [], []
         of_weight: Tensor | None = None  # in fp32, or bf16 would round once for each chunk
-        chunks = -(-len(labels) // rows)
-        for part, own in zip(hidden.chunk(chunks), labels[:, None].chunk(chunks), strict=True):
+        for part, own in _chunks(rows, hidden, labels[:, None]):
             counts, logits = own >= 0, part @ weight.T
             if on_logits:
                 on_logits(logits)
@@ -119,6 +149,48 @@ class _Loss(torch.autograd.Function):
         return *scaled, None, None, None, None
 
 
+class _Logprobs(torch.autograd.Function):
+    """A token's hidden state gets its gradient at once, and the backward pass only scales that.
+
+    The output layer's gradient sums over the tokens, so for it the logits are computed again.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        rows: int,
+        compiler: Compiler | None,
+    ) -> Tensor:
+        losses, of_hidden = [], []
+        for part, own in _chunks(rows, hidden, labels[:, None].clamp(min=0)):
+            loss, of_logits = _softmax(part @ weight.T, own, compiler)
+            losses.append(loss)
+            of_hidden.append(of_logits @ weight)
+            del of_logits
+        for_weight = (hidden, weight) if context.needs_input_grad[1] else ()
+        context.save_for_backward(torch.cat(of_hidden), labels, *for_weight)
+        context.rows = rows
+        return -torch.cat(losses)[:, 0] * (labels >= 0)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        of_hidden, labels, *for_weight = context.saved_tensors
+        scales, of_weight = (-gradient * (labels >= 0))[:, None], None
+        if for_weight:
+            hidden, weight = for_weight
+            of_weight = torch.zeros_like(weight, dtype=torch.float32)
+            for part, own, scale in _chunks(
+                context.rows, hidden, labels[:, None].clamp(min=0), scales
+            ):
+                of_logits = _softmax_in_place(part @ weight.T, own)[1]
+                of_weight += of_logits.T @ (part * scale).to(part.dtype)
+                del of_logits
+        return of_hidden * scales, of_weight, None, None, None
+
+
 def fuse_norms(model: Any) -> None:
     """Use PyTorch's RMSNorm, which on a GPU is one kernel and saves no fp32 copy of its input."""
     for module in model.modules():
@@ -136,6 +208,25 @@ def cast_on_use(model: Any, dtype: torch.dtype) -> None:
     for module in model.modules():
         if names := [n for n, p in module.named_parameters(recurse=False) if p.requires_grad]:
             _override(module, **{name: _cast(name, dtype) for name in names})
+
+
+@contextmanager
+def holding_casts(model: Any, dtype: torch.dtype) -> Iterator[None]:
+    """Cast the trained weights once for many passes without gradients, and not in each."""
+    slots = [
+        (module._parameters, name, parameter)
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.requires_grad and parameter.dtype != dtype
+    ]
+    try:
+        casts = {parameter: parameter.detach().to(dtype) for *_, parameter in slots}
+        for parameters, name, parameter in slots:
+            parameters[name] = casts[parameter]
+        yield
+    finally:
+        for parameters, name, parameter in slots:
+            parameters[name] = parameter
 
 
 @cache

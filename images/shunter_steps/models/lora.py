@@ -1,5 +1,7 @@
 """LoRA and DoRA adapters, under the parameter names that peft uses."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -28,6 +30,19 @@ def add_adapters(model: Any, settings: Settings, dtype: torch.dtype) -> None:
     if settings.quantize_base:
         for name, layer in nf4.quantized_layers(model).items():
             model.set_submodule(name, nf4.NF4Linear(layer, dtype))
+
+
+@contextmanager
+def without_adapters(model: Any) -> Iterator[None]:
+    """Compute as the base model does."""
+    layers = [module for module in model.modules() if isinstance(module, LoraLinear)]
+    for layer in layers:
+        layer.forward = layer.base_layer.forward  # type: ignore[assignment,method-assign]
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
 
 
 class LoraLinear(torch.nn.Module):

@@ -1,10 +1,12 @@
 """Micro-batches without padding, and the model's forward pass over them.
 
-A prefix that all examples share, such as a system prompt, is computed once.
+A prefix that all examples share, such as a system prompt, is computed once. So is the prompt of
+several completions.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from shunter_steps.models.attention import SharedPrefix, flash_applies
 from shunter_steps.models.kernels import OnLogits
 from shunter_steps.models.parallel import vocab_parallel_cross_entropy
 from shunter_steps.models.world import World
+from shunter_steps.telemetry.means import Means
 
 _NO_TARGET = -100
 
@@ -59,19 +62,25 @@ class PackedBatch:
         positions = np.concatenate([np.arange(length) for length in lengths])
         is_mixed = short and min(lengths) <= short < max(lengths)
         uniform = uniform if set(lengths) == {uniform} else None
-        is_kept = positions >= (0 if is_mixed or uniform else shared_length(packed))
-        is_kept[: lengths[0]] = True
-        kept, sources = np.flatnonzero(is_kept), np.where(is_kept, is_kept.cumsum() - 1, positions)
-        tokens = np.concatenate([example.tokens for example in packed]).astype(np.int64)[kept]
-        targets = np.flatnonzero(np.concatenate([example.is_target for example in packed])[kept])
+        shared = [0] * len(packed) if is_mixed or uniform else _shared_lengths(packed)
+        is_kept = positions >= np.repeat(shared, lengths)
+        kept, sources, starts = (
+            np.flatnonzero(is_kept),
+            is_kept.cumsum() - 1,
+            np.cumsum([0, *lengths]),
+        )
+        for earlier, start, length in zip(starts, starts[1:], shared[1:], strict=False):
+            sources[start : start + length] = sources[earlier : earlier + length]
+        tokens = np.concatenate([example.tokens for example in packed]).astype(np.int64)
+        targets = np.flatnonzero(np.concatenate([example.is_target for example in packed]))
         return cls(
-            tokens=placed(tokens)[None],
+            tokens=placed(tokens[kept])[None],
             positions=placed(positions[kept])[None],
-            predictors=placed(targets - 1),
+            predictors=placed(sources[targets - 1]),
             labels=placed(tokens[targets] if examples else np.array([_NO_TARGET])),
             lengths=lengths,
             target_counts=[int(example.is_target.sum()) for example in packed],
-            bounds=placed(np.cumsum([0, *lengths], dtype=np.int32)),
+            bounds=placed(starts.astype(np.int32)),
             prefix=None if is_kept.all() else SharedPrefix(placed(sources), placed(kept)),
             uniform_length=uniform,
         )
@@ -88,10 +97,19 @@ class Policy:
     hidden: torch.Tensor | None = None
     """The output of the previous pipeline stage."""
     on_logits: OnLogits | None = None
+    means: Means = field(default_factory=Means)
+    """Where a loss records its metrics."""
 
-    def token_logprobs(self) -> Sequence[torch.Tensor]:
+    def token_logprobs(self, temperature: float = 1) -> Sequence[torch.Tensor]:
         """The log-probabilities of each example's target tokens, in fp32."""
+        if hasattr(self.model, "has_fused_loss"):
+            answers = (self.batch.predictors, self.batch.labels)
+            found = self._forward(
+                answers=answers, temperature=temperature, on_logits=self.on_logits
+            )
+            return torch.split(found, self.batch.target_counts)
         logits = self._forward(logits_to_keep=self.batch.predictors).logits[0].float()
+        logits = logits if temperature == 1 else logits / temperature
         if self.on_logits:
             self.on_logits(logits)
         if self.world.tensor > 1:
@@ -134,3 +152,14 @@ def shared_length(examples: Sequence[Example]) -> int:
     limit = max(0, min(int(example.is_target.argmax()) for example in examples) - 1)
     prefixes = np.stack([example.tokens[:limit] for example in examples])
     return int((prefixes == prefixes[0]).all(axis=0).cumprod().sum())
+
+
+def _shared_lengths(examples: Sequence[Example]) -> list[int]:
+    """How many first tokens each example takes from the one before it."""
+    of_all, lengths = shared_length(examples), [0]
+    for earlier, example in pairwise(examples):
+        # Each keeps a token of its own, by whose position LongRoPE knows its length.
+        limit = 0 if example.starts_row else min(len(earlier.tokens), len(example.tokens)) - 1
+        same = earlier.tokens[:limit] == example.tokens[:limit]
+        lengths.append(max(of_all, int(same.cumprod().sum())))
+    return lengths

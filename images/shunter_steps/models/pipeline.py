@@ -19,6 +19,8 @@ from shunter_steps.models.kernels import OnLogits
 from shunter_steps.models.packing import PackedBatch, Policy
 from shunter_steps.models.parallel import is_replica, local, parallel_style, vocab_parallel_argmax
 from shunter_steps.models.world import World
+from shunter_steps.telemetry.heartbeat import heartbeat
+from shunter_steps.telemetry.means import Means
 
 Tensor = torch.Tensor
 Loss = Callable[[Policy, Sequence[Example]], Tensor]
@@ -70,6 +72,7 @@ class PipelineSchedule:
         self._batches = [PackedBatch.of(own, world.device, short, uniform) for own in batches]
         self._in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
         self.loss = torch.zeros((), dtype=torch.float64, device=world.device)
+        self.means = Means()
 
     def evaluate(self) -> Tensor:
         """The summed loss, and the number of targets that were the likeliest token."""
@@ -78,14 +81,19 @@ class PipelineSchedule:
         def predict(logits: Tensor) -> None:
             predictions.append(vocab_parallel_argmax(logits, self._world))
 
-        for index in range(len(self._batches)):
-            self._with_next(self._forward(index, self._with_previous(None, index), predict), None)
-            self._in_flight.clear()
+        self.forward(predict)
         correct = torch.zeros_like(self.loss)
         if predictions and not self._world.tensor_rank:
             labels = torch.cat([batch.labels for batch in self._batches])
             correct += (torch.cat(predictions) == labels).sum()
         return torch.stack([self.loss, correct])
+
+    def forward(self, on_logits: OnLogits | None = None) -> None:
+        """Run only the forward passes."""
+        for index in range(len(self._batches)):
+            self._with_next(self._forward(index, self._with_previous(None, index), on_logits), None)
+            self._in_flight.clear()
+            heartbeat.beat()
 
     def train(self, scale: float) -> Tensor:
         """Run the 1F1B schedule, with each loss multiplied by `scale`. Returns the summed loss."""
@@ -113,7 +121,13 @@ class PipelineSchedule:
     ) -> Tensor:
         hidden = None if hidden is None else hidden.requires_grad_(torch.is_grad_enabled())
         policy = Policy(
-            self._model, self._batches[index], self._dtype, self._world, hidden, on_logits
+            self._model,
+            self._batches[index],
+            self._dtype,
+            self._world,
+            hidden,
+            on_logits,
+            self.means,
         )
         if not self._world.is_last_stage:
             output = policy.hidden_states()

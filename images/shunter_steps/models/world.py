@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,8 @@ from shunter.api.names import GPUS_VARIABLE
 from shunter.training.topology import Topology
 from shunter_steps.core.step import StepError
 from shunter_steps.telemetry.heartbeat import heartbeat
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,11 @@ class World:
     def is_last_stage(self) -> bool:
         return self.stage == self.pipeline - 1
 
+    @property
+    def has_loss(self) -> bool:
+        """True on the one rank of each replica that counts its loss and its metrics."""
+        return self.is_last_stage and not self.tensor_rank
+
     def peer_in(self, stage: int) -> int:
         return self.rank + (stage - self.stage) * self.tensor * self.replicas
 
@@ -69,6 +77,13 @@ class World:
         if self.size > 1:
             dist.all_reduce(value)
         return value.item()
+
+    def gathered(self, value: T) -> list[T]:
+        """Each replica's value, as the rank that has its loss gives it."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values[self.size - self.tensor * self.replicas :: self.tensor]
 
     def barrier(self) -> None:
         self.largest(0)

@@ -21,7 +21,7 @@ from shunter_steps.data.composition import describe_corpus, describe_examples
 from shunter_steps.data.corpus import corpus_uri, prepare_corpus
 from shunter_steps.data.preparation import Preparation, report
 from shunter_steps.data.sampler import DataOrder
-from shunter_steps.data.store import TokenStore, open_store
+from shunter_steps.data.store import open_examples, open_store
 from shunter_steps.data.token_cache import cached_tokens
 from shunter_steps.prepare.adapter import merge_adapter
 from shunter_steps.prepare.model_check import check_exportable, checked_config
@@ -48,10 +48,11 @@ def prepare(workspace: Workspace, settings: Settings, topology: Topology | None 
     if day := date_of_resumed_run(workspace, preparation.template):
         log.info("The checkpoint's prompts have the date %s, so this run keeps it", day)
         _tokenize(replace(preparation, today=day), workspace, cache)
-    store = TokenStore(workspace.prepared)
+    store = open_examples(workspace.prepared, settings)
     log.info("%s", report(store.record, describe_examples(store, settings)))
     check_exportable(workspace.tokenizer, settings)
     write_adjustments(workspace, settings, shape)
+    OBJECTIVES[settings.objective](workspace, settings, shape).check()
     if isinstance(settings, TuneSettings):
         from shunter_steps.data.tune_batches import check_steps  # loads torch
 

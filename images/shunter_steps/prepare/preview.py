@@ -10,6 +10,7 @@ from pathlib import Path
 
 from shunter.api.uris import FileUri, parse_uri
 from shunter.protocol.logs import parse_progress
+from shunter.training.engines.base import check_room_for_prompt
 from shunter.training.objectives import parse_settings
 from shunter.training.settings import Settings
 from shunter.training.shape import Shape
@@ -19,7 +20,7 @@ from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.composition import describe_corpus, describe_examples
 from shunter_steps.data.corpus import prepare_corpus
 from shunter_steps.data.preparation import Preparation, report
-from shunter_steps.data.store import TokenStore, open_store
+from shunter_steps.data.store import open_examples, open_store
 from shunter_steps.prepare.adapter import merge_adapter
 from shunter_steps.storage.download import download
 from shunter_steps.storage.model_source import ADAPTER_CONFIG, download_model
@@ -38,13 +39,15 @@ def preview(data: str, model: str, entries: list[str]) -> None:
         if settings.reads_corpus and not settings.synthetic:
             _preview_corpus(data, settings, shape, workspace)
             return
+        check_room_for_prompt(settings, shape)
         dataset = _dataset_at(data, workspace)
         directory, only = (dataset.parent, dataset) if dataset.is_file() else (dataset, None)
         encoder = OBJECTIVES[settings.objective].encode
         preparation = Preparation(directory, tokenizer, shape, settings, only, encoder=encoder)
         preparation.write(workspace.prepared)
-        store = TokenStore(workspace.prepared)
+        store = open_examples(workspace.prepared, settings)
         log.info("%s", report(store.record, describe_examples(store, settings)))
+        OBJECTIVES[settings.objective](workspace, settings, shape).check()
 
 
 def _preview_corpus(uri: str, settings: Settings, shape: Shape, workspace: Workspace) -> None:

@@ -4,7 +4,7 @@ import errno
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -37,6 +37,14 @@ class StepMetrics:
     seconds: float
     tokens_per_second: float
     held_out_loss: float | None = None
+    others: Mapping[str, Any] = field(default_factory=dict)
+    """The objective's own. `samples` goes only into the progress report."""
+
+    def line(self) -> dict[str, Any]:
+        return {
+            **{name: value for name, value in vars(self).items() if name != "others"},
+            **self.others,
+        }
 
 
 class MetricsLog:
@@ -58,11 +66,13 @@ class MetricsLog:
 
     def add(self, metrics: Mapping[str, Any]) -> None:
         line = {name: value for name, value in metrics.items() if value is not None} | self._label
+        line.pop("samples", None)  # they quote the data, and this file may be published
         self._write(line)
-        note = f"loss {line['loss']:.4f}, {line['tokens_per_second']:.0f} tokens/s"
+        watched = "reward" if "reward" in line else "loss"  # GRPO's loss says little
+        note = f"{watched} {line[watched]:.4f}, {line['tokens_per_second']:.0f} tokens/s"
         note += ", synthetic data" if self._label else ""
-        if "held_out_loss" in self.totals:
-            note += f", held-out loss {self.totals['held_out_loss']:.4f}"
+        if (held_out := self.totals.get(f"held_out_{watched}")) is not None:
+            note += f", held-out {watched} {held_out:.4f}"
         self._progress.report(line["step"], note)
 
     def lines(self) -> list[dict[str, Any]]:
@@ -108,8 +118,9 @@ class MetricsLog:
         for name, total in _SUMS.items():
             if name in line:
                 self.totals[total] = round(self.totals.get(total, 0) + line[name], 4)
-        if "held_out_loss" in line:
-            self.totals["held_out_loss"] = line["held_out_loss"]
+        self.totals |= {
+            key: line[key] for key in ("held_out_loss", "held_out_reward") if key in line
+        }
 
 
 def speed_metrics(
@@ -129,7 +140,7 @@ def speed_metrics(
     return {
         "tokens_per_second": round(throughput, 1),
         "tokens_per_second_per_device": round(per_device, 1),
-        "mfu": tflops / peak if peak else None,
+        "mfu": tflops / peak if peak and workload.settings.predicts_tokens else None,
         "step_seconds": {f"p{n}": round(float(np.percentile(seconds, n)), 4) for n in (50, 90, 99)},
     }
 

@@ -19,11 +19,17 @@ import psutil
 from shunter.api.base import Manifest
 from shunter.protocol.evaluation import Evaluation
 from shunter.protocol.history import MAX_POINTS, Point, downsample
-from shunter.protocol.progress import URL_VARIABLE, encoded, trainer_status
+from shunter.protocol.progress import MAX_BODY, URL_VARIABLE, encoded, trainer_status
 from shunter.protocol.progress_client import ProgressClient
 
 _QUERY = ("--query-gpu=utilization.gpu,memory.used", "--format=csv,noheader,nounits")
-_CURVES = ("loss", "held_out_loss", "lr", "grad_norm", "tokens_per_second")
+_CURVES = (
+    *("loss", "held_out_loss", "lr", "grad_norm", "tokens_per_second", "kl"),
+    *("reward_margin", "reward_accuracy", "chosen_reward", "rejected_reward"),
+    *("held_out_reward_margin", "held_out_reward_accuracy", "reward", "held_out_reward"),
+    *("reward_std", "groups_without_signal", "completion_length", "completions_cut_off"),
+)
+_POINTS_OF_ALL_CURVES = 2000  # so that a report stays within the protocol's size
 _REPORTS_PER_SAMPLE, _PACE_STEPS, _MAX_CHECKPOINTS, _FINAL_TIMEOUT = 3, 50, 50, 2
 
 
@@ -75,7 +81,7 @@ class Curves:
         self._points: dict[str, list[Point]] = {}
 
     def add(self, line: Mapping[str, Any]) -> None:
-        for name in _CURVES:
+        for name in (*_CURVES, *(name for name in line if name.startswith("rewards/"))):
             if (value := line.get(name)) is not None and math.isfinite(value):
                 points = self._points.setdefault(name, [])
                 points.append((line["step"], float(f"{value:.6g}")))
@@ -86,7 +92,10 @@ class Curves:
         return {name: f"{points[-1][1]:.5g}" for name, points in self._points.items()}
 
     def series(self) -> Manifest:
-        return {name: {"points": downsample(points)} for name, points in self._points.items()}
+        limit = min(MAX_POINTS, _POINTS_OF_ALL_CURVES // (len(self._points) or 1))
+        return {
+            name: {"points": downsample(points, limit)} for name, points in self._points.items()
+        }
 
 
 class ProgressReporter:
@@ -99,7 +108,7 @@ class ProgressReporter:
         self._pace: deque[tuple[int, float]] = deque(maxlen=_PACE_STEPS)
         self._checkpoints: deque[tuple[int, float]] = deque(maxlen=_MAX_CHECKPOINTS)
         self._costs: Manifest = {}
-        self._ending: Manifest = {}
+        self._texts: Manifest = {}
         self._has_changed, self._next_sample = False, 0.0
         self._last: bytes | None = None
         self._client: ProgressClient | None = None
@@ -126,6 +135,7 @@ class ProgressReporter:
     def record(self, line: Mapping[str, Any]) -> None:
         with self._lock:
             self._curves.add(line)
+            self._texts = {"samples": line["samples"].model_dump()} if "samples" in line else {}
             self._step, self._has_changed = line["step"], True
             self._pace.append((self._step, time.monotonic()))
         if self._client and len(self._pace) == 1:
@@ -143,7 +153,7 @@ class ProgressReporter:
         """Mark the last step as done, since an engine may record only every few steps."""
         with self._lock:
             self._step, self._steps, self._has_changed = steps, steps, True
-            self._ending = {"evaluation": evaluation.model_dump()} if evaluation else {}
+            self._texts |= {"evaluation": evaluation.model_dump()} if evaluation else {}
 
     def compose(self) -> bytes | None:
         """Return the next report's body, or None if there is nothing new."""
@@ -154,9 +164,11 @@ class ProgressReporter:
                 self._has_changed, body["trainerStatus"] = False, self._status()
                 body["shunter"]["series"] |= self._curves.series()
                 body["shunter"] |= {"checkpoints": list(self._checkpoints), "costs": self._costs}
-                body["shunter"] |= self._ending
+                body["shunter"] |= self._texts
             elif not body["shunter"]["series"]:
                 return None
+        if len(encoded(body)) > MAX_BODY:  # the evaluation's texts leave them no room
+            body["shunter"].pop("samples", None)
         self._last = encoded(body)
         return self._last
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -85,11 +85,11 @@ class Engine(Protocol):
     def load(self, checkpoint: Checkpoint | None) -> None:
         """Build the model and the optimizer, from the checkpoint if there is one."""
 
-    def train_step(self, step: int, batch: Sequence[Example], lr: float) -> tuple[float, float]:
-        """Update the model on the global batch. Returns the loss and the gradient norm."""
+    def train_step(self, step: int, batch: Sequence[Example], lr: float) -> dict[str, Any]:
+        """Update the model on the global batch. Returns `loss`, `grad_norm` and other metrics."""
 
-    def evaluate(self) -> float:
-        """The loss on the held-out examples."""
+    def evaluate(self) -> dict[str, float]:
+        """The `loss` on the held-out examples, and any other metrics."""
 
     def save(self, directory: Path) -> BackgroundWrite | None:
         """Write this rank's files of a checkpoint, as `TrainingSession.save` describes."""
@@ -106,11 +106,11 @@ def run_engine(engine: Engine, run: Run, peers: Peers, evaluator: Evaluator | No
     objective, steps = run.objective, run.objective.order.steps
     with TrainingSession.begin(objective.workspace, run.workload, steps, peers) as session:
         engine.load(session.resume_from)
-        session.start_training(engine.evaluate, len(objective.held_out))
+        session.start_training(lambda: engine.evaluate()["loss"], len(objective.held_out))
         if evaluator:
             evaluator.before_training(session)
         for step in session.steps():
-            if directory := session.end_step(asdict(run_step(engine, objective, step))):
+            if directory := session.end_step(run_step(engine, objective, step).line()):
                 session.save(partial(engine.save, directory))
         summary = engine.summary()
         if evaluator:
@@ -122,21 +122,23 @@ def run_engine(engine: Engine, run: Run, peers: Peers, evaluator: Evaluator | No
 def run_step(engine: Engine, objective: Objective, step: int) -> StepMetrics:
     order, started = objective.order, time.perf_counter()
     batch, lr = objective.batch(step), objective.settings.learning_rate_at(step, order.steps)
-    loss, grad_norm = engine.train_step(step, batch, lr)
-    tokens, seconds = count_tokens(batch), time.perf_counter() - started
-    evaluates = len(objective.held_out) and order.evaluates_after(step)
+    found: dict[str, Any] = {"tokens": count_tokens(batch), "target_tokens": count_targets(batch)}
+    found |= engine.train_step(step, batch, lr)
+    seconds = time.perf_counter() - started
+    scores = engine.evaluate() if len(objective.held_out) and order.evaluates_after(step) else {}
     return StepMetrics(
         step=step,
-        loss=loss,
+        loss=found.pop("loss"),
         lr=lr,
-        grad_norm=grad_norm,
+        grad_norm=found.pop("grad_norm"),
         epoch=order.epoch(step),
-        examples=len(batch),
-        tokens=tokens,
-        target_tokens=count_targets(batch),
+        examples=sum(example.starts_row for example in batch),
+        tokens=(tokens := found.pop("tokens")),
+        target_tokens=found.pop("target_tokens"),
         seconds=round(seconds, 4),
         tokens_per_second=round(tokens / seconds, 1),
-        held_out_loss=engine.evaluate() if evaluates else None,
+        held_out_loss=scores.pop("loss", None),
+        others=found | {f"held_out_{name}": value for name, value in scores.items()},
     )
 
 

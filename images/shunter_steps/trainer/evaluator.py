@@ -1,15 +1,13 @@
 """Compares the base model with the tuned one on held-out data, and delivers the best step."""
 
 from collections.abc import Iterable
-from functools import cached_property
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
-from tokenizers import Tokenizer
-
-from shunter.api.limits import MAX_ANSWER_CHARACTERS
+from shunter.protocol.evaluation import shortened
 from shunter_steps.core.step import log
-from shunter_steps.data.store import answers_of, store_record
+from shunter_steps.data.store import store_record
+from shunter_steps.trainer.held_out import if_finite
 from shunter_steps.trainer.objectives.base import Objective
 from shunter_steps.trainer.session import TrainingSession
 
@@ -27,12 +25,12 @@ class Evaluator:
         self._engine, self._objective = engine, objective
         examined = 0 if objective.settings.reads_corpus else _EXAMPLES_EXAMINED
         examples = (objective.held_out[n] for n in range(min(len(objective.held_out), examined)))
-        firsts = (pair for example in examples for pair in islice(answers_of(example), 1))
+        firsts = filter(None, map(objective.question, examples))
         self._pairs = [pair for pair in firsts if 1 < len(pair[0]) <= _LONGEST_PROMPT]
 
     def before_training(self, session: TrainingSession) -> None:
         if not session.resume_from:
-            found = {"token_accuracy": self._engine.accuracy, "answers": self._answers()}
+            found = self._scores() | {"answers": self._answers()}
             session.metadata["base_model"] = found
 
     def after_training(self, session: TrainingSession) -> dict[str, Any]:
@@ -41,10 +39,13 @@ class Evaluator:
         if self._objective.settings.keep_best and (best := session.best.checkpoint(step)):
             log.info("Delivering step %d, which had the lowest held-out loss", best.step)
             self._engine.load_weights(best)
-            session.metadata["held_out_loss"], step = self._engine.evaluate(), best.step
+            session.metadata["held_out_loss"], step = self._engine.evaluate()["loss"], best.step
         base = session.metadata.get("base_model", {})  # a checkpoint of 0.1.0 has none
         before, after = base.get("answers", []), self._answers()
-        texts = zip(self._prompts(), self._decoded(n for _, n in self._pairs), after, strict=False)
+        wanted = [
+            shortened(n) if isinstance(n, str) else self._decoded([n])[0] for _, n in self._pairs
+        ]
+        texts = zip(self._prompts(), wanted, after, strict=False)
         answers = [
             {"prompt": prompt, "expected": expected, "tuned": tuned}
             | {"base": before[index] if index < len(before) else None}
@@ -52,10 +53,13 @@ class Evaluator:
         ]
         return {
             "step": step,
-            "base": {"token_accuracy": base.get("token_accuracy")},
-            "tuned": {"token_accuracy": self._engine.accuracy},
+            "base": base,
+            "tuned": self._scores(),
             "answers": answers,
         }
+
+    def _scores(self) -> dict[str, Any]:
+        return {name: if_finite(value) for name, value in self._engine.scores.items()}
 
     def _answers(self) -> list[str]:
         if not (pairs := self._pairs[: self._objective.settings.evaluation_answers]):
@@ -63,10 +67,10 @@ class Evaluator:
         stop_tokens = store_record(self._objective.workspace.prepared)["stop_tokens"]
         answers = self._engine.generate([prompt for prompt, _ in pairs], _NEW_TOKENS, stop_tokens)
         texts = zip(self._decoded(answers), answers, strict=True)
-        return [text if ids[-1] in stop_tokens else _cut(f"{text}…") for text, ids in texts]
+        return [text if ids[-1] in stop_tokens else shortened(f"{text}…") for text, ids in texts]
 
     def _decoded(self, sequences: Iterable[list[int]]) -> list[str]:
-        return [_cut(text.strip()) for text in self._texts(sequences)]
+        return [shortened(text.strip()) for text in self._texts(sequences)]
 
     def _prompts(self) -> list[str]:
         """The prompts without the lines that all share, such as a system prompt and role names."""
@@ -74,22 +78,14 @@ class Evaluator:
         prompts = [text.strip().splitlines() for text in texts]
         first, last = _shared_lines(prompts), _shared_lines([lines[::-1] for lines in prompts])
         own = ("\n".join(lines[first : len(lines) - last] or lines).strip() for lines in prompts)
-        return [_cut(text[::-1])[::-1] for text in own]
+        return [shortened(text, keep_end=True) for text in own]
 
     def _texts(self, sequences: Iterable[list[int]]) -> list[str]:
         if not (listed := list(sequences)):
             return []
-        texts: list[str] = self._tokenizer.decode_batch(listed)
+        texts: list[str] = self._objective.tokenizer.decode_batch(listed)
         return texts
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        return Tokenizer.from_file(str(self._objective.workspace.tokenizer / "tokenizer.json"))
 
 
 def _shared_lines(texts: list[list[str]]) -> int:
     return len(list(takewhile(lambda lines: len(set(lines)) == 1, zip(*texts, strict=False))))
-
-
-def _cut(text: str) -> str:
-    return text if len(text) <= (most := MAX_ANSWER_CHARACTERS) else f"{text[: most - 1]}…"

@@ -69,7 +69,8 @@ def _repays_compiling(workload: Workload, objective: Objective, bandwidth: int) 
     shape, examples, order = workload.shape, objective.examples, objective.order
     if not bandwidth or workload.dtype == "fp32":
         return False
-    per_epoch = int(examples.store.lengths()[examples.indexes].sum())
+    generations, new = workload.settings.completions
+    per_epoch = generations * int((examples.store.lengths()[examples.indexes] + new // 2).sum())
     tokens = per_epoch * order.steps / order.steps_per_epoch / workload.topology.processes
     features = shape.layers * (shape.hidden + shape.intermediate + shape.queries + shape.keys)
     return tokens * features * _SPARED_BYTES / bandwidth > _COMPILE_SECONDS

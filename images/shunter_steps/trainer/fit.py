@@ -16,7 +16,7 @@ from shunter.training.topology import Topology
 from shunter_steps.core.step import StepError, log
 from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.sampler import DataOrder, split_batch
-from shunter_steps.data.store import Examples, Store, TokenStore
+from shunter_steps.data.store import Examples, Store, TokenStore, count_targets
 
 _EXAMPLES_EXAMINED = 100_000
 
@@ -71,14 +71,17 @@ def check_fit(workload: Workload, device: Device) -> None:
 
 def largest_batch(examples: Examples, workload: Workload) -> Batch:
     settings, lengths = workload.settings, examples.store.lengths()[examples.indexes]
+    if new := settings.completions[1]:  # any completion may reach the limit
+        longest, count = int(lengths.max()) + new, workload.examples_per_pass
+        return Batch(count * longest, count * new, longest)
     order, largest, tokens = DataOrder.of(examples, settings), np.zeros(0, np.int64), 0
     for step in range(min(order.steps, _EXAMPLES_EXAMINED // settings.global_batch_size + 1)):
         batch = np.array(order.batch(step + 1))
         for part in split_batch(lengths[batch].tolist(), workload.replicas, settings.batch_size):
             if (total := int(lengths[batch[part]].sum())) > tokens:
                 largest, tokens = batch[part], total
-        if tokens >= workload.examples_per_pass * workload.length:
+        if tokens >= workload.examples_per_pass * workload.length * settings.sequences_per_example:
             break
-    targets = sum(int(examples[index].is_target.sum()) for index in largest.tolist())
-    longest = int(lengths.max())
-    return Batch(max(tokens, longest), targets, longest, bool(lengths.min() >= workload.length))
+    targets, longest = count_targets(examples.sequences(largest.tolist())), int(lengths.max())
+    is_uniform = settings.predicts_tokens and bool(lengths.min() >= workload.length)
+    return Batch(max(tokens, longest), targets, longest, is_uniform)

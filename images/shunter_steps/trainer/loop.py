@@ -1,15 +1,15 @@
 """Shunter's own engine: a transformers model under FSDP, tensor and pipeline parallelism."""
 
 import gc
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
-from torch.distributed.fsdp import FSDPModule
+import torch.distributed as dist
 
 from shunter.training.fit import describe_execution
 from shunter_steps.checkpoint.checkpoints import Checkpoint
@@ -23,11 +23,13 @@ from shunter_steps.checkpoint.saved_state import (
 from shunter_steps.core.checksums import hash_shards
 from shunter_steps.core.step import is_out_of_memory, log
 from shunter_steps.data.adjustments import Adjustments
-from shunter_steps.data.sampler import micro_batches
-from shunter_steps.data.store import Example, count_targets
+from shunter_steps.data.sampler import micro_batches, split_group
+from shunter_steps.data.store import Example, count_targets, count_tokens, groups_of
 from shunter_steps.models.attention import use_newest_flash
 from shunter_steps.models.build import compute_dtype, load_model
-from shunter_steps.models.generation import generate
+from shunter_steps.models.generation import TrainerSampler, evaluating, generate
+from shunter_steps.models.lora import without_adapters
+from shunter_steps.models.packing import Policy
 from shunter_steps.models.parallel import (
     Shard,
     is_replica,
@@ -36,36 +38,56 @@ from shunter_steps.models.parallel import (
     tensor_shard_dimension,
     whole_names,
 )
-from shunter_steps.models.pipeline import PipelineSchedule, finish_gradients
+from shunter_steps.models.pipeline import Loss, PipelineSchedule, finish_gradients
+from shunter_steps.models.sampling import Sampler
 from shunter_steps.models.tensor_files import part_name, save_shards
 from shunter_steps.models.world import World
 from shunter_steps.telemetry.heartbeat import heartbeat
+from shunter_steps.telemetry.means import Means, Totals
 from shunter_steps.trainer.engine import Run, log_start
 from shunter_steps.trainer.execution import after_out_of_memory
+from shunter_steps.trainer.objectives.base import Logprobs, Rollout
+from shunter_steps.trainer.reference import KeptReference
 from shunter_steps.trainer.session import BackgroundWrite
+
+R = TypeVar("R")
 
 
 class LoopEngine:
-    """The `Engine` of the finetune and pretrain runtimes."""
+    """The `Engine` of the finetune and pretrain runtimes, and its objective's `Model`."""
 
     peak_tflops = None
     model: Any
-    accuracy: float | None = None
-    """The token accuracy that the last evaluation found."""
+    scores: Mapping[str, float] = {}
+    """What the last evaluation found."""
 
     def __init__(self, run: Run, world: World) -> None:
+        self._kept: KeptReference | None = None
+        self._frozen: Any = None
         self._run, self._objective, self._world = run, run.objective, world
         self._settings, self._writer = run.objective.settings, BlockWriter(world)
 
     def load(self, checkpoint: Checkpoint | None) -> None:
         settings, workspace = self._settings, self._objective.workspace
         saved = SavedState(checkpoint) if checkpoint else None
-        weights = partial(saved.read, WEIGHT) if saved else None
-        adjustments = Adjustments.read(workspace.prepared)
-        world, execution = self._world, self._run.workload.execution
+        adjustments, world = Adjustments.read(workspace.prepared), self._world
         if world.device.type == "cuda":
             use_newest_flash(world.device)
+        if not settings.uses_lora and self._objective.fixed_inputs(self._objective.batch(1)):
+            self._kept = KeptReference(self._objective, self._run.workload, world)
+        needs_base = self._kept and not self._kept.is_complete
+        weights = partial(saved.read, WEIGHT) if saved and not needs_base else None
+        execution = self._run.workload.execution
+        if settings.holds_reference:
+            eager = replace(execution, compiled=False, keeps_weights=False)
+            self._frozen = load_model(
+                workspace.model, settings, world, None, adjustments, eager
+            ).eval()
         self.model = load_model(workspace.model, settings, world, weights, adjustments, execution)
+        if self._kept and needs_base:
+            self._kept.complete(lambda batch: self._until_it_fits(partial(self.logprobs, batch)))
+            if checkpoint:
+                self.load_weights(checkpoint)
         if compiler := self.model.runner.compiler:
             compiler.load_cache(workspace.tuning / f"compiled-rank-{world.rank}")
         trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
@@ -79,51 +101,86 @@ class LoopEngine:
         if world.rank == 0:
             log.info("Training with up to %s", describe_execution(self._run.workload))
         if checkpoint and saved:
-            self._load_moments(saved, checkpoint.step)
+            self._load_moments(saved, checkpoint.step * self._objective.updates_per_step)
 
-    def train_step(self, step: int, batch: Sequence[Example], lr: float) -> tuple[float, float]:
-        settings, world = self._settings, self._world
-        normalizer = self._objective.normalizer(batch)
-
-        def passes() -> torch.Tensor:
-            world.seed_step(settings.seed, step)
-            # FSDP averages over the replicas, and we want their sum.
-            return self._schedule(batch).train(world.replicas / normalizer)
-
-        loss = world.total(self._until_it_fits(passes)) / normalizer
-        grad_norm = finish_gradients(self.model, settings.clip_grad_norm, world)
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        if world.device.type == "cuda":
-            torch.cuda.synchronize()  # or the update's time would count toward the next step
+    def train_step(self, step: int, batch: Sequence[Example], lr: float) -> dict[str, Any]:
+        objective = self._objective
+        rollout = self._until_it_fits(partial(objective.rollout, batch, self, step))
+        for _ in range(objective.updates_per_step):
+            for name, value in self._update(step, rollout, lr).items():
+                rollout.means.add(name, np.array([value]))
         if compiler := self.model.runner.compiler:
             compiler.save_cache()
-        return loss, grad_norm
+        metrics = rollout.means.values()
+        return {**metrics, **objective.derived(metrics), **rollout.extras}
 
-    def evaluate(self) -> float:
-        world, normalizer, targets = self._world, 0.0, 0
-        totals = torch.zeros(2, dtype=torch.float64, device=world.device)
-        with self._evaluating():
-            for batch in self._objective.held_out.batched(self._settings.global_batch_size):
-                normalizer += self._objective.normalizer(batch)
-                targets += count_targets(batch)
-                totals += self._until_it_fits(partial(self._held_out_totals, batch))
-                heartbeat.beat()
-        loss, correct = map(world.total, totals)
-        self.accuracy = correct / targets
-        return loss / normalizer
+    def evaluate(self) -> dict[str, float]:
+        objective, means, normalizer, targets = self._objective, Means(), 0.0, 0
+        totals = torch.zeros(2, dtype=torch.float64, device=self._world.device)
+
+        def passes(rollout: Rollout) -> tuple[torch.Tensor, PipelineSchedule]:
+            return (schedule := self._schedule(rollout.sequences)).evaluate(), schedule
+
+        with evaluating(self.model):
+            for batch in objective.held_out_batches():
+                rollout = self._until_it_fits(partial(objective.rollout, batch, self, None))
+                normalizer, targets = (
+                    normalizer + rollout.normalizer,
+                    targets + count_targets(batch),
+                )
+                if rollout.sequences:
+                    own, schedule = self._until_it_fits(partial(passes, rollout))
+                    totals += own
+                    means.merge(self._metrics_of(schedule))
+                means.merge([rollout.means.totals()])
+        loss, correct = map(self._world.total, totals)
+        scores = {"loss": loss / normalizer, **means.values()}
+        scores |= {"token_accuracy": correct / targets} if self._settings.predicts_tokens else {}
+        self.scores = scores | objective.derived(scores) | {"loss": objective.held_out_loss(scores)}
+        return dict(self.scores)
+
+    @property
+    def world(self) -> World:
+        return self._world
+
+    @property
+    def sampler(self) -> Sampler:
+        dtype = compute_dtype(self._settings, self._world)
+        return TrainerSampler(self.model, dtype, self._world, self._run.workload)
+
+    def logprobs(
+        self, batch: Sequence[Example], temperature: float = 1, model: Any = None
+    ) -> list[Logprobs]:
+        counts = [int(example.is_target.sum()) for example in batch]
+        found = torch.zeros(sum(counts), device=self._world.device)
+        slots = dict(zip(map(id, batch), found.split(counts), strict=True))
+
+        def fill(policy: Policy, examples: Sequence[Example]) -> torch.Tensor:
+            for example, values in zip(examples, policy.token_logprobs(temperature), strict=True):
+                slots[id(example)] += values * self._world.has_loss
+            return found.new_zeros(())
+
+        with evaluating(model := model or self.model):
+            self._schedule(batch, fill, model).forward()
+        if self._world.size > 1:
+            dist.all_reduce(found)
+        return [part.numpy() for part in found.cpu().double().split(counts)]
+
+    def reference(self, batch: Sequence[Example], temperature: float = 1) -> list[Logprobs]:
+        if self._kept:
+            return self._kept.sums(batch)
+        with without_adapters(self.model):
+            return self.logprobs(batch, temperature, self._frozen)
 
     def generate(
         self, prompts: Sequence[Sequence[int]], limit: int, stop_tokens: Collection[int]
     ) -> list[list[int]]:
         dtype = compute_dtype(self._settings, self._world)
-        with self._evaluating():
+        with evaluating(self.model):
             return generate(self.model, prompts, limit, stop_tokens, dtype, self._world)
 
     def load_weights(self, checkpoint: Checkpoint) -> None:
-        """Replace the trained weights with a checkpoint's, after the last step."""
+        """Replace the trained weights with a checkpoint's."""
         saved = SavedState(checkpoint)
         for name, parameter, shard in self._trained(replicas=True):
             local(parameter.detach()).copy_(saved.read(WEIGHT, name, shard))
@@ -157,30 +214,59 @@ class LoopEngine:
         }
         return self._run.summary(workload.dtype) | self._run.memory(self._world) | execution
 
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        self.model.eval()
-        with torch.no_grad():
-            yield
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()  # only a backward pass does so for all
-        self.model.train()
+    def _update(self, step: int, rollout: Rollout, lr: float) -> dict[str, float]:
+        settings, world = self._settings, self._world
 
-    def _held_out_totals(self, batch: Sequence[Example]) -> torch.Tensor:
-        return self._schedule(batch).evaluate()
+        def passes() -> PipelineSchedule:
+            world.seed_step(settings.seed, step)
+            # FSDP averages over the replicas, and we want their sum.
+            (schedule := self._schedule(rollout.sequences)).train(
+                world.replicas / rollout.normalizer
+            )
+            return schedule
 
-    def _schedule(self, batch: Sequence[Example]) -> PipelineSchedule:
-        """The passes over this replica's share of a global batch."""
+        schedule = self._until_it_fits(passes)
+        loss = world.total(schedule.loss) / rollout.normalizer
+        rollout.means.merge(self._metrics_of(schedule))
+        grad_norm = finish_gradients(self.model, settings.clip_grad_norm, world)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        if world.device.type == "cuda":
+            torch.cuda.synchronize()  # or the update's time would count toward the next step
+        return {"loss": loss, "grad_norm": grad_norm}
+
+    def _metrics_of(self, schedule: PipelineSchedule) -> list[Totals]:
+        """What the loss recorded on each replica. Cross-entropy records nothing."""
+        return (
+            [] if self._settings.predicts_tokens else self._world.gathered(schedule.means.totals())
+        )
+
+    def _schedule(
+        self, batch: Sequence[Example], loss: Loss | None = None, model: Any = None
+    ) -> PipelineSchedule:
+        """The passes over this replica's share of a global batch, by default for the objective."""
         settings, world, workload = self._settings, self._world, self._run.workload
-        lengths = [len(example.tokens) for example in batch]
-        limits = (settings.batch_size, workload.execution.tokens_per_pass)
-        shares = micro_batches(lengths, world.replica, world.replicas, *limits)
-        batches = [[batch[position] for position in share] for share in shares]
-        dtype = compute_dtype(settings, world)
-        return PipelineSchedule(self.model, self._objective.loss, batches, dtype, world, workload)
+        groups, limit, tokens = (
+            groups_of(batch),
+            settings.batch_size,
+            workload.execution.tokens_per_pass,
+        )
+        if self._objective.is_separable or (loss and settings.sequences_per_example == 1):
+            most = min(tokens, count_tokens(batch) / world.replicas)
+            groups = [part for group in groups for part in split_group(group, limit, most)]
+            limit = limit and max(1, limit // max(map(len, groups), default=1))
+        shares = micro_batches(
+            list(map(count_tokens, groups)), world.replica, world.replicas, limit, tokens
+        )
+        batches = [[each for position in share for each in groups[position]] for share in shares]
+        model, dtype = model or self.model, compute_dtype(settings, world)
+        return PipelineSchedule(
+            model, loss or self._objective.loss, batches, dtype, world, workload
+        )
 
-    def _until_it_fits(self, passes: Callable[[], torch.Tensor]) -> torch.Tensor:
+    def _until_it_fits(self, passes: Callable[[], R]) -> R:
         """Run the passes. If memory runs out, start over with smaller ones."""
         while True:
             try:
@@ -194,7 +280,7 @@ class LoopEngine:
             self.model.runner.recompute(
                 workload.execution.recomputed_layers / workload.shape.layers
             )
-            self._optimizer.zero_grad()
+            self.model.zero_grad()
             gc.collect()  # the traceback's frames held the activations
             torch.cuda.empty_cache()
 

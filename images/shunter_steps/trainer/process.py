@@ -86,10 +86,11 @@ def report_held_out_losses(summary: Mapping[str, Any]) -> None:
         math.inf if (loss := summary.get(key)) is None or math.isnan(loss) else loss
         for key in ("held_out_loss_before", "held_out_loss")
     )
+    change = ("reward", -first, -last) if "held_out_reward" in summary else ("loss", first, last)
     if last > first:
-        log.warning("Warning: the held-out loss got worse, from %.4f to %.4f", first, last)
+        log.warning("Warning: the held-out %s got worse, from %.4f to %.4f", *change)
     else:
-        log.info("The held-out loss went from %.4f to %.4f", first, last)
+        log.info("The held-out %s went from %.4f to %.4f", *change)
     if evaluation := summary.get("evaluation"):
         for line in Evaluation.model_validate(evaluation).lines():
             log.info("%s", line)

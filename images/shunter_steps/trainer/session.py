@@ -163,7 +163,10 @@ class TrainingSession:
         self._stop_if_out_of_patience()
         if evaluate and examples and not self.resume_from:
             loss = evaluate()
-            log.info("Before training, the loss on %d held-out examples is %.4f", examples, loss)
+            name, value = ("reward", -loss) if self._settings.completions[1] else ("loss", loss)
+            log.info(
+                "Before training, the %s on %d held-out examples is %.4f", name, examples, value
+            )
             self.metadata |= {"held_out_examples": examples, "held_out_loss_before": loss}
         elif evaluate and examples and self.first_step > self._steps:
             self.metadata["held_out_loss"] = evaluate()  # the last step may have had no evaluation
@@ -238,6 +241,9 @@ class TrainingSession:
             **(self._transport or {}),
         }
         if evaluation := evaluation_in(summary, self._steps):
+            summary |= (
+                {"held_out_reward": evaluation.tuned.reward} if "held_out_reward" in summary else {}
+            )
             summary |= {
                 "evaluation": evaluation.model_dump(),
                 "best_step": self.best.step(self._steps),

@@ -85,7 +85,7 @@ class TrainiumEngine:
             if len(few):
                 self._mean_loss(few)
 
-    def train_step(self, step: int, batch: Sequence[Example], lr: float) -> tuple[float, float]:
+    def train_step(self, step: int, batch: Sequence[Example], lr: float) -> dict[str, Any]:
         cores, targets = self._cores, count_targets(batch)
         # The optimizer averages over the replicas, and we want their sum.
         weight = cores.number(cores.replicas / targets)
@@ -97,10 +97,10 @@ class TrainiumEngine:
             torch_xla.sync()  # or one graph would hold all of the micro-batches
         norm = self._optimizer.step(lr)
         torch_xla.sync()
-        return self._total(losses) / targets, norm.cpu().item()
+        return {"loss": self._total(losses) / targets, "grad_norm": norm.cpu().item()}
 
-    def evaluate(self) -> float:
-        return self._mean_loss(self._run.objective.held_out)
+    def evaluate(self) -> dict[str, float]:
+        return {"loss": self._mean_loss(self._run.objective.held_out)}
 
     def save(self, directory: Path) -> None:
         with hashing(directory, self._cores.rank) as flush:

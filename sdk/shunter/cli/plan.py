@@ -39,6 +39,7 @@ from shunter.training.memory import DEFAULT_MAX_LENGTH, Workload
 from shunter.training.model_files import read_config
 from shunter.training.parallelism import either
 from shunter.training.saving import background_limit, mib_per_second, speed_for_grace
+from shunter.training.settings import Settings
 
 _COMMAND_WIDTH = 160
 _NO_SHAPE = "the model's sizes are not known offline; pass --model-config with its config.json"
@@ -166,6 +167,8 @@ def print_settings(plan: Plan, found: Estimate | None) -> None:
         ("Length:", "tokenizer.max_seq_len", f"{bound}{length:,} tokens"),
         ("Method:", "model.", settings.method),
     ]
+    if not settings.predicts_tokens:
+        rows.append(("Objective:", ("grpo.num_generations", "global_"), _objective(settings)))
     if settings.uses_lora:
         targets = f"{', '.join(settings.lora_modules())}, at rank {settings.lora_rank}"
         rows.append(("LoRA targets:", "model.", targets))
@@ -176,6 +179,13 @@ def print_settings(plan: Plan, found: Estimate | None) -> None:
         (name, "depends on a variable" if any(k.startswith(key) for k in unknown) else value)
         for name, key, value in rows
     )
+
+
+def _objective(settings: Settings) -> str:
+    (generations, length), batch = settings.completions, settings.global_batch_size
+    unit = "pairs" if settings.sequences_per_example > 1 else "rows"
+    unit = f"prompts x {generations} completions of up to {length:,} tokens" if length else unit
+    return f"{settings.objective}, on {batch} {unit} a step"
 
 
 def print_estimate(plan: Plan, found: Estimate | None) -> None:

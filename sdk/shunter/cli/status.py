@@ -17,6 +17,7 @@ from shunter.protocol.history import History, Point
 BAR_WIDTH, _CURVE_WIDTH = 20, 40
 _LEVELS = "▁▂▃▄▅▆▇█"
 _BUILT_IN = {"step", "steps", "loss", "held_out_loss", "lr", "grad_norm", "tokens_per_second"}
+_BUILT_IN |= {"reward"}
 _MAX_OTHER_METRICS = 8
 
 
@@ -128,6 +129,7 @@ def training_metrics(status: TrainJobStatus, history: History, *, drawn: bool) -
     others = [f"{name} {value}" for name, value in latest.items() if name not in _BUILT_IN]
     rows = {
         "Loss": loss,
+        "Reward": _number(latest.get("reward"), ".4f"),
         "Held-out loss": _number(latest.get("held_out_loss"), ".4f"),
         "Speed": speed and f"{speed} tokens/s",
         "Time left": status.time_left,

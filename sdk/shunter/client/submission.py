@@ -192,7 +192,7 @@ def function_variables(trainer: CustomTrainer) -> dict[str, str]:
         raise InvalidInput("func_args", f"has a value that cannot be sent; {fix}") from None
     except TypeError as error:
         raise InvalidInput("func_args", f"does not fit the function: {error}") from None
-    variables = {ARGUMENTS_VARIABLE: _sized(text.replace("$", r"\x24"), "func_args")}
+    variables = {ARGUMENTS_VARIABLE: sized(text.replace("$", r"\x24"), "func_args")}
     if trainer.packages_to_install:
         variables["SHUNTER_PACKAGES"] = "\n".join(trainer.packages_to_install)
         if trainer.pip_index_urls:
@@ -213,10 +213,10 @@ def _script(trainer: CustomTrainer) -> str:
     block = f"if True:\n{source}" if source[0].isspace() else source
     call = f"{name}(**ast.literal_eval(os.environ[{ARGUMENTS_VARIABLE!r}]))"
     script = f'{block}\n\nif __name__ == "__main__":\n    import ast, os\n    {call}\n'
-    return _sized(script, "func")
+    return sized(script, "func")
 
 
-def _sized(text: str, field: str) -> str:
+def sized(text: str, field: str) -> str:
     if len(text.encode()) > MAX_BYTES:
         fix = "put large code in an image, and data in a dataset"
         raise InvalidInput(field, f"is over {MAX_BYTES:,} bytes; {fix}")

@@ -21,7 +21,7 @@ _PHASES = {
 }
 _IMAGE_REASONS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 _MAX_CAUSE = 800
-_LOSS_TOLERANCE = 1.001
+_LOSS_TOLERANCE = 0.001
 
 
 def describe(steps: StepStates) -> tuple[Phase, Note]:
@@ -129,7 +129,7 @@ def _trainer_pods(steps: StepStates) -> list[PodState]:
 
 def _loss_warning(report: Report) -> str | None:
     first, last = report.first_held_out_loss, report.last_held_out_loss
-    if first is None or (last is not None and last <= first * _LOSS_TOLERANCE):
+    if first is None or (last is not None and last <= first + abs(first) * _LOSS_TOLERANCE):
         return None
     end = "a value that is not finite" if last is None else f"{last:.4g}"
     return f"the model got worse: its held-out loss rose from {first:.4g} to {end}"

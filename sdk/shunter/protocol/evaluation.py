@@ -1,4 +1,4 @@
-"""The report on held-out data with which a run ends: the base model beside the tuned one."""
+"""What a run shows of its model: the final report beside the base model, and sampled text."""
 
 import json
 from collections.abc import Iterator
@@ -9,6 +9,18 @@ from pydantic import BaseModel, ConfigDict, Field
 from shunter.api.limits import MAX_ANSWER_CHARACTERS, MAX_ANSWERS
 
 _Text = Annotated[str, Field(max_length=MAX_ANSWER_CHARACTERS)]
+_Optional = Annotated[float | None, Field(exclude_if=lambda value: value is None)]
+_ROWS = {
+    "loss": ("Loss", ".4f"),
+    "token_accuracy": ("Token accuracy", ".1%"),
+    "preference_accuracy": ("Preference accuracy", ".1%"),
+    "reward_accuracy": ("Reward accuracy", ".1%"),
+    "reward_margin": ("Reward margin", ".4f"),
+    "chosen_reward": ("Chosen reward", ".4f"),
+    "rejected_reward": ("Rejected reward", ".4f"),
+    "reward": ("Reward", ".4f"),
+    "completion_length": ("Completion length", ".1f"),
+}
 
 
 class _Part(BaseModel):
@@ -21,6 +33,16 @@ class Scores(_Part):
     loss: float | None = None
     token_accuracy: float | None = None
     """The share of tokens that the model found likeliest, given the right earlier ones."""
+    preference_accuracy: _Optional = None
+    """The share of pairs whose chosen answer the model finds likelier."""
+    reward_accuracy: _Optional = None
+    """The share of pairs whose chosen answer gained more over the reference."""
+    reward_margin: _Optional = None
+    chosen_reward: _Optional = None
+    rejected_reward: _Optional = None
+    reward: _Optional = None
+    """The mean reward of sampled completions."""
+    completion_length: _Optional = None
 
 
 class Answer(_Part):
@@ -30,6 +52,21 @@ class Answer(_Part):
     expected: _Text
     base: _Text | None = None
     tuned: _Text
+
+
+class Completion(_Part):
+    """A sampled completion. Its reward is None if no function scored it."""
+
+    text: _Text
+    reward: float | None = None
+
+
+class Samples(_Part):
+    """A prompt of the latest step, with some of its completions from the best to the worst."""
+
+    step: int
+    prompt: _Text
+    completions: list[Completion] = Field(max_length=MAX_ANSWERS)
 
 
 class Evaluation(_Part):
@@ -46,12 +83,10 @@ class Evaluation(_Part):
         """The scores as text, under a header row."""
         title = f"On {self.examples:,} held-out examples"
         rows = [(title, "Base", f"Tuned (step {self.step})")]
-        for label, name, form in (
-            ("Loss", "loss", ".4f"),
-            ("Token accuracy", "token_accuracy", ".1%"),
-        ):
+        for name, (label, form) in _ROWS.items():
             base, tuned = (getattr(scores, name) for scores in (self.base, self.tuned))
-            if (base, tuned) != (None, None):
+            repeats_reward = name == "loss" and self.tuned.reward is not None
+            if (base, tuned) != (None, None) and not repeats_reward:
                 rows.append((label, _number(base, form), _number(tuned, form)))
         return rows
 
@@ -68,6 +103,13 @@ class Evaluation(_Part):
             for name, text in answer.model_dump(exclude_none=True).items():
                 yield f"{f'{name.capitalize()}:':<10}{json.dumps(text, ensure_ascii=False)}"
             yield ""
+
+
+def shortened(text: str, *, keep_end: bool = False) -> str:
+    """The text within the limit of an answer."""
+    if len(text) <= (most := MAX_ANSWER_CHARACTERS):
+        return text
+    return f"…{text[1 - most :]}" if keep_end else f"{text[: most - 1]}…"
 
 
 def _number(value: float | None, form: str) -> str:

@@ -18,7 +18,7 @@ from shunter.api.status import (
     TrainJobStatus,
     timestamp,
 )
-from shunter.protocol.evaluation import Evaluation
+from shunter.protocol.evaluation import Evaluation, Samples
 
 FORMAT_VERSION = 1
 MAX_SERIES, MAX_POINTS, MAX_MARKS = 304, 400, 200
@@ -82,6 +82,7 @@ class History(_Part):
     marks: list[Mark] = Field([], max_length=MAX_MARKS)
     spans: list[Span] = Field([], max_length=MAX_MARKS)
     evaluation: Evaluation | None = None
+    samples: Samples | None = None
     reported: float = 0.0
     """When the newest report of progress arrived. Replicas may store theirs out of order."""
 

@@ -15,7 +15,7 @@ from pydantic.alias_generators import to_camel
 from shunter.api.base import Manifest
 from shunter.api.names import API_VERSION
 from shunter.api.status import Metric, TrainerStatus, TrainJobStatus, timestamp
-from shunter.protocol.evaluation import Evaluation
+from shunter.protocol.evaluation import Evaluation, Samples
 from shunter.protocol.history import (
     MAX_MARKS,
     MAX_POINTS,
@@ -120,6 +120,7 @@ class Extras(_Part):
     """(step, time) pairs."""
     costs: Costs | None = None
     evaluation: Evaluation | None = None
+    samples: Samples | None = None
 
 
 class Update(_Part):
@@ -165,6 +166,7 @@ class PendingProgress:
     progress: TrainerStatus | None = None
     costs: Costs | None = None
     evaluation: Evaluation | None = None
+    samples: Samples | None = None
     reported: float = 0.0
 
     def add(self, update: Update, now: float) -> None:
@@ -175,6 +177,7 @@ class PendingProgress:
         if extras := update.shunter:
             series, self.costs = extras.series, extras.costs or self.costs
             self.evaluation = extras.evaluation or self.evaluation
+            self.samples = extras.samples or self.samples
             marks = [Mark(kind="checkpoint", step=s, time=time) for s, time in extras.checkpoints]
             self.checkpoints = _merge_marks(self.checkpoints, marks)
         rounded = {name: _rounded(curve) for name, curve in series.items()}
@@ -186,6 +189,7 @@ class PendingProgress:
         self.checkpoints = _merge_marks(earlier.checkpoints, self.checkpoints)
         self.progress, self.costs = self.progress or earlier.progress, self.costs or earlier.costs
         self.evaluation = self.evaluation or earlier.evaluation
+        self.samples = self.samples or earlier.samples
         self.reported = self.reported or earlier.reported
 
     def is_newer_than(self, history: History) -> bool:
@@ -197,6 +201,7 @@ class PendingProgress:
             series=_merge_series(history.series, self.series, self.is_newer_than(history)),
             marks=_merge_marks(history.marks, self.checkpoints),
             evaluation=self.evaluation or history.evaluation,
+            samples=self.samples or history.samples,
             reported=max(history.reported, self.reported),
         )
 

@@ -32,6 +32,12 @@ _SAME_MEANING = {
     "dataset.split": "dataset_train_split",
     "dataset.train_on_input": "train_on_inputs",
     "dataset.packed": "packing sample_packing",
+    "objective": "rl",
+    "dpo.beta": "rl_beta dpo_beta",
+    "dpo.loss": "loss_type",
+    "kto.beta": "rl_beta",
+    "grpo.loss": "loss_type",
+    "grpo.rewards": "reward_funcs",
 }
 _ADVICE = {
     "gradient_accumulation_steps": (
@@ -62,6 +68,8 @@ _ADVICE = {
     ),
     "deepspeed fsdp fsdp_config": "remove it: several processes always shard with FSDP2",
     "optim optimizer": "remove it: the optimizer is AdamW",
+    "precompute_ref_log_probs ref_model": "remove it: the reference is the job's own model",
+    "use_vllm vllm_mode": "remove it: completions are sampled in the trainer",
     "logging_steps logging_strategy": "remove it: every step is recorded",
 }
 

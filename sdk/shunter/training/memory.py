@@ -95,12 +95,12 @@ class Workload:
     @property
     def device(self) -> float:
         """The peak memory on the device."""
-        return self._peak(self.tokens, self.targets)
+        return max(self._peak(self.tokens, self.targets), self._sampling_peak(self.cached_tokens))
 
     @property
     def floor(self) -> float:
         """The device memory that the run needs even for the shortest examples."""
-        return self._peak(0, 0)
+        return max(self._peak(0, 0), self._sampling_peak(0))
 
     @property
     def host(self) -> float:
@@ -153,11 +153,24 @@ class Workload:
 
     @property
     def longest(self) -> int:
-        return min(self.batch.longest, self.length) if self.batch else self.length
+        """The tokens of the longest example, which a pass takes whole. A pair has two sequences."""
+        most = self.length * self.settings.sequences_per_example
+        return min(self.batch.longest, most) if self.batch else most
+
+    @property
+    def cached_tokens(self) -> int:
+        """The tokens that sampling may hold keys and values for, in the memory of a pass."""
+        generations, length = self.settings.completions
+        if not length:
+            return 0
+        idle = self._peak(self.tokens, self.targets) - self._peak(0, 0) + self._resident_gradients
+        tokens = max(generations * self.longest, int(idle / self._cached_size))
+        return min(tokens, self.examples_per_replica * self.longest)
 
     @property
     def examples_per_replica(self) -> int:
-        return -(-self.settings.global_batch_size // self.replicas)
+        """Each sampled completion counts as one."""
+        return -(-self.settings.global_batch_size * self.settings.completions[0] // self.replicas)
 
     @property
     def examples_per_pass(self) -> int:
@@ -201,6 +214,26 @@ class Workload:
         overhead = CUDA_CONTEXT if self.topology.on_gpus else on_a_cpu
         held = self._resident_state + self._gathered
         return overhead + held + max(at_the_loss, after_backward) + self._scratch
+
+    def _sampling_peak(self, cached: int) -> float:
+        """Sampling holds all weights gathered, or cast, and the KV cache."""
+        shape, settings = self.shape, self.settings
+        if not settings.completions[1]:
+            return 0
+        whole = shape.layers * shape.layer_parameters * self._layer_width
+        whole += shape.embedding_parameters * self._width
+        is_cast = self._trained_width != self._width and not settings.uses_lora
+        copy = whole / settings.model_parts if self.replicas > 1 or is_cast else 0
+        prefill = cached / settings.completions[0] * self._layer_activations
+        logits = cached / self.longest * shape.vocabulary * 3 * FP32
+        overhead = CUDA_CONTEXT if self.topology.on_gpus else _PROCESS
+        held = overhead + self._resident_state + copy + self._scratch
+        return held + cached * self._cached_size + max(prefill, logits)
+
+    @property
+    def _cached_size(self) -> float:
+        """One token's keys and values."""
+        return 2 * self.shape.layers * self.shape.keys * self._width / self.settings.model_parts
 
     @property
     def _resident_state(self) -> float:
@@ -258,7 +291,7 @@ class Workload:
     def _weights(self) -> float:
         """The size of all weights, over all processes."""
         if not self.settings.uses_lora:
-            return self._trained_size
+            return self._trained_size * (1 + self.settings.holds_reference)
         layers = self.shape.layers * self.shape.layer_parameters * self._layer_width
         return self._trained_size + layers + self.shape.embedding_parameters * self._width
 

@@ -43,7 +43,9 @@ Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
 Uri = Annotated[str, AfterValidator(checked_uri)]
 Bucket = Annotated[str, Field(pattern="^s3://"), AfterValidator(checked_uri)]
 AttentionModule = Literal["q_proj", "k_proj", "v_proj", "output_proj", "o_proj"]
-Column = Literal["instruction", "input", "output", "system", "messages", "text"]
+Column = Literal[
+    "instruction", "input", "output", "system", "messages", "text", "chosen", "rejected", "label"
+]
 Source = Literal["json", "csv", "parquet", "arrow", "text"]
 ExportFormat = Literal["safetensors", "gguf"]
 Method = Literal["full", "lora", "qlora", "dora", "qdora"]
@@ -66,6 +68,9 @@ class Settings(BaseModel):
     objective: ClassVar[str]
     reads_corpus: ClassVar[bool] = False
     """True if the data is one token stream cut into equal sequences, and not a list of examples."""
+    predicts_tokens: ClassVar[bool] = True
+    """True if the loss is the cross-entropy of the data's own tokens."""
+    sequences_per_example: ClassVar[int] = 1
     adam_beta2: ClassVar[float] = 0.999
     fingerprint_keys: ClassVar[tuple[str, ...]] = (
         *("seed", "shuffle", "global_batch_size", "dataset.held_out"),
@@ -205,6 +210,16 @@ class Settings(BaseModel):
     @property
     def from_scratch(self) -> bool:
         """True if the weights start random."""
+        return False
+
+    @property
+    def completions(self) -> tuple[int, int]:
+        """How many completions are sampled for a prompt, and their most tokens. (1, 0) for none."""
+        return 1, 0
+
+    @property
+    def holds_reference(self) -> bool:
+        """True if a frozen copy of the model stays in memory."""
         return False
 
     @property

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 import yaml
@@ -112,3 +113,18 @@ def lora_targets(text: str) -> list[str]:
     if names != [ALL_LINEAR] and not (names and all(name.endswith("_proj") for name in names)):
         raise ValueError(f"must be {ALL_LINEAR}, or a list such as [q_proj,v_proj]")
     return names
+
+
+def checked_pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"is not a regular expression of Python ({error})") from None
+    return text
+
+
+def checked_json_object(text: str) -> str:
+    with suppress(ValueError, RecursionError):
+        if isinstance(json.loads(text), dict):
+            return text
+    raise ValueError('must be a JSON object, such as {"type": "object", "required": ["name"]}')

@@ -77,6 +77,7 @@ def _history(backend: Backend, job: StoredJob) -> Manifest:
         "marks": [mark.model_dump() for mark in kept.marks],
         "spans": [span.model_dump() for span in kept.spans],
         "evaluation": kept.evaluation and _evaluation(kept.evaluation),
+        "samples": kept.samples and kept.samples.model_dump(),
     }
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from shunter_steps.data.adjustments import as_trained
-from shunter_steps.data.store import Example, Store, TokenStore, count_targets, open_store
-from shunter_steps.trainer.objectives.base import Objective
+from shunter_steps.data.store import Example, Store, TokenStore, count_targets
+from shunter_steps.trainer.objectives.base import Model, Objective, Rollout
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,14 +16,11 @@ if TYPE_CHECKING:
 class Pretraining(Objective):
     """The mean cross-entropy over every token of a corpus."""
 
-    def open_store(self) -> Store:
-        return open_store(self.workspace.prepared, self.settings, self.shape)
+    def rollout(self, batch: Sequence[Example], model: Model, step: int | None) -> Rollout:
+        return Rollout(batch, count_targets(batch))
 
     def loss(self, policy: "Policy", examples: Sequence[Example]) -> "Tensor":
         return policy.cross_entropy()
-
-    def normalizer(self, batch: Sequence[Example]) -> float:
-        return count_targets(batch)
 
 
 class SupervisedFineTuning(Pretraining):

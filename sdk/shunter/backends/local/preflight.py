@@ -41,6 +41,7 @@ _LIBRARIES = {
     "method=qlora": ("train", ["bitsandbytes"]),
     "method=qdora": ("train", ["bitsandbytes"]),
     "format=gguf": ("train", ["gguf"]),
+    "reward=json_schema": ("train", ["jsonschema"]),
     "--tasks": ("eval", ["lm_eval"]),
     CHAT_MODULE: ("train", ["peft"]),
 }
@@ -138,6 +139,7 @@ def check_runs_here(plan: Plan) -> None:
                 words.update(_uses(container))
     if plan.training and names.TRAINING_LOOP_MODULE in words:
         words.add(f"method={plan.training.parsed.method}")
+        words.update(f"reward={name}" for name in getattr(plan.training.parsed, "rewards", ()))
     if plan.training and plan.has_checkpoints:
         words.update(f"format={name}" for name in plan.training.parsed.export_formats)
     check_libraries(words)

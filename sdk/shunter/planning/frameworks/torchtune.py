@@ -239,6 +239,7 @@ def _check_keys(values: Mapping[str, str]) -> None:
         group = key.partition(".")[0]
         if key in _UNSUPPORTED_KEYS or (key, value) == ("dataset", "synthetic"):
             what = key if key in _UNSUPPORTED_KEYS else "synthetic data"
+            what += f"={value[:40]}" if key == "objective" else ""
             problem = f"the torchtune runtimes have no {what}"
             raise Unsupported(ARGS_FIELD, f"{problem}; remove it, or use a finetune runtime")
         if group in _RUNTIME_KEYS and (key not in known or key == "tokenizer.path"):

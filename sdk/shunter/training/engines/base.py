@@ -6,7 +6,7 @@ from typing import ClassVar
 from shunter.api.errors import InvalidInput
 from shunter.training.families import MODEL_FIELD, Config, check_family
 from shunter.training.gguf import gguf_problems
-from shunter.training.memory import Workload
+from shunter.training.memory import Workload, max_length
 from shunter.training.objectives import OBJECTIVES, parse_settings
 from shunter.training.parallelism import check_shape
 from shunter.training.settings import ARGS_FIELD, EVALUATION_KEYS, Settings
@@ -55,6 +55,7 @@ class EngineSpec:
         for problem in self.model_problems(config):
             raise InvalidInput(MODEL_FIELD, problem)
         check_shape(settings, shape)
+        check_room_for_prompt(settings, shape)
         for problem in _conflicts_with_model(config, settings, shape):
             raise InvalidInput(ARGS_FIELD, problem)
         return shape
@@ -66,6 +67,13 @@ class EngineSpec:
     def model_problems(self, config: Config) -> Iterator[str]:
         """Yield a message, with its fix, for each feature of the model that the engine lacks."""
         yield from ()
+
+
+def check_room_for_prompt(settings: Settings, shape: Shape) -> None:
+    if (new := settings.completions[1]) >= (length := max_length(settings, shape)):
+        problem = f"grpo.max_completion_length={new} leaves no room for a prompt in {length} tokens"
+        fix = "lower it" + ", or raise tokenizer.max_seq_len" * (length < shape.positions)
+        raise InvalidInput(ARGS_FIELD, f"{problem}; {fix}")
 
 
 def _conflicts_with_model(config: Config, settings: Settings, shape: Shape) -> Iterator[str]:

@@ -23,6 +23,7 @@ function facts(job) {
     ["Progress", progress(job)],
     ["Step", step && `${whole(step)}${steps ? ` of ${whole(steps)}` : ""}`],
     ["Loss", latest("loss")],
+    ["Reward", latest("reward")],
     ["Tokens/s", latest("tokens_per_second")],
     ["Time left", secondsLeft(job) && duration(job.secondsLeft)],
     ["Elapsed", duration((job.ended ? seconds(job.ended) : now()) - seconds(job.created))],
@@ -61,6 +62,15 @@ function evaluation(job) {
   return section("Did it get better?", h("div", { class: "card values evaluation" }, table));
 }
 
+function samples(job) {
+  if (!job.history.samples) return null;
+  const { step, prompt, completions } = job.history.samples;
+  const row = (title, text) => h("tr", {}, h("th", { scope: "row" }, title), h("td", {}, text));
+  const rows = completions.map(({ text, reward }) => row(reward == null ? "No reward" : `Reward ${number(reward)}`, text));
+  const table = h("table", {}, h("tbody", {}, row("Prompt", prompt), rows));
+  return section(`Completions at step ${count(step)}`, h("div", { class: "card values samples" }, table));
+}
+
 export function jobPage(address, signal) {
   const [problem, refusal] = [notice(), notice()];
   const [badge, about, cause] = [h("span"), h("p", { class: "quiet" }), h("div", { role: "status" })];
@@ -97,7 +107,7 @@ export function jobPage(address, signal) {
     redraw(controls, offered(job));
     redraw(cause, diagnosis(job));
     redraw(settings, job.settings.map((setting) => h("li", {}, setting)));
-    redraw(outcome, [evaluation(job), results(job)]);
+    redraw(outcome, [evaluation(job), results(job), samples(job)]);
     if (job.deleted) return log.stop();
     redraw(figures, facts(job));
     redraw(steps, timeline(job));

@@ -1,9 +1,22 @@
 // The metrics' display names, and which of them share a chart.
 
 const GIB = 2 ** 30;
+const withHeldOut = (name, title) => [
+  [name, { title, label: "training" }],
+  [`held_out_${name}`, { title, label: "held-out", alone: `Held-out ${title.toLowerCase()}` }],
+];
 const KNOWN = new Map([
-  ["loss", { title: "Loss", label: "training" }],
-  ["held_out_loss", { title: "Loss", label: "held-out", alone: "Held-out loss" }],
+  ...withHeldOut("reward", "Reward"),
+  ...withHeldOut("loss", "Loss"),
+  ...withHeldOut("reward_margin", "Reward margin"),
+  ...withHeldOut("reward_accuracy", "Reward accuracy"),
+  ["chosen_reward", { title: "Rewards", label: "chosen", alone: "Chosen reward" }],
+  ["rejected_reward", { title: "Rewards", label: "rejected", alone: "Rejected reward" }],
+  ["reward_std", { title: "Reward spread", fromZero: true }],
+  ["groups_without_signal", { title: "Groups without signal, share", fromZero: true }],
+  ["completion_length", { title: "Completion length", fromZero: true }],
+  ["completions_cut_off", { title: "Completions cut off, share", fromZero: true }],
+  ["kl", { title: "KL divergence" }],
   ["lr", { title: "Learning rate" }],
   ["tokens_per_second", { title: "Tokens/s", fromZero: true }],
   ["grad_norm", { title: "Gradient norm" }],
@@ -17,7 +30,9 @@ const ORDER = [...KNOWN.keys()];
 function describe(series) {
   const [, node, use] = series.name.match(/^([^/]+-\d+)(\/.+)$/) ?? [];
   const key = KNOWN.has(use) ? use : series.name;
-  const known = KNOWN.get(key) ?? { title: series.name };
+  const reward = series.name.match(/^rewards\/(.+)$/)?.[1];
+  const other = reward ? { title: "Each reward", label: reward, alone: `Reward ${reward}` } : { title: series.name };
+  const known = KNOWN.get(key) ?? other;
   const isOfNode = key === use;
   return {
     ...series,

@@ -17,7 +17,7 @@ def match_rates(pairs: Sequence[tuple[str, str]]) -> dict[str, float]:
     """The rates over (expected, generated) answers. Each counts only the answers it applies to."""
     results: dict[str, list[bool]] = {}
     for expected, generated in pairs:
-        for name, is_right in _matches(_after_reasoning(expected), _after_reasoning(generated)):
+        for name, is_right in _matches(after_reasoning(expected), after_reasoning(generated)):
             results.setdefault(name, []).append(is_right)
     return {name: sum(each) / len(each) for name, each in results.items()}
 
@@ -32,7 +32,7 @@ def _matches(expected: str, generated: str) -> Iterator[tuple[str, bool]]:
         yield "final_number_match", final_number(generated) == number
 
 
-def _after_reasoning(text: str) -> str:
+def after_reasoning(text: str) -> str:
     return text.rpartition("</think>")[2]
 
 

@@ -1,0 +1,1 @@
+"""GRPO's reward functions, which run in a process of their own."""
