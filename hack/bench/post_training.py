@@ -89,7 +89,7 @@ def _write_rows(seed_tasks: Path, path: Path, objective: str, count: int) -> Pat
 def _shunter(job: PostTraining) -> Metrics:
     with tempfile.TemporaryDirectory() as name:
         results = Path(name, "results")
-        command = [
+        command: list[str | Path] = [
             BIN / "shunter",
             "run",
             "--local",

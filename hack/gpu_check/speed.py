@@ -157,7 +157,7 @@ def peer(context: Context) -> Result:
     first: dict[str, float] = {}
     for tokens, recomputes in [*((size, False) for size in sizes), (sizes[-1], True)]:
         if recomputes:
-            model.gradient_checkpointing_enable()
+            model.activation_checkpointing_enable()
         try:
             figures = _time_peer(plain, objective, tokens, _clock(context), first)
         except RuntimeError as error:

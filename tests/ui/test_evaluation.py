@@ -5,7 +5,7 @@ import json
 import pytest
 
 from shunter import FileInitializer, Initializer, TrainerClient
-from shunter.options import Name, TrainerArgs
+from shunter.options import Name, Rewards, TrainerArgs
 from tests.support.commands import cli
 from tests.support.tiny import save_rows
 
@@ -42,3 +42,27 @@ def test_the_report_and_a_checkpoint_reach_the_user(tmp_path, tiny_model, page, 
     assert client.get_job_summary("job")["steps"] == 3
     over_it = cli("export", "job", "--step", "3", "--to", f"file://{tmp_path}/second")
     assert "export-replace" in over_it.stderr
+
+
+def test_a_python_function_rewards_a_job_whose_page_shows_its_completions(
+    tmp_path, tiny_model, page, serve
+):
+    def letters(completions, **_):
+        return [sum(map(str.isalpha, text)) / 10 for text in completions]
+
+    data = save_rows(tmp_path / "rows.jsonl", [{"prompt": row["instruction"]} for row in ROWS])
+    sources = Initializer(*(FileInitializer(f"file://{path}") for path in (data, tiny_model)))
+    settings = TrainerArgs(["max_steps=3", "dataset.held_out=1", "grpo.max_completion_length=8"])
+    client = TrainerClient()
+    client.train("finetune", sources, options=[Name("job"), Rewards([letters, "length"]), settings])
+    client.wait_for_job_status("job", polling_interval=0.2)
+    last = client.get_job_metrics("job")[-1]
+    assert last["reward"] == pytest.approx(last["rewards/letters"] + last["rewards/length"])
+    assert "Say" not in str(last)
+    assert f"{last['held_out_reward']:.4f}" in cli("status", "job").stdout
+
+    serve().open(page, "job/local/job")
+    (samples := page.locator(".samples")).wait_for()
+    assert "<b>Say" in samples.inner_text()
+    assert samples.get_by_role("rowheader", name="Reward").count() == 3
+    assert {"Reward", "Each reward"} <= set(page.locator(".charts").inner_text().splitlines())

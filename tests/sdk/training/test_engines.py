@@ -27,7 +27,8 @@ def test_a_shipped_runtime_runs_it(name):
 
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_it_refuses_exactly_the_objectives_that_it_does_not_list(name, objective):
-    engine, settings = ENGINES[name], parse_settings([f"objective={objective}"])
+    rewards = ["grpo.rewards=[length]"] * (objective == "grpo")
+    engine, settings = ENGINES[name], parse_settings([f"objective={objective}", *rewards])
     if objective in (engine.objectives or OBJECTIVES):
         engine.validate(settings, None)
     else:
