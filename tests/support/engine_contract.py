@@ -7,7 +7,7 @@ from shunter_steps.checkpoint.checkpoints import Checkpoint, checkpoint_director
 from shunter_steps.checkpoint.trained_weights import training_summary
 from shunter_steps.core.checksums import check_weights
 
-SAVING = ["save_every_n_steps=2", "keep_last_n_checkpoints=2"]
+SAVING = ["save_every_n_steps=2", "keep_last_n_checkpoints=2", "save_last=false"]
 _METRICS = {"step", "loss", "lr", "epoch", "seconds", "tokens_per_second"}
 _SUMMARY = {"method", "dtype", "steps", "final_loss", "goodput", "lost_steps", "estimated_memory"}
 
