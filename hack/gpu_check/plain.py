@@ -30,7 +30,7 @@ class PlainTrainer:
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
             if settings.from_scratch or ".lora_A." in name:
-                parameter.data.copy_(drawn.read(name, Shard.of(parameter, world, None)))
+                parameter.data.copy_(drawn.read(name, Shard.of(parameter, world)))
         self.model, self._settings, self._device = model.train(), settings, world.device
         self._trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._optimizer = torch.optim.AdamW(self._trained, weight_decay=0.0, fused=True)

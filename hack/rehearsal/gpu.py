@@ -7,7 +7,6 @@ trainer gets a device that calls itself CUDA, which takes it through its CUDA br
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, cast
 from unittest.mock import patch
@@ -17,7 +16,6 @@ import torch
 import torch.distributed as dist
 from torch._decomp import decompositions
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
-from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils import _foreach_utils
 
@@ -27,7 +25,7 @@ from hack.rehearsal.report import MOST_GRAPHS
 from shunter.training.hardware import DEVICES
 from shunter.training.memory import CUDA_CONTEXT, GIB, rows_per_loss_chunk
 from shunter.training.topology import TOPOLOGY_VARIABLE, Topology
-from shunter_steps.models import build, kernels
+from shunter_steps.models import build, experts, fused_loss
 from shunter_steps.models.world import World
 
 MEMORY = DEVICES["h100"] * GIB
@@ -48,11 +46,6 @@ class _Device(str):
 
 
 class _World(World):
-    @cached_property
-    def mesh(self) -> DeviceMesh:
-        on_the_cpu = World(self.rank, self.size, torch.device("cpu"), self.tensor, self.pipeline)
-        return on_the_cpu.mesh
-
     def largest(self, value: int) -> int:
         return value  # the other ranks are like this one
 
@@ -93,6 +86,10 @@ def _replacements(topology: Topology, meter: Meter) -> Iterator[tuple[object, st
                 setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
         return model
 
+    def evenly(counts: torch.Tensor, experts_per_rank: int, rows: int) -> list[list[int]]:
+        ranks = counts.shape[1] // experts_per_rank
+        return [[len(range(rank, rows, ranks)) for rank in range(ranks)]] * 2
+
     yield torch, "compile", compile_metered
     yield torch.cuda, "get_device_properties", lambda _=None: _CARD
     yield torch.cuda, "mem_get_info", lambda _=None: (MEMORY - CUDA_CONTEXT, MEMORY)
@@ -100,4 +97,5 @@ def _replacements(topology: Topology, meter: Meter) -> Iterator[tuple[object, st
     yield torch.backends.cuda, "is_flash_attention_available", lambda: True
     yield psutil, "virtual_memory", lambda: node
     yield build, "arranged_model", arranged_model
-    yield kernels, "rows_per_loss_chunk", lambda size, _: rows_per_loss_chunk(size, True)
+    yield experts, "rows_by_rank", evenly
+    yield fused_loss, "rows_per_loss_chunk", lambda size, _: rows_per_loss_chunk(size, True)

@@ -13,6 +13,7 @@ from shunter_steps.core.step import StepError
 from shunter_steps.export.configs import write_tokenizer
 from shunter_steps.export.results import write_results
 from shunter_steps.export.weights import write_adapter, write_weights
+from shunter_steps.models.layout import Layout
 from shunter_steps.prepare.__main__ import prepare
 from tests.support.commands import read_metrics
 from tests.support.exports import trained, trained_and_exported
@@ -147,12 +148,13 @@ class Given:
 )
 def test_weights_are_checked_in_the_dtype_of_the_export(tmp_path, value, dtype):
     with pytest.raises(StepError, match="w has 1 "):
-        write_weights(Given(value), dtype, tmp_path)
+        write_weights(Given(value), Layout({}), dtype, False, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
 def test_an_adapter_is_checked_too(workspace):
     adapter = {"layer.lora_A.weight": torch.tensor([[torch.inf]])}
+    save_model(workspace.model)
     with pytest.raises(StepError, match="lora_A"):
         write_adapter(workspace, adapter, {}, workspace.output)
     assert not list(workspace.output.iterdir())

@@ -15,7 +15,8 @@ from shunter.training.objectives import parse_settings
 from shunter_steps.data.store import Example
 from shunter_steps.models.attention import flash_applies, in_one_call, one_by_one
 from shunter_steps.models.build import load_model
-from shunter_steps.models.kernels import chunked_cross_entropy, use_lean_gating
+from shunter_steps.models.fused_loss import chunked_cross_entropy
+from shunter_steps.models.kernels import use_lean_gating
 from shunter_steps.models.packing import PackedBatch, Policy
 from shunter_steps.models.world import World
 from tests.support.tiny import save_model, with_random_biases

@@ -119,11 +119,17 @@ def mirrored(job, address, monkeypatch, *crashes):
     return run
 
 
-def steps_alone(workspace, *entries):
-    """The metrics of each step on ROWS, without a training session."""
+def engine_alone(workspace, *entries):
+    """The loaded engine for ROWS, and its objective, without a training session."""
     settings = parse_settings(entries)
     save_rows(workspace.dataset / "rows.jsonl")
     shape, world = prepare(workspace, settings).shape, World(0, 1, torch.device("cpu"))
     run, world = Run.on_world(workspace, settings, shape, "loop", world)
     (engine := LoopEngine(run, world)).load(None)
-    return [run_step(engine, run.objective, n) for n in range(1, run.objective.order.steps + 1)]
+    return engine, run.objective
+
+
+def steps_alone(workspace, *entries):
+    """The metrics of each step."""
+    engine, objective = engine_alone(workspace, *entries)
+    return [run_step(engine, objective, n) for n in range(1, objective.order.steps + 1)]

@@ -59,18 +59,43 @@ def save_bpe_tokenizer(directory, template=CHATML, digits=r"\p{N}", bos=None):
     return tokenizer
 
 
-def save_model(directory, family="llama", **changes):
-    """The vocabulary is odd, so that two ranks hold shards of unequal size."""
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2}
+_LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+_LINEAR |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+# What sets a family apart, at a size where the test's examples feel it.
+FEATURES = {
+    "gemma3_text": {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 16,
+        "query_pre_attn_scalar": 12,
+        "final_logit_softcapping": 3.0,
+    },
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 16},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_5_text": _LINEAR,
+    "qwen3_5_moe_text": _LINEAR
+    | _EXPERTS
+    | {"moe_intermediate_size": 24, "shared_expert_intermediate_size": 16},
+    "qwen3_moe": _EXPERTS | {"moe_intermediate_size": 24, "norm_topk_prob": True},
+}
 
+
+def tiny_sizes(family):
+    """The vocabulary is odd, so that two ranks hold shards of unequal size."""
     shape = {"vocab_size": 259, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
     shape |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
     shape |= {"max_position_embeddings": 512, "initializer_range": 0.2, "tie_word_embeddings": True}
     shape |= {"pad_token_id": None, "bos_token_id": None, "eos_token_id": 257}
+    return shape | FEATURES.get(family, {})
+
+
+def save_model(directory, family="llama", **changes):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **shape | changes))
-    model.save_pretrained(directory)
+    config = AutoConfig.for_model(family, **tiny_sizes(family) | changes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(directory)
     save_tokenizer(directory)
     return directory
 
@@ -94,7 +119,7 @@ def with_random_biases(directory):
 
     tensors = load_file(directory / "model.safetensors")
     tensors = {
-        n: torch.randn_like(t) if n.endswith(".bias") else t.clone() for n, t in tensors.items()
+        n: torch.randn_like(t) if n.endswith("bias") else t.clone() for n, t in tensors.items()
     }
     save_file(tensors, directory / "model.safetensors", metadata={"format": "pt"})
     return directory
@@ -136,7 +161,7 @@ def save_rows(path, rows=ROWS):
     return path
 
 
-def plain_loss(model, tokenizer, rows):
+def plain_loss(model, tokenizer, rows, **options):
     """transformers' own loss on a padded batch, with the prompts masked."""
     import torch
     from torch.nn.utils.rnn import pad_sequence
@@ -154,6 +179,7 @@ def plain_loss(model, tokenizer, rows):
         input_ids=pad_sequence(inputs, batch_first=True),
         attention_mask=pad_sequence([torch.ones_like(t) for t in inputs], batch_first=True),
         labels=pad_sequence(labels, batch_first=True, padding_value=-100),
+        **options,
     ).loss
 
 

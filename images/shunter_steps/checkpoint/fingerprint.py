@@ -54,6 +54,9 @@ def fingerprint_of(workspace: Workspace, workload: Workload) -> Fingerprint:
         "data.examples": len(store),
         "data.digest": data_digest(store),
     }
+    if shape.experts:
+        sizes = ("experts", "experts_per_token", "expert_intermediate")
+        values |= {f"model.{size}": getattr(shape, size) for size in sizes}
     if isinstance(store, TokenStore):  # the digest covers a sample, and can miss one edited row
         arrays = sorted(workspace.prepared.glob("*.u[0-9]*"))
         values["data.checksum"] = "".join(checksum(path)[:6] for path in arrays)

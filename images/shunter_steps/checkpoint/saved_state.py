@@ -1,7 +1,8 @@
 """The tensor files of a checkpoint: blocks, each named by its position in the whole parameter.
 
 Any topology can therefore read what any other wrote. The learning rate, the dropout and the data
-are functions of the step, so the weights and the optimizer's moments are the only state.
+are functions of the step, so the only state is the weights, the optimizer's moments and the
+experts' load.
 """
 
 import math
@@ -137,6 +138,9 @@ class SavedState:
             if tensor.startswith(prefix := f"{WEIGHT}:"):
                 ends = ([span.stop for span in spans] for *_, spans in blocks)
                 self.shapes[tensor.removeprefix(prefix)] = tuple(map(max, zip(*ends, strict=True)))
+
+    def has(self, kind: str, name: str) -> bool:
+        return f"{kind}:{name}" in self._blocks
 
     def read_many(self, names: list[str]) -> Blocks:
         """Some of the trained weights, each whole."""

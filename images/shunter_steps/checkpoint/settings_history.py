@@ -36,6 +36,9 @@ def loop_settings(workload: Workload) -> dict[str, Any]:
     """The settings that affect an update, with their defaults. Not for torchtune."""
     values = workload.settings.model_dump(by_alias=True, mode="json")
     values |= {"optimizer.lr": workload.settings.learning_rate, "dtype": workload.dtype}
+    del values["model.router_aux_loss_coef"]
+    if workload.shape.experts:
+        values["model.router_aux_loss_coef"] = workload.settings.balancing_weight
     return {key: value for key, value in values.items() if not key.startswith(_NOT_RECORDED)}
 
 

@@ -26,6 +26,8 @@ def describe_run(workload: Workload, dtype: str, store: Store) -> dict[str, Any]
             "data": workload.replicas,
             "tensor": settings.tensor,
             "pipeline": settings.pipeline,
+            **({"expert": settings.expert} if settings.expert > 1 else {}),
+            **({"context": settings.context} if settings.context > 1 else {}),
         },
         **store.counts,
         "settings": settings.given,

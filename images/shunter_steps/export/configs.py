@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from shunter.training.families import FAMILIES, is_tied, rope_of
+from shunter.training.families import FAMILIES, is_multimodal, is_tied, rope_of
 from shunter.training.model_files import has_own_head
 from shunter_steps.models.model_directory import generation_config, stop_tokens_in
 
@@ -24,12 +24,19 @@ def write_config(base: Path, dtype: str, token_ids: Mapping[str, Any], directory
     """Write config.json beside the weights. `token_ids` replace those of the base model."""
     config = json.loads((base / "config.json").read_bytes())
     config.pop("auto_map", None)  # it names code that was neither run nor copied
-    config["architectures"] = config.get("architectures") or [
-        FAMILIES[config["model_type"]].architecture
-    ]
-    config["tie_word_embeddings"] = is_tied(config) and not has_own_head(directory)
+    config.pop("quantization_config", None)  # the weights were unpacked
     # transformers loads in the dtype that this names, and would round fp32 weights to the base's.
-    config |= {"dtype": dtype, "torch_dtype": dtype, **_legacy_rope_keys(config), **token_ids}
+    own = {"dtype": dtype, "torch_dtype": dtype, **token_ids}
+    own["tie_word_embeddings"] = is_tied(config) and not has_own_head(directory)
+    if is_multimodal(config):
+        config["text_config"] |= own
+        for path in base.glob("*processor_config.json"):
+            shutil.copyfile(path, directory / path.name)
+    else:
+        architecture = FAMILIES[config["model_type"]].architecture
+        config["architectures"] = config.get("architectures") or [architecture]
+        config |= _legacy_rope_keys(config)
+    config |= own
     (directory / "config.json").write_text(json.dumps(config, indent=2))
 
 
@@ -48,6 +55,10 @@ def _legacy_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     if not config.get("rope_parameters") or config.get("rope_scaling"):
         return {}
     scaling = rope_of(config)
+    if "full_attention" in scaling:  # Gemma 3 has a RoPE for each kind of layer
+        local = scaling.get("sliding_attention", {}).get("rope_theta", 10_000)
+        keys = _legacy_rope_keys({**config, "rope_parameters": scaling["full_attention"]})
+        return keys | {"rope_local_base_freq": local}
     top_level = ["rope_theta", "partial_rotary_factor"]
     if is_strict := FAMILIES[config["model_type"]].strict_rope_keys:
         top_level.append("original_max_position_embeddings")

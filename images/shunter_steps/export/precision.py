@@ -20,11 +20,17 @@ _LAYER = re.compile(r"layers\.(\d+)\.")
 _STORED = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 
 
+def is_new_model(summary: Mapping[str, Any]) -> bool:
+    """True if the run started from random weights."""
+    init = summary["settings"].get("model.init")
+    return bool(summary["method"] == "pretrain" and init != "checkpoint")
+
+
 def choose_dtype(workspace: Workspace, weights: Weights, summary: dict[str, Any]) -> str:
     """Return torch's name for the dtype, and record the choice in the summary."""
     settings, computed_in = summary["settings"], DTYPES[summary["dtype"]]
     asked = DTYPES.get(settings.get("export.dtype") or settings.get("dtype"))
-    if summary["method"] == "pretrain" and settings.get("model.init") != "checkpoint":
+    if is_new_model(summary):
         summary["export"] = {"dtype": asked or computed_in}
         return asked or computed_in
 

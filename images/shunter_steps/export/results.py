@@ -14,6 +14,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from shunter.api.version import VERSION
 from shunter.training.engines.torchtune import TorchtuneSpec
+from shunter.training.shape import Shape
 from shunter_steps.checkpoint.trained_weights import (
     TORCHTUNE_DIR,
     VENDOR_DIR,
@@ -32,7 +33,7 @@ from shunter_steps.export.configs import (
     write_generation_config,
     write_tokenizer,
 )
-from shunter_steps.export.precision import choose_dtype
+from shunter_steps.export.precision import choose_dtype, is_new_model
 from shunter_steps.export.weights import (
     MergedWeights,
     Weights,
@@ -42,6 +43,8 @@ from shunter_steps.export.weights import (
     write_weights,
 )
 from shunter_steps.models.base_weights import BaseWeights
+from shunter_steps.models.layout import Layout
+from shunter_steps.models.model_directory import stored_config
 from shunter_steps.models.peft_adapter import Tensors
 
 _NOT_CURVES = ("step", "epoch", "examples", "tokens", "target_tokens", "seconds", "synthetic")
@@ -107,7 +110,8 @@ def _write_weights(workspace: Workspace, summary: dict[str, Any]) -> None:
         drafts = {n: stack.enter_context(_atomic_directory(workspace.output / n)) for n in names}
         if adapter:
             write_adapter(workspace, adapter, summary["adapter"], drafts["adapter"])
-        write_weights(weights, dtype, "rounding" in summary["export"], drafts["model"])
+        base = _base_of(workspace, weights, summary)
+        write_weights(weights, base, dtype, "rounding" in summary["export"], drafts["model"])
         for name, draft in drafts.items():
             write_tokenizer(workspace.tokenizer, source, draft)
             write_generation_config(workspace.model, stop_tokens, token_ids, draft)
@@ -117,6 +121,14 @@ def _write_weights(workspace: Workspace, summary: dict[str, Any]) -> None:
         require_unchanged(workspace.prepared)
         write_config(workspace.model, dtype, token_ids, drafts["model"])  # last: it marks a model
         workspace.summary.unlink(missing_ok=True)  # an earlier run's would mark a mix complete
+
+
+def _base_of(
+    workspace: Workspace, weights: Weights, summary: dict[str, Any]
+) -> BaseWeights | Layout:
+    if is_new_model(summary):
+        return Layout.for_new_model(weights.shapes, Shape.of(stored_config(workspace.model)))
+    return BaseWeights(workspace.model)
 
 
 def _write_gguf(workspace: Workspace, summary: dict[str, Any]) -> None:

@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from shunter.training.engines.torchtune import TorchtuneSpec
-from shunter.training.model_files import HEAD
+from shunter.training.families import is_multimodal
+from shunter.training.model_files import EMBEDDINGS, HEAD
 from shunter.training.shape import Shape
 from shunter_steps.checkpoint.checkpoints import RECORD, Checkpoint
 from shunter_steps.checkpoint.saved_state import SavedState
@@ -20,9 +21,11 @@ from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.adjustments import Adjustments
 from shunter_steps.models import nf4
 from shunter_steps.models.base_weights import BaseWeights
+from shunter_steps.models.layout import Layout
+from shunter_steps.models.model_directory import stored_config
 from shunter_steps.models.peft_adapter import ADAPTER_FILE, PEFT_PREFIX, PeftAdapter, Tensors
 from shunter_steps.models.rounding import round_stochastically
-from shunter_steps.models.tensor_files import Shards, save_model_files, save_tensors
+from shunter_steps.models.tensor_files import Shards, in_files, save_model_files, save_tensors
 from shunter_steps.storage.model_source import MERGED_ADAPTER_DIR
 
 ELEMENTS_PER_FILE = 500_000_000  # 2 GB in fp32, the precision in which they are read
@@ -49,7 +52,7 @@ def write_adapter(
         first = PeftAdapter.read(workspace.model / MERGED_ADAPTER_DIR)
         if both := adapter.on_top_of(first):
             adapter, origin = both, origin["trained_from"]
-    named = {PEFT_PREFIX + name: tensor for name, tensor in adapter.tensors.items()}
+    own, named = adapter.for_peft(is_multimodal(stored_config(workspace.model)))
     save_tensors(_checked(named), directory / ADAPTER_FILE)
     uri = origin.get("address", str(workspace.model))
     if "adapter" not in origin:  # given its path, peft would replace that adapter with this one
@@ -58,25 +61,41 @@ def write_adapter(
         "base_model_name_or_path": origin.get("repository", uri),
         "revision": origin.get("revision"),
     }
-    peft_config = {"peft_type": "LORA", "inference_mode": True, **base, **adapter.config}
+    peft_config = {"peft_type": "LORA", "inference_mode": True, **base, **own}
     if float(peft_config["lora_alpha"]).is_integer():  # Ollama, for one, refuses 16.0
         peft_config["lora_alpha"] = int(peft_config["lora_alpha"])
     (directory / "adapter_config.json").write_text(json.dumps(peft_config, indent=2))
 
 
-def write_weights(weights: Weights, dtype: str, is_stochastic: bool, directory: Path) -> None:
+def write_weights(
+    weights: Weights, base: BaseWeights | Layout, dtype: str, is_stochastic: bool, directory: Path
+) -> None:
+    """Write the tensors as `base` stores them, with its others. A new model has only a layout."""
     groups, kind = list(_file_groups(weights.shapes)), getattr(torch, dtype)
     progress = ProgressLog(len(groups), "files")
+    layout, exact = (base, set()) if isinstance(base, Layout) else (base.layout, _in_fp32(base))
 
-    def rounded(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        return round_stochastically(tensor, kind, name) if is_stochastic else tensor.to(kind)
+    def published(names: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, tensor in weights.read_many(names).items():
+            own = torch.float32 if name in exact else kind
+            tensor = round_stochastically(tensor, own, name) if is_stochastic else tensor.to(own)
+            yield from layout.published(name, tensor).items()
 
     def files() -> Iterator[Tensors]:
         for number, names in enumerate(groups, 1):
-            yield _checked({name: rounded(name, t) for name, t in weights.read_many(names).items()})
+            yield _checked(dict(published(names)))
             progress.report(number)
+        if layout.others and isinstance(base, BaseWeights):
+            yield from in_files(base.others(), 4 * ELEMENTS_PER_FILE)
 
     save_model_files(files(), directory)
+
+
+def _in_fp32(base: BaseWeights) -> set[str]:
+    """The vectors that a 16-bit model keeps in fp32, as Qwen3.5 does its rates of decay."""
+    names = (name for name, shape in base.shapes.items() if len(shape) == 1 or name == EMBEDDINGS)
+    found = {name for name in names if base.read(name, slice(1)).dtype == torch.float32}
+    return found if EMBEDDINGS in base.shapes and EMBEDDINGS not in found else set()
 
 
 def _checked(tensors: Tensors) -> Tensors:

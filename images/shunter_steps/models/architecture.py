@@ -16,15 +16,19 @@ from shunter.training.settings import Settings
 from shunter.training.topology import Topology
 from shunter_steps.core.step import StepError
 from shunter_steps.models.base_weights import BaseWeights, parameter_names
+from shunter_steps.models.experts import use_grouped_experts
 from shunter_steps.models.model_directory import stored_config
 
 
 def model_config(directory: Path) -> Any:
-    """transformers' config, with the family's defaults filled in."""
+    """transformers' config of the text model, with the family's defaults filled in."""
     check_family(stored := stored_config(directory))
     with _explaining_config_errors():
         config = AutoConfig.from_pretrained(directory, trust_remote_code=False)
+    config = config.get_text_config()
     config.tie_word_embeddings = is_tied(stored)
+    if hasattr(config, "output_router_logits"):  # `routing` takes the balancing loss instead
+        config.output_router_logits = False
     return config
 
 
@@ -36,6 +40,7 @@ def empty_model(directory: Path) -> Any:
             config, dtype=torch.float32, trust_remote_code=False
         )
     model.tie_weights()
+    use_grouped_experts(model)
     return model
 
 

@@ -1,4 +1,4 @@
-"""Attention and RoPE for packed examples, each of which attends only to itself."""
+"""Attention for packed examples, each of which attends only to itself."""
 
 import importlib.util
 import inspect
@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
 from shunter_steps.core.step import log
+from shunter_steps.models.context import SplitSequence
+from shunter_steps.models.kv_cache import KVCache
 
 ATTENTION = "shunter_packed"
 Tensor = torch.Tensor
@@ -29,62 +30,6 @@ class SharedPrefix(NamedTuple):
     """For each token of the whole examples, its index in the packed tokens."""
     kept: Tensor
     """For each packed token, its index in the whole examples."""
-
-
-class KVCache:
-    """The keys and values of the sequences under generation. The first pass has the prompts.
-
-    Each prompt is in that pass once, and then goes on as its number of `copies`.
-    """
-
-    def __init__(
-        self, lengths: list[int], copies: list[int], new_tokens: int, device: torch.device
-    ) -> None:
-        self._prompts, self._copies, self._device = lengths, copies, device
-        self._lengths = np.repeat(lengths, copies)
-        self._capacity = max(lengths) + new_tokens
-        self._layers: dict[torch.nn.Module, Tensor] = {}
-        self._masks: dict[int | None, Tensor] = {}
-        self.positions = torch.cat([torch.arange(length) for length in lengths]).to(device)
-        self.last_tokens = torch.tensor(lengths, device=device).cumsum(0) - 1
-        """The index of each sequence's last token in the pass."""
-
-    def advance(self, rows: list[int]) -> None:
-        """Prepare for a pass with one more token of each of these sequences, in this order."""
-        if moved := [(to, row) for to, row in enumerate(rows) if to != row]:
-            targets, sources = torch.tensor(moved, device=self._device).T
-            for held in self._layers.values():
-                held[:, targets] = held[:, sources]
-        self.positions = torch.from_numpy(self._lengths[rows]).to(self._device)
-        self._prompts, self._lengths, self._masks = [], self._lengths[rows] + 1, {}
-        self.last_tokens = torch.arange(len(rows), device=self._device)
-
-    def attend(
-        self, layer: torch.nn.Module, *parts: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        query, key, value = parts
-        count, (_, heads, _, size), new = len(self._lengths), key.shape, torch.cat([key, value])
-        if self._prompts:
-            held = self._layers[layer] = key.new_zeros(2, count, heads, self._capacity, size)
-            for rows, own in zip(
-                held.split(self._copies, 1), new.split(self._prompts, 2), strict=True
-            ):
-                rows[..., : own.shape[2], :] = own[:, None]
-            return one_by_one(query, key, value, self._prompts, scale, window)
-        held = self._layers[layer][:, :count, :, : self._lengths.max()]
-        held[:, self.last_tokens, :, self.positions] = new.permute(2, 0, 1, 3)
-        # The query heads that share a key head attend as if they were several tokens.
-        grouped = query[0].transpose(0, 1).unflatten(1, (heads, -1))
-        output = functional.scaled_dot_product_attention(
-            grouped, held[0], held[1], attn_mask=self._mask(window), scale=scale
-        )
-        return output.flatten(1, 2)[None]
-
-    def _mask(self, window: int | None) -> Tensor:
-        if window not in self._masks:
-            ages = self.positions[:, None] - torch.arange(self._lengths.max(), device=self._device)
-            self._masks[window] = ((ages >= 0) & (ages < (window or self._capacity)))[:, None, None]
-        return self._masks[window]
 
 
 def flash_applies(config: Any, dtype: torch.dtype, device: torch.device) -> bool:
@@ -139,36 +84,48 @@ def _attention(
     longest_example: int = 0,
     uniform_length: int | None = None,
     shared_prefix: SharedPrefix | None = None,
+    split_sequence: SplitSequence | None = None,
     kv_cache: KVCache | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """Map (1, heads, tokens, size) to (1, tokens, heads, size).
 
     `longest_example` is given if FlashAttention applies. A compiled layer gets no list of lengths.
+    `s_aux` is transformers' name for the heads' sinks: logits that attend to nothing.
     """
+    if kv_cache and not kv_cache.prompts:
+        options = {"scale": scaling, "window": sliding_window}
+        return kv_cache.attend(module, query, key, value, sinks=s_aux, **options), None  # type: ignore[arg-type]
     if kv_cache:
-        return kv_cache.attend(
-            module, query, key, value, scale=scaling, window=sliding_window
-        ), None
+        kv_cache.keep_prompts(module, key, value)
+        example_lengths = kv_cache.prompts
+    if split_sequence:
+        query, key, value = split_sequence.by_heads(query, key, value)
     if shared_prefix:
         query, key, value = (_whole(part, shared_prefix) for part in (query, key, value))
     if uniform_length and uniform_length <= (sliding_window or uniform_length):
-        output = as_a_batch(query, key, value, uniform_length, scaling, dropout)
-    elif longest_example:
+        output = as_a_batch(query, key, value, uniform_length, scaling, dropout, s_aux)
+    elif longest_example and s_aux is None:
         assert example_bounds is not None
         output = in_one_call(
             query, key, value, example_bounds, longest_example, scaling, sliding_window
         )
     elif example_lengths:
-        output = one_by_one(query, key, value, example_lengths, scaling, sliding_window, dropout)
+        output = one_by_one(
+            query, key, value, example_lengths, scaling, sliding_window, dropout, s_aux
+        )
     else:
         seed = torch.randint(2**31, ()) if dropout else None
-        options = (scaling, sliding_window, dropout)
-        output = _one_by_one_op(query, key, value, example_bounds, seed, *options)
-    return output[0].index_select(0, shared_prefix.kept)[None] if shared_prefix else output, None
+        output = _one_by_one_op(
+            query, key, value, example_bounds, seed, scaling, sliding_window, dropout
+        )
+    if shared_prefix:
+        output = output[0].index_select(0, shared_prefix.kept)[None]
+    return split_sequence.by_tokens(output) if split_sequence else output, None
 
 
 def _whole(part: Tensor, prefix: SharedPrefix) -> Tensor:
@@ -203,11 +160,17 @@ def in_one_call(
 
 
 def as_a_batch(
-    query: Tensor, key: Tensor, value: Tensor, length: int, scale: float | None, dropout: float
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    length: int,
+    scale: float | None,
+    dropout: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend to examples of equal length in one SDPA call, which takes cuDNN on a recent card."""
     parts = (part[0].unflatten(1, (-1, length)).transpose(0, 1) for part in (query, key, value))
-    return _causal(*parts, scale=scale, dropout=dropout).flatten(0, 1)[None]
+    return _causal(*parts, scale=scale, dropout=dropout, sinks=sinks).flatten(0, 1)[None]
 
 
 def one_by_one(
@@ -218,24 +181,70 @@ def one_by_one(
     scale: float | None,
     sliding_window: int | None,
     dropout: float = 0.0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attend with one SDPA call per example, which is cheaper than one call with a mask."""
     examples = zip(*(part.split(lengths, dim=2) for part in (query, key, value)), strict=True)
     outputs = [
-        _causal(*own, scale=scale, dropout=dropout, window=sliding_window) for own in examples
+        _causal(*own, scale=scale, dropout=dropout, window=sliding_window, sinks=sinks)
+        for own in examples
     ]
     return torch.cat(outputs, dim=1)
 
 
 def _causal(
-    *parts: Tensor, scale: float | None, dropout: float, window: int | None = None
+    *parts: Tensor,
+    scale: float | None,
+    dropout: float,
+    window: int | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """SDPA from (batch, heads, tokens, size) to (batch, tokens, heads, size)."""
-    query, key, value = parts
-    length, mask = query.shape[2], None
+    (query, key, value), mask = parts, None
+    batch, _, length, size = query.shape
+    scale = scale or size**-0.5
     if window and length > window:
-        mask = torch.ones(length, length, dtype=torch.bool, device=query.device)
-        mask = mask.tril().triu(1 - window)
+        query, key, value, mask = _in_blocks(query, key, value, window)
+    if sinks is not None:
+        query, key, value = _with_sinks(query, key, value, sinks / scale)
+        mask = mask if mask is None else functional.pad(mask, (1, 0, 1, 0), value=True)
+    output = _sdpa(query, key, value, mask, scale, dropout)
+    if sinks is not None:
+        output = output[:, 1:, :, :size]
+    return output if mask is None else output.reshape(batch, -1, *output.shape[2:])[:, :length]
+
+
+def _in_blocks(query: Tensor, key: Tensor, value: Tensor, window: int) -> tuple[Tensor, ...]:
+    """One sequence as a batch of blocks, each with its own keys and the last block's, and a mask.
+
+    Time and memory then grow with the length, and not with its square.
+    """
+
+    def blocks(part: Tensor, before: int) -> Tensor:
+        padded = functional.pad(part[0], (0, 0, before, -part.shape[2] % window))
+        return torch.unflatten(padded, 1, (-1, window)).transpose(0, 1)
+
+    query = blocks(query, 0)
+    key, value = (
+        torch.cat([b[:-1], b[1:]], 2) for b in (blocks(key, window), blocks(value, window))
+    )
+    mask = query.new_ones(len(query), 1, window, 2 * window, dtype=torch.bool).tril(window).triu(1)
+    mask[0, :, :, :window] = False
+    return query, key, value, mask
+
+
+def _with_sinks(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor) -> tuple[Tensor, ...]:
+    """Put a token in front that has no value, and whose key meets each query at its head's sink."""
+    size = query.shape[3]
+    query, key, value = (functional.pad(part, (0, 8, 1, 0)) for part in (query, key, value))
+    query[..., size], key[:, :, 0, size] = sinks[:, None], 1
+    return query, key, value
+
+
+def _sdpa(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, dropout: float
+) -> Tensor:
+    dtype = query.dtype
     if query.is_cuda and (mask is not None or not _has_flash(query.dtype, query.device)):
         # Without FlashAttention, the only kernel for grouped heads needs quadratic memory.
         groups = query.shape[1] // key.shape[1]
@@ -252,7 +261,7 @@ def _causal(
         scale=scale,
         enable_gqa=query.shape[1] != key.shape[1],
     )
-    return output.transpose(1, 2).to(parts[0].dtype)
+    return output.transpose(1, 2).to(dtype)
 
 
 # The compiler would unroll `one_by_one` anew for each number of examples, so to the compiler it is
@@ -316,30 +325,3 @@ _one_by_one_backward_op.register_fake(
     lambda _, *inputs: [part.new_empty(part.shape) for part in inputs[:3]]
 )
 AttentionInterface.register(ATTENTION, _attention)
-
-
-def short_length(config: Any) -> int | None:
-    """The longest sequence that gets LongRoPE's short factors. None for another RoPE."""
-    rope = config.rope_parameters
-    return rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else None
-
-
-def choose_factors_by_example(model: Any) -> None:
-    """Choose LongRoPE's factors by each example's own length, as serving does.
-
-    transformers chooses once per forward pass, which is wrong for a short example in a long pack.
-    """
-    if not (limit := short_length(model.config)):
-        return
-    for_all = model.model.rotary_emb.forward
-
-    def forward(hidden: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
-        short = for_all(hidden, position_ids.clamp(max=limit - 1))
-        if not (is_beyond := position_ids[0] >= limit).any():
-            return tuple(short)
-        examples = (position_ids[0].diff(prepend=position_ids[0, :1]) != 1).cumsum(0)
-        is_long = torch.isin(examples, examples[is_beyond])[None, :, None]
-        pairs = zip(for_all(hidden, position_ids), short, strict=True)
-        return tuple(torch.where(is_long, *pair) for pair in pairs)
-
-    model.model.rotary_emb.forward = forward

@@ -2,7 +2,9 @@
 
 import functools
 import json
+from collections.abc import Iterator
 from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -11,23 +13,26 @@ from safetensors import SafetensorError, safe_open
 from shunter_steps.core.downloads import download_record, require_unchanged
 from shunter_steps.core.step import StepError
 from shunter_steps.data.adjustments import Adjustments
+from shunter_steps.models.layout import Layout
 from shunter_steps.models.model_directory import output_names
 
 
 class BaseWeights:
-    """The base model's weight files, with the new output rows of `adjustments` applied."""
+    """The text model's parameters in the weight files, with the new rows of `adjustments`."""
 
     def __init__(self, directory: Path, adjustments: Adjustments | None = None) -> None:
         require_unchanged(directory)
         self._adjustments = adjustments or Adjustments()
         self._files: dict[str, Path] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
+        stored: dict[str, tuple[int, ...]] = {}
         for path in weight_files(directory):
             try:
                 for name, shape in _shapes_in(path).items():
-                    self._files[name], self.shapes[name] = path, shape
+                    self._files[name], stored[name] = path, shape
             except (SafetensorError, OSError, RuntimeError) as error:
                 raise StepError(f"the model's {path.name} cannot be read: {error}") from None
+        self.layout = Layout(stored)
+        self.shapes = self.layout.shapes
 
     def stored_name(self, names: list[str], shape: tuple[int, ...]) -> str:
         """The one of a parameter's `names` (several, if it is tied) that the files use."""
@@ -44,12 +49,16 @@ class BaseWeights:
         return stored
 
     def read(self, name: str, rows: slice = slice(None)) -> torch.Tensor:
-        tensor = self._stored(name, rows)
+        tensor = self.layout.read(name, rows, self._stored)
         if name in output_names(self._adjustments.tied):
             put_new_rows(tensor, self._adjustments, rows.start or 0)
         return tensor
 
-    def _stored(self, name: str, rows: slice) -> torch.Tensor:
+    def others(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The tensors beside the text model's, as they are stored."""
+        return ((name, self._stored(name, ...)) for name in self.layout.others)
+
+    def _stored(self, name: str, rows: slice | EllipsisType) -> torch.Tensor:
         path = self._files[name]
         if path.suffix != ".safetensors":
             return _mapped(path)[name][rows].clone()

@@ -11,28 +11,31 @@ from shunter.training.memory import Execution, dtype_of, has_chunked_loss
 from shunter.training.settings import Settings
 from shunter_steps.data.adjustments import Adjustments
 from shunter_steps.models.architecture import check_trainable, empty_model
-from shunter_steps.models.attention import ATTENTION, choose_factors_by_example
+from shunter_steps.models.attention import ATTENTION
 from shunter_steps.models.base_weights import BaseWeights, is_fine_tuned, parameter_names
 from shunter_steps.models.compiler import Compiler
+from shunter_steps.models.experts import spread_experts
+from shunter_steps.models.fused_loss import fuse_loss
 from shunter_steps.models.initial_weights import InitialWeights
 from shunter_steps.models.kernels import (
     cast_on_use,
-    fuse_loss,
     fuse_norms,
     use_fp8,
     use_lean_gating,
 )
 from shunter_steps.models.layers import LayerRunner
+from shunter_steps.models.linear_attention import keep_examples_apart
 from shunter_steps.models.lora import add_adapters
 from shunter_steps.models.parallel import (
     Shard,
     ShardReader,
     placed_like,
     shard_layers,
-    tensor_shard_dimension,
     whole_names,
 )
 from shunter_steps.models.pipeline import keep_own_stage
+from shunter_steps.models.rope import choose_factors_by_example
+from shunter_steps.models.routing import watch_routers
 from shunter_steps.models.world import World
 from shunter_steps.telemetry.heartbeat import heartbeat
 
@@ -73,6 +76,9 @@ def arranged_model(
         keep_own_stage(model, world)
     if world.tensor > 1:
         shard_layers(model, world)
+    experts = spread_experts(model, world) if world.expert > 1 else []
+    watch_routers(model)
+    keep_examples_apart(model)
     choose_factors_by_example(model)
     if settings.dtype == "fp8":
         use_fp8(model)
@@ -82,15 +88,18 @@ def arranged_model(
     use_lean_gating(model)
     fuse_norms(model)
     layers = [m for m in model.modules() if type(m).__name__ in (model._no_split_modules or ())]
-    if world.replicas > 1:
+    if world.shards > 1:
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32)
         shard = partial(fully_shard, mesh=world.mesh["data"], mp_policy=precision)
+        for module in experts:
+            mesh = world.expert_mesh["data"]
+            shard(module, mesh=mesh, reshard_after_forward=not execution.keeps_weights)
         for layer in layers:
             shard(layer, reshard_after_forward=not execution.keeps_weights)
         shard(model)
     elif dtype != torch.float32:
         cast_on_use(model, dtype)
-    model.runner = LayerRunner(layers, compiler)
+    model.runner = LayerRunner(layers, compiler, bool(experts))
     model.runner.recompute(execution.recomputed_layers / model.config.num_hidden_layers)
     return model
 
@@ -100,7 +109,7 @@ def _fill(model: Any, initial: InitialWeights, saved: ShardReader | None, world:
     for parameter, names in parameter_names(model).items():
         name = whole_names(names[0], model)[0]
         read = saved if saved and parameter.requires_grad else initial.read
-        values = read(name, Shard.of(parameter, world, tensor_shard_dimension(name, model, world)))
+        values = read(name, Shard.of(parameter, world, name, model))
         filled = torch.nn.Parameter(placed_like(parameter, values, world), parameter.requires_grad)
         state |= dict.fromkeys(names, filled)
         heartbeat.beat()

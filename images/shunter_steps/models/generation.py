@@ -14,8 +14,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn import functional
 
 from shunter.training.memory import Workload
-from shunter_steps.models.attention import KVCache
 from shunter_steps.models.kernels import holding_casts
+from shunter_steps.models.kv_cache import KVCache
 from shunter_steps.models.pipeline import exchange
 from shunter_steps.models.sampling import Request
 from shunter_steps.models.world import World
@@ -47,12 +47,16 @@ class TrainerSampler:
                 completions += generate(
                     self.model, prompts, limit, stop_tokens, self.dtype, self.world, draws
                 )
+            while _is_any_sampling(False, self.world):  # their tokens need this rank's experts
+                cache = KVCache([1], [1], 1, self.world.device)
+                _logits(self.model, cache.positions, cache, self.dtype, self.world)
+                heartbeat.beat()
         return completions
 
     @contextmanager
     def _with_whole_weights(self) -> Iterator[None]:
-        """Gather the weights once. Replicas then need no collective, and each ends when it can."""
-        if self.world.replicas == 1:
+        """Gather the weights once. Replicas then share only experts, and each ends when it can."""
+        if self.world.shards == 1:
             with holding_casts(self.model, self.dtype):
                 yield
             return
@@ -67,6 +71,15 @@ class TrainerSampler:
         yield
         for layer in layers:
             layer.set_reshard_after_forward(not self.workload.execution.keeps_weights)
+
+
+def _is_any_sampling(is_sampling: bool, world: World) -> bool:
+    """Agree on one more pass, among the ranks that share experts."""
+    if world.expert == 1:
+        return is_sampling
+    count = torch.tensor(int(is_sampling), device=world.device)
+    dist.all_reduce(count, group=world.expert_mesh.get_group("expert"))
+    return bool(count)
 
 
 def _batches(requests: Sequence[Request], limit: int, tokens: int) -> Iterator[list[Request]]:
@@ -127,6 +140,8 @@ def generate(
     answers: list[list[int]] = [[] for _ in prompts]
     running = list(range(len(prompts)))
     for step in range(limit):
+        if draws:
+            _is_any_sampling(True, world)
         chosen = torch.empty(len(running), dtype=torch.int64, device=world.device)
         if (logits := _logits(model, tokens, cache, dtype, world)) is not None:
             logits = logits if step else logits.repeat_interleave(chosen.new_tensor(copies), 0)

@@ -23,7 +23,16 @@ class LayerRunner:
     recomputed layers can change without compiling again.
     """
 
-    def __init__(self, layers: Sequence[torch.nn.Module], compiler: Compiler | None) -> None:
+    def __init__(
+        self,
+        layers: Sequence[torch.nn.Module],
+        compiler: Compiler | None,
+        has_inner_fsdp: bool = False,
+    ) -> None:
+        # A compiled layer is recomputed whole, with its last tensor-parallel all-reduce. A rank
+        # that failed to compile it must do the same, or the ranks' collectives would not match.
+        # And FSDP must see the end of each forward pass that it saw begin.
+        self._stops_early = not compiler and not has_inner_fsdp
         self.compiler, self._count, self._recomputed = compiler, len(layers), 0
         for index, layer in enumerate(layers):
             layer.forward = partial(self._forward, index, layer.forward)
@@ -47,10 +56,9 @@ class LayerRunner:
     def _run(self, index: int, forward: Forward, hidden: Tensor) -> Tensor:
         if index >= self._recomputed:
             return forward(hidden)
-        # A compiled layer is recomputed whole, with its last tensor-parallel all-reduce. A rank
-        # that failed to compile it must do the same, or the ranks' collectives would not match.
-        early_stop = self.compiler is None
-        output: Tensor = checkpoint(forward, hidden, use_reentrant=False, early_stop=early_stop)
+        output: Tensor = checkpoint(
+            forward, hidden, use_reentrant=False, early_stop=self._stops_early
+        )
         return output
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 from shunter.training.families import FAMILIES
 from shunter.training.settings import Settings
 from shunter_steps.models import nf4
+from shunter_steps.models.grouped import ALIGNMENT, GroupedLinear, Groups
 
 Tensor = torch.Tensor
 _ADAPTER = "default"
@@ -18,10 +19,11 @@ _ADAPTER = "default"
 def add_adapters(model: Any, settings: Settings, dtype: torch.dtype) -> None:
     """Add adapters to a model on the meta device. Its other weights freeze, in `dtype` or NF4."""
     config = settings.adapter_config(FAMILIES[model.config.model_type])
-    kind, rank = DoraLinear if settings.use_dora else LoraLinear, config["r"]
+    plain, rank = DoraLinear if settings.use_dora else LoraLinear, config["r"]
     model.requires_grad_(False)
     for name, module in list(model.named_modules()):
         if name.rpartition(".")[2] in config["target_modules"]:
+            kind = GroupedLoraLinear if isinstance(module, GroupedLinear) else plain
             adapted = kind(module, rank, config["lora_alpha"] / rank, config["lora_dropout"])
             model.set_submodule(name, adapted)
     for parameter in model.parameters():
@@ -67,6 +69,25 @@ class LoraLinear(torch.nn.Module):
         # A gradient is computed in its operand's layout, and MKL is four times as fast at this one.
         widening = self.lora_B[_ADAPTER].weight.T.contiguous()
         return outputs.addmm_(narrow, widening, alpha=self._scale)
+
+
+class GroupedLoraLinear(LoraLinear):
+    """Experts' matrices, each with an adapter of its own."""
+
+    def __init__(self, base: Any, rank: int, scale: float, dropout: float) -> None:
+        super().__init__(base, rank, scale, dropout)
+        self.lora_A, self._padding = (
+            _weight(base.groups * rank, base.in_features),
+            -rank % ALIGNMENT,
+        )
+
+    def forward(self, rows: Tensor, groups: Groups) -> Tensor:  # type: ignore[override]
+        down, up = (groups.stacked(each[_ADAPTER].weight) for each in (self.lora_A, self.lora_B))
+        if self._padding:
+            down, up = (functional.pad(m, (0, 0, 0, self._padding)) for m in (down, up.mT))
+            up = up.mT
+        narrow = groups.times(rows, down.mT) * self._scale
+        return groups.times(narrow, up.mT).add_(self.base_layer(rows, groups))
 
 
 class DoraLinear(LoraLinear):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shunter.training.families import is_tied
+from shunter.training.families import is_tied, text_config
 from shunter.training.model_files import EMBEDDINGS, HEAD, read_config, stored_tensors
 from shunter_steps.core.step import StepError
 
@@ -32,7 +32,7 @@ def stored_config(directory: Path) -> dict[str, Any]:
 
 def generation_config(directory: Path) -> dict[str, Any]:
     """generation_config.json, over the token ids of config.json."""
-    model = json.loads((directory / "config.json").read_bytes())
+    model = text_config(json.loads((directory / "config.json").read_bytes()))
     config = {key: value for key, value in model.items() if key.endswith("_token_id")}
     if (own := directory / "generation_config.json").exists():
         try:

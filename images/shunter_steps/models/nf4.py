@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from shunter_steps.models.grouped import Groups
+
 _BLOCK = 64
 _SCALE_BYTES = 4
 
@@ -65,20 +67,30 @@ class NF4Linear(torch.nn.Module):
         """The unpacked weight, which DoRA reads."""
         return unpack(self.packed, self.in_features, self._dtype)
 
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        outputs: torch.Tensor = _NF4Matmul.apply(inputs, self.packed)  # type: ignore[no-untyped-call]
-        return outputs if self.bias is None else outputs + self.bias
+    def forward(self, inputs: torch.Tensor, groups: Groups | None = None) -> torch.Tensor:
+        outputs: torch.Tensor = _NF4Matmul.apply(inputs, self.packed, groups)  # type: ignore[no-untyped-call]
+        if self.bias is None:
+            return outputs
+        return outputs + (groups.biases(self.bias) if groups else self.bias)
 
 
 class _NF4Matmul(torch.autograd.Function):
     """A matmul that unpacks again in the backward pass, so autograd keeps only packed weights."""
 
     @staticmethod
-    def forward(context: Any, inputs: torch.Tensor, packed: torch.Tensor) -> torch.Tensor:
+    def forward(
+        context: Any, inputs: torch.Tensor, packed: torch.Tensor, groups: Groups | None
+    ) -> torch.Tensor:
         context.save_for_backward(packed)
-        context.columns = inputs.shape[-1]
-        return functional.linear(inputs, unpack(packed, context.columns, inputs.dtype))
+        context.columns, context.groups = inputs.shape[-1], groups
+        weight = unpack(packed, context.columns, inputs.dtype)
+        if groups:
+            return groups.times(inputs, groups.stacked(weight).mT)
+        return functional.linear(inputs, weight)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient @ unpack(context.saved_tensors[0], context.columns, gradient.dtype), None
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        weight = unpack(context.saved_tensors[0], context.columns, gradient.dtype)
+        if groups := context.groups:
+            return groups.times(gradient, groups.stacked(weight)), None, None
+        return gradient @ weight, None, None

@@ -5,7 +5,7 @@ several completions.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -16,8 +16,10 @@ from torch.nn import functional
 
 from shunter_steps.data.store import Example
 from shunter_steps.models.attention import SharedPrefix, flash_applies
-from shunter_steps.models.kernels import OnLogits
+from shunter_steps.models.context import SplitSequence
+from shunter_steps.models.fused_loss import OnLogits
 from shunter_steps.models.parallel import vocab_parallel_cross_entropy
+from shunter_steps.models.routing import Routing
 from shunter_steps.models.world import World
 from shunter_steps.telemetry.means import Means
 
@@ -39,6 +41,7 @@ class PackedBatch:
     bounds: torch.Tensor
     prefix: SharedPrefix | None
     uniform_length: int | None
+    split: SplitSequence | None = None
 
     @classmethod
     def of(
@@ -85,6 +88,34 @@ class PackedBatch:
             uniform_length=uniform,
         )
 
+    def own_part(self, world: World) -> "PackedBatch":
+        """This rank's tokens and targets under context parallelism."""
+        count = self.tokens.shape[1]
+        share = -(-count // world.context)
+        first = share * world.context_rank
+        tokens, positions = (
+            functional.pad(each, (0, -count % world.context))[:, first : first + share]
+            for each in (self.tokens, self.positions)
+        )
+        own = (self.predictors // share == world.context_rank).nonzero()[:, 0]
+        filler = (0, int(not len(own)))  # every rank's backward pass must run
+        return replace(
+            self,
+            tokens=tokens,
+            positions=positions,
+            predictors=functional.pad(self.predictors[own] - first, filler),
+            labels=functional.pad(self.labels[own], filler, value=_NO_TARGET),
+            split=SplitSequence(world, count, len(self.labels), own),
+        )
+
+    @property
+    def multiplicity(self) -> torch.Tensor:
+        """For each token, the number of examples that share it."""
+        ones = torch.ones(sum(self.lengths), device=self.tokens.device)
+        if not self.prefix:
+            return ones
+        return ones.new_zeros(self.tokens.shape[1]).index_add_(0, self.prefix.sources, ones)
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -99,43 +130,51 @@ class Policy:
     on_logits: OnLogits | None = None
     means: Means = field(default_factory=Means)
     """Where a loss records its metrics."""
+    routing: Routing | None = None
 
     def token_logprobs(self, temperature: float = 1) -> Sequence[torch.Tensor]:
         """The log-probabilities of each example's target tokens, in fp32."""
-        if hasattr(self.model, "has_fused_loss"):
-            answers = (self.batch.predictors, self.batch.labels)
-            found = self._forward(
-                answers=answers, temperature=temperature, on_logits=self.on_logits
-            )
-            return torch.split(found, self.batch.target_counts)
-        logits = self._forward(logits_to_keep=self.batch.predictors).logits[0].float()
-        logits = logits if temperature == 1 else logits / temperature
-        if self.on_logits:
-            self.on_logits(logits)
-        if self.world.tensor > 1:
-            losses = vocab_parallel_cross_entropy(logits, self.batch.labels, self.world)
-        else:
-            losses = functional.cross_entropy(logits, self.batch.labels, reduction="none")
-        return torch.split(-losses, self.batch.target_counts)
+        found, split = self._own_logprobs(temperature), self.batch.split
+        return torch.split(
+            split.of_all_targets(found) if split else found, self.batch.target_counts
+        )
 
     def cross_entropy(self) -> torch.Tensor:
         """The summed loss of all target tokens. Where it can, it never holds all the logits."""
-        if not hasattr(self.model, "has_fused_loss"):
-            return -torch.cat(list(self.token_logprobs())).sum()
-        answers = (self.batch.predictors, self.batch.labels)
-        loss: torch.Tensor = self._forward(answers=answers, on_logits=self.on_logits)
-        return loss
+        if hasattr(self.model, "has_fused_loss"):
+            answers = (self.batch.predictors, self.batch.labels)
+            loss: torch.Tensor = self._forward(answers=answers, on_logits=self.on_logits)
+        else:
+            loss = -self._own_logprobs(1).sum()
+        return self.batch.split.total(loss) if self.batch.split else loss
 
     def hidden_states(self) -> torch.Tensor:
         """The input of the next pipeline stage."""
         output: torch.Tensor = self._forward().logits  # this stage's output layer is the identity
         return output
 
+    def _own_logprobs(self, temperature: float) -> torch.Tensor:
+        if hasattr(self.model, "has_fused_loss"):
+            answers = (self.batch.predictors, self.batch.labels)
+            found: torch.Tensor = self._forward(
+                answers=answers, temperature=temperature, on_logits=self.on_logits
+            )
+            return found
+        logits = self._forward(logits_to_keep=self.batch.predictors).logits[0].float()
+        logits = logits if temperature == 1 else logits / temperature
+        if self.on_logits:
+            self.on_logits(logits)
+        if self.world.tensor > 1:
+            return -vocab_parallel_cross_entropy(logits, self.batch.labels, self.world)
+        return -functional.cross_entropy(logits, self.batch.labels, reduction="none")
+
     def _forward(self, **inputs: Any) -> Any:
         batch, hidden = self.batch, self.hidden
         inputs |= {"input_ids": batch.tokens} if hidden is None else {"inputs_embeds": hidden}
         if flash_applies(self.model.config, self.dtype, self.world.device):
             inputs["longest_example"] = max(batch.lengths)
+        inputs |= {"split_sequence": batch.split} if batch.split else {}
+        inputs |= {"routing": self.routing} if self.routing else {}
         return self.model(
             **inputs,
             position_ids=batch.positions,

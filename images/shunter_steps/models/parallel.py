@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from shunter.training.families import FAMILIES, ParallelStyle
 from shunter.training.model_files import EMBEDDINGS, HEAD
+from shunter_steps.models.collectives import summed, with_summed_gradient
 from shunter_steps.models.world import World
 
 
@@ -34,6 +35,20 @@ def tensor_shard_dimension(name: str, model: Any, world: World) -> int | None:
     return shard_dimension(model.config.model_type, name) if world.tensor > 1 else None
 
 
+def is_expert(name: str) -> bool:
+    return ".experts." in name
+
+
+def part_of(name: str, model: Any, world: World) -> tuple[int | None, int, int]:
+    """The dimension in which tensor or expert parallelism cuts a parameter, if it does.
+
+    With it come the number of this rank's part, and the count of parts.
+    """
+    if world.expert > 1 and is_expert(name):
+        return 0, world.expert_rank, world.expert
+    return tensor_shard_dimension(name, model, world), world.tensor_rank, world.tensor
+
+
 def shard_layers(model: Any, world: World) -> None:
     """Apply tensor parallelism to a model on the meta device."""
     group = world.mesh.get_group("tensor")
@@ -43,15 +58,17 @@ def shard_layers(model: Any, world: World) -> None:
 
     def share_input(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args:
-            return (_SumGradient.apply(args[0], group), *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": _SumGradient.apply(kwargs["hidden_states"], group)}
+            return (with_summed_gradient(args[0], group), *args[1:]), kwargs
+        return args, kwargs | {
+            "hidden_states": with_summed_gradient(kwargs["hidden_states"], group)
+        }
 
     for name, module in model.named_modules():
         ending = name.rpartition(".")[2]
         if ending in ("self_attn", "mlp") or (ending == "lm_head" and world.is_last_stage):
             module.register_forward_pre_hook(share_input, with_kwargs=True)
         elif parallel_style(model.config.model_type, ending) == "rowwise":
-            module.register_forward_hook(lambda _, __, output: _Sum.apply(output, group))
+            module.register_forward_hook(lambda _, __, output: summed(output, group))
     if whole := model.model.embed_tokens:
         model.model.embed_tokens = _VocabParallelEmbedding(whole, world)
 
@@ -65,7 +82,7 @@ def vocab_parallel_cross_entropy(
     chosen = logits.gather(1, (own * inside)[:, None])[:, 0] * inside
     part = logits.logsumexp(dim=1)
     dist.all_reduce(largest := part.detach().clone(), dist.ReduceOp.MAX, group)
-    mass, chosen = _Sum.apply(torch.stack([(part - largest).exp(), chosen]), group)
+    mass, chosen = summed(torch.stack([(part - largest).exp(), chosen]), group)
     losses: torch.Tensor = mass.log() + largest - chosen
     return losses * (labels >= 0)
 
@@ -94,40 +111,7 @@ class _VocabParallelEmbedding(torch.nn.Module):
     def forward(self, tokens: torch.Tensor) -> Any:
         inside = (tokens >= self._first) & (tokens < self._first + self._rows)
         found = functional.embedding((tokens - self._first) * inside, self.weight, self._padding)
-        return _Sum.apply(found * inside[..., None], self._group)
-
-
-def _summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
-    total = tensor.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
-    return total
-
-
-class _SumFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, part: torch.Tensor, group: Any) -> torch.Tensor:
-        total = _summed(part, group)
-        # Compiled by PyTorch 2.11, a result that was changed in place would get no gradient.
-        return total.clone() if torch.compiler.is_compiling() else total
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient, None
-
-
-class _SumGradientFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, shared: torch.Tensor, group: Any) -> torch.Tensor:
-        context.group = group
-        return shared.view_as(shared)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _summed(gradient, context.group), None
-
-
-_Sum: Any = _SumFunction
-_SumGradient: Any = _SumGradientFunction
+        return summed(found * inside[..., None], self._group)
 
 
 @dataclass(frozen=True)
@@ -142,11 +126,15 @@ class Shard:
         return cls(tuple(shape), tuple(slice(0, size) for size in shape))
 
     @classmethod
-    def of(cls, parameter: torch.Tensor, world: World, dimension: int | None = None) -> "Shard":
-        """This rank's block: tensor parallelism shards `dimension`, and then FSDP the rows."""
-        share = math.ceil(parameter.shape[0] / world.replicas)  # as in torch.chunk
-        rows = slice(share * world.replica, share * (world.replica + 1))
-        return cls.within(parameter.shape, rows, dimension, world.tensor_rank, world.tensor)
+    def of(
+        cls, parameter: torch.Tensor, world: World, name: str = "", model: Any = None
+    ) -> "Shard":
+        """This rank's block: of its part of the named parameter, the rows that FSDP gives it."""
+        spread = world.expert if is_expert(name) else 1
+        index, count = world.shard // spread, world.shards // spread
+        share = math.ceil(parameter.shape[0] / count)  # as in torch.chunk
+        rows = slice(share * index, share * (index + 1))
+        return cls.within(parameter.shape, rows, *part_of(name, model, world))
 
     @classmethod
     def within(

@@ -14,10 +14,17 @@ from torch.distributed.fsdp import FSDPModule
 from shunter.training.memory import Workload
 from shunter.training.model_files import EMBEDDINGS, HEAD
 from shunter_steps.data.store import Example
-from shunter_steps.models.attention import short_length
-from shunter_steps.models.kernels import OnLogits
+from shunter_steps.models.fused_loss import OnLogits
 from shunter_steps.models.packing import PackedBatch, Policy
-from shunter_steps.models.parallel import is_replica, local, parallel_style, vocab_parallel_argmax
+from shunter_steps.models.parallel import (
+    is_expert,
+    is_replica,
+    local,
+    parallel_style,
+    vocab_parallel_argmax,
+)
+from shunter_steps.models.rope import short_length
+from shunter_steps.models.routing import Routing
 from shunter_steps.models.world import World
 from shunter_steps.telemetry.heartbeat import heartbeat
 from shunter_steps.telemetry.means import Means
@@ -70,9 +77,17 @@ class PipelineSchedule:
         short = short_length(model.config)
         uniform = workload.length if workload.batch and workload.batch.uniform else None
         self._batches = [PackedBatch.of(own, world.device, short, uniform) for own in batches]
+        if world.context > 1:
+            self._batches = [batch.own_part(world) for batch in self._batches]
+        self.routings: list[Routing] = []
         self._in_flight: deque[tuple[Tensor | None, Tensor]] = deque()
         self.loss = torch.zeros((), dtype=torch.float64, device=world.device)
         self.means = Means()
+
+    def watch_routers(self, slopes: Tensor | None) -> None:
+        """Fill `routings` in the passes to come."""
+        pairs = zip(self._batches, self._examples, strict=True)
+        self.routings = [Routing(batch.multiplicity * bool(own), slopes) for batch, own in pairs]
 
     def evaluate(self) -> Tensor:
         """The summed loss, and the number of targets that were the likeliest token."""
@@ -128,13 +143,14 @@ class PipelineSchedule:
             hidden,
             on_logits,
             self.means,
+            self.routings[index] if self.routings else None,
         )
         if not self._world.is_last_stage:
             output = policy.hidden_states()
         else:  # an empty micro-batch has no targets, but must still join the collectives
             examples = self._examples[index]
             output = self._loss(policy, examples) if examples else policy.cross_entropy()
-            if not self._world.tensor_rank:
+            if self._world.has_loss:
                 self.loss += output.detach()
         self._in_flight.append((hidden, output))
         return output
@@ -168,6 +184,9 @@ def finish_gradients(model: Any, limit: float, world: World) -> float:
         for name, gradient in gradients.items():
             if parallel_style(model.config.model_type, name) == "per_head":
                 dist.all_reduce(gradient, group=world.mesh.get_group("tensor"))
+    if world.expert > 1:  # FSDP has averaged them over fewer ranks than the others
+        for name in filter(is_expert, gradients):
+            gradients[name] /= world.expert
     if world.pipeline > 1 and model.config.tie_word_embeddings:
         for name in gradients.keys() & {EMBEDDINGS, HEAD}:
             other_end = world.pipeline - 1 - world.stage

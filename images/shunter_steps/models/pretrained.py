@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from shunter.api.names import CACHE_VARIABLE
 from shunter.protocol.logs import escaped
@@ -48,7 +48,10 @@ def load_pretrained(directory: Path, base: str) -> Any:
     trained_on = json.loads((directory / "adapter_config.json").read_bytes())
     name, revision = base or trained_on["base_model_name_or_path"], trained_on.get("revision")
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, revision=revision, **options)
+        # An adapter names the modules of the whole model, with its vision tower.
+        is_whole = "language_model." in json.dumps(trained_on.get("target_modules"))
+        kind = AutoModelForImageTextToText if is_whole else AutoModelForCausalLM
+        model = kind.from_pretrained(name, revision=revision, **options)
     except (OSError, ValueError):
         fix = (
             "name its directory or URI with --base, or try model/, which has the adapter merged in"

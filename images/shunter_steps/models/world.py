@@ -23,17 +23,27 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
-    """This rank's position among the pipeline stages, replicas and tensor-parallel ranks."""
+    """This rank's position among the pipeline stages, FSDP's shards and tensor-parallel ranks.
+
+    Neighbouring shards divide the experts among them, or else one sequence.
+    """
 
     rank: int
     size: int
     device: torch.device
     tensor: int = 1
     pipeline: int = 1
+    expert: int = 1
+    context: int = 1
+
+    @property
+    def shards(self) -> int:
+        return self.size // (self.tensor * self.pipeline)
 
     @property
     def replicas(self) -> int:
-        return self.size // (self.tensor * self.pipeline)
+        """The number of parts into which a batch is divided."""
+        return self.shards // self.context
 
     @property
     def tensor_rank(self) -> int:
@@ -41,12 +51,24 @@ class World:
         return self.rank % self.tensor
 
     @property
+    def shard(self) -> int:
+        return self.rank // self.tensor % self.shards
+
+    @property
     def replica(self) -> int:
-        return self.rank // self.tensor % self.replicas
+        return self.shard // self.context
+
+    @property
+    def context_rank(self) -> int:
+        return self.shard % self.context
+
+    @property
+    def expert_rank(self) -> int:
+        return self.shard % self.expert
 
     @property
     def stage(self) -> int:
-        return self.rank // (self.tensor * self.replicas)
+        return self.rank // (self.tensor * self.shards)
 
     @property
     def is_last_stage(self) -> bool:
@@ -55,16 +77,29 @@ class World:
     @property
     def has_loss(self) -> bool:
         """True on the one rank of each replica that counts its loss and its metrics."""
-        return self.is_last_stage and not self.tensor_rank
+        return self.is_last_stage and not self.tensor_rank and not self.context_rank
 
     def peer_in(self, stage: int) -> int:
-        return self.rank + (stage - self.stage) * self.tensor * self.replicas
+        return self.rank + (stage - self.stage) * self.tensor * self.shards
 
     @cached_property
     def mesh(self) -> DeviceMesh:
-        sizes = (self.pipeline, self.replicas, self.tensor)
-        names = ("pipeline", "data", "tensor")
-        mesh = init_device_mesh(self.device.type, sizes, mesh_dim_names=names)
+        return self._mesh(pipeline=self.pipeline, data=self.shards, tensor=self.tensor)
+
+    @cached_property
+    def expert_mesh(self) -> DeviceMesh:
+        """Along `data`, ranks have the same experts, which FSDP shards among them."""
+        sizes = {"data": self.shards // self.expert, "expert": self.expert}
+        return self._mesh(pipeline=self.pipeline, **sizes)
+
+    @cached_property
+    def context_group(self) -> dist.ProcessGroup:
+        sizes = {"replica": self.pipeline * self.replicas, "context": self.context}
+        return self._mesh(**sizes, tensor=self.tensor).get_group("context")
+
+    def _mesh(self, **sizes: int) -> DeviceMesh:
+        kind = torch.device(self.device).type
+        mesh = init_device_mesh(kind, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         for group in mesh.get_all_groups() if dist.get_backend() in ("nccl", "gloo") else []:
             group.set_timeout(collective_timeout())
         return mesh
@@ -83,7 +118,7 @@ class World:
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
-        return values[self.size - self.tensor * self.replicas :: self.tensor]
+        return values[self.size - self.tensor * self.shards :: self.tensor * self.context]
 
     def barrier(self) -> None:
         self.largest(0)

@@ -4,7 +4,8 @@ import multiprocessing
 import os
 import re
 import shutil
-from collections.abc import Iterable, Sequence
+import tempfile
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -12,7 +13,10 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from shunter.api.names import CHECK_FAMILY_VARIABLE
 from shunter.protocol.cache import key_of
+from shunter.training.families import check_family
+from shunter.training.model_files import read_config
 from shunter_steps.core.cache import Cache, Entry
 from shunter_steps.core.downloads import staging
 from shunter_steps.core.step import ProgressLog, StepError, log
@@ -108,6 +112,8 @@ class _Download:
         return True
 
     def _fetch(self, files: Sequence[RemoteFile], origin: dict[str, Any]) -> None:
+        if self.kind == "model" and os.environ.get(CHECK_FAMILY_VARIABLE):
+            self._check_family({file.path: file for file in files})
         log.info("Downloading %d file(s) from %s", len(files), self.uri)
         sizes = [file.size for file in files if file.size is not None]
         total = sum(sizes) if len(sizes) == len(files) else None
@@ -128,6 +134,15 @@ class _Download:
                     progress.report(min(arrived, total - 1) if total else arrived)
             total = sum((stage / file.path).stat().st_size for file in files)
             ProgressLog(total, "bytes").report(total)
+
+    def _check_family(self, files: Mapping[str, RemoteFile]) -> None:
+        if "config.json" in files and "adapter_config.json" not in files:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".config-", dir=self.directory) as scratch:
+                download_file(
+                    self.storage, files["config.json"], path := Path(scratch, "config.json")
+                )
+                check_family(read_config(path))
 
     def _fetch_one(self, file: RemoteFile, stage: Path) -> None:
         download_file(self.storage, file, stage / file.path)

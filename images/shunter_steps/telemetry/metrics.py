@@ -146,12 +146,12 @@ def speed_metrics(
 
 
 def _flops_per_token(workload: Workload, length: float) -> float:
-    """Count FLOPs as the PaLM paper does, ignoring recomputation and the causal mask."""
+    """The active parameters' FLOPs as the PaLM paper counts them, ignoring recomputation."""
     shape, is_lora = workload.shape, workload.settings.uses_lora
-    weights = shape.layers * shape.layer_parameters + shape.vocabulary * shape.hidden
+    weights = shape.layers * shape.active_layer_parameters + shape.vocabulary * shape.hidden
     # A frozen weight gets no gradient, which saves one of its three matmuls.
-    frozen, trained = (weights, workload.adapter_parameters) if is_lora else (0, weights)
-    return 4 * frozen + 6 * trained + 12 * shape.layers * shape.queries * length
+    frozen, trained = (weights, workload.active_adapter_parameters) if is_lora else (0, weights)
+    return 4 * frozen + 6 * trained + 12 * shape.attention_layers * shape.queries * length
 
 
 def _gpu_peak_tflops(workload: Workload) -> float | None:

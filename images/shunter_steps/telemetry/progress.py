@@ -28,6 +28,7 @@ _CURVES = (
     *("reward_margin", "reward_accuracy", "chosen_reward", "rejected_reward"),
     *("held_out_reward_margin", "held_out_reward_accuracy", "reward", "held_out_reward"),
     *("reward_std", "groups_without_signal", "completion_length", "completions_cut_off"),
+    *("router_loss", "expert_load"),
 )
 _POINTS_OF_ALL_CURVES = 2000  # so that a report stays within the protocol's size
 _REPORTS_PER_SAMPLE, _PACE_STEPS, _MAX_CHECKPOINTS, _FINAL_TIMEOUT = 3, 50, 50, 2

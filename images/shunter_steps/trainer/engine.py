@@ -54,6 +54,7 @@ class Run:
         """The run on CPUs or GPUs, checked to fit them, and the world with its parallel sizes."""
         run = cls.of(workspace, settings, shape, real_topology(engine, world.device))
         world = replace(world, tensor=settings.tensor, pipeline=settings.pipeline)
+        world = replace(world, expert=settings.expert, context=settings.context)
         workload = replace(run.workload, batch=largest_batch(run.objective.examples, run.workload))
         if world.rank == 0:
             check_device(workload, world.device)

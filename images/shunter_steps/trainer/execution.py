@@ -69,6 +69,8 @@ def _repays_compiling(workload: Workload, objective: Objective, bandwidth: int) 
     shape, examples, order = workload.shape, objective.examples, objective.order
     if not bandwidth or workload.dtype == "fp32":
         return False
+    if not shape.family.compiles or workload.settings.context > 1:
+        return False
     generations, new = workload.settings.completions
     per_epoch = generations * int((examples.store.lengths()[examples.indexes] + new // 2).sum())
     tokens = per_epoch * order.steps / order.steps_per_epoch / workload.topology.processes

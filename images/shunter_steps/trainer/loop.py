@@ -32,13 +32,15 @@ from shunter_steps.models.lora import without_adapters
 from shunter_steps.models.packing import Policy
 from shunter_steps.models.parallel import (
     Shard,
+    is_expert,
     is_replica,
     local,
+    part_of,
     placed_like,
-    tensor_shard_dimension,
     whole_names,
 )
 from shunter_steps.models.pipeline import Loss, PipelineSchedule, finish_gradients
+from shunter_steps.models.routing import Balancer
 from shunter_steps.models.sampling import Sampler
 from shunter_steps.models.tensor_files import part_name, save_shards
 from shunter_steps.models.world import World
@@ -51,6 +53,7 @@ from shunter_steps.trainer.reference import KeptReference
 from shunter_steps.trainer.session import BackgroundWrite
 
 R = TypeVar("R")
+_LOAD = ("load", "experts")  # its kind and name in a checkpoint
 
 
 class LoopEngine:
@@ -66,6 +69,11 @@ class LoopEngine:
         self._frozen: Any = None
         self._run, self._objective, self._world = run, run.objective, world
         self._settings, self._writer = run.objective.settings, BlockWriter(world)
+        shape, settings = run.workload.shape, self._settings
+        sizes, pools = (shape.layers, shape.experts), not settings.reads_corpus
+        self._balancer = (
+            Balancer(*sizes, settings.balancing_weight, pools, world) if sizes[1] else None
+        )
 
     def load(self, checkpoint: Checkpoint | None) -> None:
         settings, workspace = self._settings, self._objective.workspace
@@ -90,18 +98,16 @@ class LoopEngine:
                 self.load_weights(checkpoint)
         if compiler := self.model.runner.compiler:
             compiler.load_cache(workspace.tuning / f"compiled-rank-{world.rank}")
-        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
-        groups = [
-            {"params": [p for p in trained if p.ndim > 1], "weight_decay": settings.weight_decay},
-            {"params": [p for p in trained if p.ndim == 1], "weight_decay": 0.0},  # norms, biases
-        ]
-        self._optimizer = torch.optim.AdamW(groups, betas=(0.9, settings.adam_beta2), fused=True)
-        count = sum(parameter.numel() for parameter in trained)
+        self._optimizer = self._new_optimizer()
+        count = sum(parameter.numel() for _, parameter, _ in self._trained(replicas=True))
         log_start(self._world, f"{count:,} parameters", self._run.summary(self._run.workload.dtype))
         if world.rank == 0:
             log.info("Training with up to %s", describe_execution(self._run.workload))
         if checkpoint and saved:
             self._load_moments(saved, checkpoint.step * self._objective.updates_per_step)
+            if (balancer := self._balancer) and saved.has(*_LOAD):
+                whole = Shard.entire((balancer.layers, balancer.experts))
+                balancer.load = saved.read(*_LOAD, whole).to(world.device)
 
     def train_step(self, step: int, batch: Sequence[Example], lr: float) -> dict[str, Any]:
         objective = self._objective
@@ -193,13 +199,15 @@ class LoopEngine:
             for kind, tensor in {WEIGHT: parameter, **moments}.items():
                 if (block := local(tensor.detach())).numel():
                     blocks[block_key(kind, name, shard)] = block
+        if self._balancer and (load := self._balancer.load) is not None and not self._world.rank:
+            blocks[block_key(*_LOAD, Shard.entire(load.shape))] = load
         return self._writer.save(directory, blocks)
 
     def export(self, directory: Path) -> None:
         world, tensors = self._world, {}
         for name, parameter, _ in self._trained(replicas=False):
-            dimension = tensor_shard_dimension(name, self.model, world)
-            key = name if dimension is None else part_name(name, dimension, world.tensor_rank)
+            dimension, part, _ = part_of(name, self.model, world)
+            key = name if dimension is None else part_name(name, dimension, part)
             tensors[key] = parameter.detach()
         save_shards(directory, tensors)
         hash_shards(directory, world.rank)
@@ -214,18 +222,38 @@ class LoopEngine:
         }
         return self._run.summary(workload.dtype) | self._run.memory(self._world) | execution
 
-    def _update(self, step: int, rollout: Rollout, lr: float) -> dict[str, float]:
-        settings, world = self._settings, self._world
+    def _new_optimizer(self) -> torch.optim.AdamW:
+        """Norms and biases have no weight decay. A group's tensors must share their mesh."""
+        groups: dict[tuple[bool, bool], list[torch.Tensor]] = {}
+        for name, parameter, _ in self._trained(replicas=True):
+            groups.setdefault((parameter.ndim > 1, is_expert(name)), []).append(parameter)
+        return torch.optim.AdamW(
+            [
+                {"params": own, "weight_decay": self._settings.weight_decay * decays}
+                for (decays, _), own in groups.items()
+            ],
+            betas=(0.9, self._settings.adam_beta2),
+            fused=True,
+        )
 
-        def passes() -> PipelineSchedule:
+    def _update(self, step: int, rollout: Rollout, lr: float) -> dict[str, float]:
+        settings, world, balancer = self._settings, self._world, self._balancer
+        tokens = count_tokens(rollout.sequences)
+
+        def passes(trains: bool = True) -> PipelineSchedule:
             world.seed_step(settings.seed, step)
-            # FSDP averages over the replicas, and we want their sum.
-            (schedule := self._schedule(rollout.sequences)).train(
-                world.replicas / rollout.normalizer
-            )
+            schedule = self._schedule(rollout.sequences)
+            if balancer:
+                schedule.watch_routers(balancer.slopes(tokens))
+            # FSDP averages over its shards, and we want their sum.
+            schedule.train(world.shards / rollout.normalizer) if trains else schedule.forward()
             return schedule
 
+        if balancer and balancer.weight and balancer.load is None:  # there is no previous step
+            with evaluating(self.model):
+                balancer.update(self._until_it_fits(partial(passes, False)).routings, tokens)
         schedule = self._until_it_fits(passes)
+        routed = balancer.update(schedule.routings, tokens) if balancer else {}
         loss = world.total(schedule.loss) / rollout.normalizer
         rollout.means.merge(self._metrics_of(schedule))
         grad_norm = finish_gradients(self.model, settings.clip_grad_norm, world)
@@ -235,7 +263,7 @@ class LoopEngine:
         self._optimizer.zero_grad()
         if world.device.type == "cuda":
             torch.cuda.synchronize()  # or the update's time would count toward the next step
-        return {"loss": loss, "grad_norm": grad_norm}
+        return {"loss": loss, "grad_norm": grad_norm, **routed}
 
     def _metrics_of(self, schedule: PipelineSchedule) -> list[Totals]:
         """What the loss recorded on each replica. Cross-entropy records nothing."""
@@ -289,7 +317,7 @@ class LoopEngine:
         model, world = self.model, self._world
         for name, parameter in model.named_parameters():
             if parameter.requires_grad and (replicas or not is_replica(name, model, world)):
-                shard = Shard.of(parameter, world, tensor_shard_dimension(name, model, world))
+                shard = Shard.of(parameter, world, name, model)
                 yield whole_names(name, model)[0], parameter, shard
 
     def _load_moments(self, saved: SavedState, step: int) -> None:

@@ -331,7 +331,10 @@ class TrainingSession:
     def _is_new_best(self) -> bool:
         """Only `keep_best` makes training wait for the last save to end."""
         step, settings = self._now.step, self._settings
-        if not ENGINES[self._workload.topology.engine].evaluates or not settings.saves_checkpoints:
+        if (
+            not ENGINES[self._workload.topology.engine].is_shunters_loop
+            or not settings.saves_checkpoints
+        ):
             return False
         is_free = settings.keep_best or not self._staged
         return is_free and step < self._steps and self.best.beats_saved(step)

@@ -59,6 +59,8 @@ EFA_VARIABLE = "SHUNTER_EFA"
 LINKABLE_WORKSPACE_VARIABLE = "SHUNTER_LINKABLE_WORKSPACE"
 # Limits what an initializer downloads: "tokenizer", "nothing", or the text of a config.json.
 FETCH_VARIABLE = "SHUNTER_FETCH"
+# Makes the model's initializer check config.json before it downloads the weights.
+CHECK_FAMILY_VARIABLE = "SHUNTER_CHECK_FAMILY"
 # Lets an initializer link to a file:// URI, because the later steps mount the same volume.
 IN_PLACE_VARIABLE = "SHUNTER_IN_PLACE"
 # For `job://`: the file:// URI of that job's results.

@@ -170,7 +170,8 @@ def print_settings(plan: Plan, found: Estimate | None) -> None:
     if not settings.predicts_tokens:
         rows.append(("Objective:", ("grpo.num_generations", "global_"), _objective(settings)))
     if settings.uses_lora:
-        targets = f"{', '.join(settings.lora_modules())}, at rank {settings.lora_rank}"
+        modules = settings.lora_modules(found.workload.shape.family if found else None)
+        targets = f"{', '.join(modules)}, at rank {settings.lora_rank}"
         rows.append(("LoRA targets:", "model.", targets))
     given = dict(word.partition("=")[::2] for word in training.settings)
     unknown = [key for key, value in given.items() if "$(" in value]
@@ -194,8 +195,10 @@ def print_estimate(plan: Plan, found: Estimate | None) -> None:
             say(f"\nNo estimate: {_NO_SHAPE}")
         return
     workload, topology = found.workload, found.workload.topology
+    shape = workload.shape
+    active = f" ({shape.active_parameters / 1e9:.3g}B active)" if shape.experts else ""
     say(
-        f"\nEstimate for {workload.shape.parameters / 1e9:.3g}B parameters, "
+        f"\nEstimate for {shape.parameters / 1e9:.3g}B parameters{active}, "
         f"{workload.settings.method}, {topology.processes} process(es), "
         f"if every example has {workload.length:,} tokens"
     )

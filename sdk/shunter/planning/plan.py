@@ -13,7 +13,7 @@ from shunter.api.annotations import (
 )
 from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
-from shunter.api.names import INITIALIZER_VOLUME, Role
+from shunter.api.names import CHECK_FAMILY_VARIABLE, INITIALIZER_VOLUME, Role
 from shunter.api.runtime import Dependency, JobSetSpec, Runtime
 from shunter.api.status import PvcChoice
 from shunter.api.trainjob import TrainJob
@@ -254,6 +254,8 @@ def _apply_job(draft: JobDraft, framework: Framework) -> Training | None:
         steps.inherit_from_trainer(step, trainer, training.settings)
         apply_patches(step, patches)
     volumes.read_in_place(draft)
+    if not training.topology.runs_own_code and (model := draft.step(Role.MODEL)):
+        set_values(model.main, {CHECK_FAMILY_VARIABLE: "true"})
     if not training.topology.runs_own_code and training.parsed.reads_corpus:
         steps.configure_pretraining(draft, training.parsed)
     elif not training.topology.runs_own_code:

@@ -1,5 +1,6 @@
 """Fits a run to its device, or suggests settings or hardware with which it would fit."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ _GPU_SHARE, _CPU_SHARE = 0.9, 0.7
 # Tokens in a pass. More gain nothing, and fewer than "enough" lose more than recomputation costs.
 _MOST_ON_A_GPU, _MOST_ON_A_CPU = 16_384, 1024
 _ENOUGH, _ENOUGH_TO_HIDE_FSDP, _ENOUGH_TO_HIDE_THE_NETWORK = 1024, 4096, 8192
+_MOST_IDLE_FACTOR = 2
 _PASSES_PER_STAGE = 8  # a pipeline is then idle for less than a ninth of a step
 
 
@@ -101,11 +103,18 @@ def _pass_sizes(workload: Workload) -> range:
     """The token budgets that are worth trying."""
     longest, stages = workload.longest, workload.settings.pipeline
     most = _MOST_ON_A_GPU if workload.topology.on_gpus else _MOST_ON_A_CPU
+    most *= _idle_factor(workload) * workload.settings.context
     if stages > 1:
         mean = workload.largest_pass / workload.examples_per_pass
         most = min(most, int(mean * workload.examples_per_replica / (stages * _PASSES_PER_STAGE)))
     most = max(longest, min(most, workload.largest_pass))
     return range(longest, most + 1, longest if _is_uniform(workload) else 1)
+
+
+def _idle_factor(workload: Workload) -> int:
+    """A pass reads all of a mixture's experts for few tokens each, so it should be larger."""
+    ratio = workload.layer_parameters // workload.shape.active_layer_parameters
+    return max(1, min(ratio, _MOST_IDLE_FACTOR))
 
 
 def _is_uniform(workload: Workload) -> bool:
@@ -135,11 +144,12 @@ def _executions(workload: Workload, most: int) -> Iterator[tuple[Execution, int]
         counts = [layers * asked]
     plain = Execution(most, counts[0], compiled=workload.execution.compiled)
     sharded = _ENOUGH_TO_HIDE_THE_NETWORK if workload.topology.nodes > 1 else _ENOUGH_TO_HIDE_FSDP
-    enough = min(most, sharded if workload.replicas > 1 else _ENOUGH)
-    if workload.replicas > 1:
+    factor = _idle_factor(workload) * settings.context
+    enough = min(most, factor * (sharded if workload.shards > 1 else _ENOUGH))
+    if workload.shards > 1:
         yield (
             replace(plain, keeps_weights=True, defers_reduction=True),
-            min(most, _ENOUGH_TO_HIDE_FSDP),
+            min(most, factor * _ENOUGH_TO_HIDE_FSDP),
         )
         yield replace(plain, keeps_weights=True), enough
     for count in counts:
@@ -155,7 +165,8 @@ def fewest_gpus(workload: Workload, device: Device) -> int | None:
         return None
     for count in range(1, topology.processes):
         per_node = min(count, topology.processes_per_node)
-        if topology.processes % count or count % per_node or count % workload.settings.model_parts:
+        multiple = workload.settings.process_multiple
+        if topology.processes % count or count % per_node or count % multiple:
             continue
         size = {"nodes": count // per_node, "processes_per_node": per_node}
         smaller = replace(workload, topology=topology.model_copy(update=size), chosen=None)
@@ -195,6 +206,7 @@ def _remedies(workload: Workload, device: Device) -> Iterator[str]:
     if workload.topology.device in CHIPS:
         yield from _more_chips(workload, device)
     if workload.topology.on_gpus:
+        yield from _spread_further(workload, device)
         yield from _more_gpus(workload, device)
 
 
@@ -231,12 +243,24 @@ def _more_chips(workload: Workload, device: Device) -> Iterator[str]:
         yield "trn2 nodes"
 
 
+def _spread_further(workload: Workload, device: Device) -> Iterator[str]:
+    shape, settings = workload.shape, workload.settings
+    if not workload.adapts or not (shape.experts or shape.family.context_parallel):
+        return
+    name, whole = ("expert", shape.experts) if shape.experts else ("context", shape.heads)
+    common = math.gcd(whole // settings.tensor, workload.shards)
+    for size in range(getattr(settings, name) + 1, common + 1):
+        if not common % size and device.holds(_changed(workload, name, size)):
+            yield f"parallel.{name}={size}"
+            return
+
+
 def _more_gpus(workload: Workload, device: Device) -> Iterator[str]:
     spread, kept = workload.rescaled() if workload.topology.processes == 1 else (workload, {})
     count = 1 << workload.topology.processes.bit_length()
     while count <= _MOST_GPUS:
         topology = workload.topology.model_copy(update={"nodes": count, "processes_per_node": 1})
-        divides = not count % workload.settings.model_parts
+        divides = not count % workload.settings.process_multiple
         if divides and device.holds(replace(spread, topology=topology)):
             yield f"{count} GPUs in all" + (f" with {_joined(kept)}" if kept else "")
             break

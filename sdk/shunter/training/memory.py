@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from shunter.training.gguf import BYTES_PER_WEIGHT
 from shunter.training.settings import Settings
-from shunter.training.shape import Shape
+from shunter.training.shape import Matrix, Shape
 from shunter.training.topology import Topology
 
 GIB = 2**30
@@ -95,7 +95,7 @@ class Workload:
     @property
     def device(self) -> float:
         """The peak memory on the device."""
-        return max(self._peak(self.tokens, self.targets), self._sampling_peak(self.cached_tokens))
+        return max(self._training_peak, self._sampling_peak(self.cached_tokens))
 
     @property
     def floor(self) -> float:
@@ -163,7 +163,7 @@ class Workload:
         generations, length = self.settings.completions
         if not length:
             return 0
-        idle = self._peak(self.tokens, self.targets) - self._peak(0, 0) + self._resident_gradients
+        idle = self._training_peak - self._peak(0, 0) + self._resident_gradients
         tokens = max(generations * self.longest, int(idle / self._cached_size))
         return min(tokens, self.examples_per_replica * self.longest)
 
@@ -180,7 +180,18 @@ class Workload:
 
     @property
     def adapter_parameters(self) -> int:
-        return self.shape.layers * self.settings.lora_rank * sum(map(sum, self._adapted))
+        return self.settings.lora_rank * sum((m.rows + m.columns) * m.copies for m in self._adapted)
+
+    @property
+    def active_adapter_parameters(self) -> int:
+        sizes = ((m.rows + m.columns) * self.shape.uses(m) for m in self._adapted)
+        return self.settings.lora_rank * sum(sizes)
+
+    @property
+    def layer_parameters(self) -> int:
+        """The parameters of a layer, with only those experts that this process computes."""
+        experts = self.shape.expert_parameters
+        return self.shape.layer_parameters - experts + experts // self.settings.expert
 
     @property
     def targets(self) -> int:
@@ -189,6 +200,12 @@ class Workload:
 
     @property
     def replicas(self) -> int:
+        """The number of parts into which a batch is divided."""
+        return max(1, self.shards // self.settings.context)
+
+    @property
+    def shards(self) -> int:
+        """The number of processes over which FSDP shards a weight."""
         return max(1, self.topology.processes // self.settings.model_parts)
 
     @property
@@ -202,6 +219,11 @@ class Workload:
     def rescaled(self) -> tuple[Self, dict[str, object]]:
         """The workload after a change to LoRA or to several GPUs, and the settings to repeat."""
         return self, {}
+
+    @property
+    def _training_peak(self) -> float:
+        tokens = -(-self.tokens // self.settings.context)
+        return self._peak(tokens, min(tokens, self.targets))
 
     def _peak(self, tokens: int, targets: int) -> float:
         gradients, in_a_layer = self._resident_gradients, self._layer_backward(tokens)
@@ -220,10 +242,10 @@ class Workload:
         shape, settings = self.shape, self.settings
         if not settings.completions[1]:
             return 0
-        whole = shape.layers * shape.layer_parameters * self._layer_width
+        whole = shape.layers * self.layer_parameters * self._layer_width
         whole += shape.embedding_parameters * self._width
         is_cast = self._trained_width != self._width and not settings.uses_lora
-        copy = whole / settings.model_parts if self.replicas > 1 or is_cast else 0
+        copy = whole / settings.model_parts if self.shards > 1 or is_cast else 0
         prefill = cached / settings.completions[0] * self._layer_activations
         logits = cached / self.longest * shape.vocabulary * 3 * FP32
         overhead = CUDA_CONTEXT if self.topology.on_gpus else _PROCESS
@@ -232,8 +254,11 @@ class Workload:
 
     @property
     def _cached_size(self) -> float:
-        """One token's keys and values."""
-        return 2 * self.shape.layers * self.shape.keys * self._width / self.settings.model_parts
+        """One token's keys and values, and its share of linear attention's states."""
+        shape = self.shape
+        state = shape.linear_values * shape.linear_key_head_dim * FP32 / self.longest
+        size = shape.attention_layers * 2 * shape.keys * self._width
+        return (size + (shape.layers - shape.attention_layers) * state) / self.settings.model_parts
 
     @property
     def _resident_state(self) -> float:
@@ -242,7 +267,8 @@ class Workload:
     @property
     def _resident_gradients(self) -> float:
         is_whole = self.execution.defers_reduction and self._accumulates
-        return self._trained_size * self._share * (self.replicas if is_whole else 1)
+        unsharded = self.shards * self.layer_parameters / self.shape.layer_parameters
+        return self._trained_size * self._share * (unsharded if is_whole else 1)
 
     @property
     def _share(self) -> float:
@@ -270,9 +296,9 @@ class Workload:
         return self.examples_per_pass < self.examples_per_replica or self.tokens < self.largest_pass
 
     @cached_property
-    def _adapted(self) -> list[tuple[int, int]]:
+    def _adapted(self) -> list[Matrix]:
         modules = self.settings.lora_modules(self.shape.family) if self.settings.uses_lora else []
-        return [size for name, size in self.shape.linear_layers.items() if name in modules]
+        return [matrix for matrix in self.shape.matrices if matrix.name in modules]
 
     @property
     def _trained(self) -> int:
@@ -304,8 +330,8 @@ class Workload:
     def _gathered(self) -> float:
         """The copies of weights that a pass computes with."""
         shape, settings, execution = self.shape, self.settings, self.execution
-        layer = shape.layer_parameters * self._layer_width
-        if self.replicas > 1:  # FSDP gathers a layer while the next arrives in a buffer
+        layer = self.layer_parameters * self._layer_width
+        if self.shards > 1:  # FSDP gathers a layer while the next arrives in a buffer
             layers = 2 + (shape.layers / settings.pipeline if execution.keeps_weights else 1)
         elif self._trained_width != self._width and not settings.uses_lora:
             layers = 1 + shape.layers - execution.recomputed_layers  # autograd saves the casts
@@ -319,8 +345,8 @@ class Workload:
         if self.settings.uses_lora:
             return activations
         # FSDP holds the output layer's gradient, unsharded, to the end of the pass.
-        waiting = shape.vocabulary * shape.hidden * self._width if self.replicas > 1 else 0
-        weights = shape.layer_parameters * self._fresh_gradient_width + waiting
+        waiting = shape.vocabulary * shape.hidden * self._width if self.shards > 1 else 0
+        weights = self.layer_parameters * self._fresh_gradient_width + waiting
         return activations + weights / self.settings.tensor
 
     @property
@@ -333,14 +359,17 @@ class Workload:
     @property
     def _fresh_gradient_width(self) -> int:
         """A gradient as it is computed, and its copy if it must be reduced or cast."""
-        is_copied = self.replicas > 1 or self._trained_width != self._width
+        is_copied = self.shards > 1 or self._trained_width != self._width
         return self._width + (self._trained_width if is_copied else 0)
 
     @property
     def _scratch(self) -> float:
         """NF4 unpacks one matrix at a time, and DoRA adds its adapter to one for the norms."""
         copies = self.settings.quantize_base + self.settings.use_dora
-        return copies * self._width * self.shape.hidden * self.shape.intermediate
+        largest = max(
+            m.size * (m.experts // self.settings.expert or 1) for m in self.shape.matrices
+        )
+        return copies * self._width * largest
 
     @property
     def _kept_for_backward(self) -> float:
@@ -363,23 +392,47 @@ class Workload:
         # A norm keeps its input in fp32 and, if its scale is trained, its unscaled result.
         norm = FP32 + (0 if settings.uses_lora else width)
         norm = width if self.adapts and self.topology.on_gpus else norm  # the fused one, its input
-        norms = 2 * shape.hidden * (norm + width)
-        norms += (shape.queries + shape.keys) * norm if shape.family.qk_norm else 0
-        is_lean = self.adapts and shape.family.swiglu
-        features = self._attention_features + (3 if is_lean else 4) * shape.intermediate
-        return self._adapter_activations + norms + width * features / settings.tensor
+        attention = self._attention_features * width / settings.tensor
+        attention += (shape.queries + shape.keys) * norm if shape.family.qk_norm else 0
+        mixing = shape.attention_layers * attention
+        mixing += (shape.layers - shape.attention_layers) * self._linear_attention_activations
+        norms = shape.family.norms * shape.hidden * (norm + width)
+        features = self._mlp_features * width / settings.tensor
+        return self._adapter_activations + norms + mixing / shape.layers + features
+
+    @property
+    def _mlp_features(self) -> float:
+        """Per layer, on average. An expert also keeps a copy of its input, and its output."""
+        shape, kept = self.shape, 3 if self.adapts and self.shape.family.swiglu else 4
+        in_an_expert = (
+            2 * shape.hidden + (3 if shape.family.swiglu else 7) * shape.expert_intermediate
+        )
+        sparse = shape.experts_per_token * in_an_expert + 2 * shape.experts
+        if shared := shape.shared_expert_intermediate_size:
+            sparse += kept * shared + shape.hidden
+        dense = (shape.layers - shape.expert_layers) * kept * shape.intermediate
+        return (dense + shape.expert_layers * sparse) / shape.layers
+
+    @property
+    def _linear_attention_activations(self) -> float:
+        """The recurrence is recomputed from its inputs. The gated norm computes in fp32."""
+        keys, values = self.shape.linear_keys, self.shape.linear_values
+        return self._width * (2 * keys + 3 * values) + FP32 * 3 * values
 
     @property
     def _adapter_activations(self) -> float:
         # Dropout keeps its result and its mask. DoRA keeps its sum, or in torchtune both terms.
-        dropout = sum(columns for _, columns in self._adapted) if self.settings.lora_dropout else 0
-        dora = sum(rows for rows, _ in self._adapted) if self.settings.use_dora else 0
-        return self._width * (2 * dropout + (1 if self.adapts else 2) * dora)
+        dropout = sum(m.columns * m.layers for m in self._adapted) * bool(
+            self.settings.lora_dropout
+        )
+        dora = sum(m.rows * m.layers for m in self._adapted) * self.settings.use_dora
+        return self._width * (2 * dropout + (1 if self.adapts else 2) * dora) / self.shape.layers
 
     @property
     def _attention_features(self) -> int:
-        """Query, key, value, the result and its reshaped copy."""
-        return 3 * self.shape.queries + 2 * self.shape.keys
+        """Query, key, value, the result and its reshaped copy, and any gate with its product."""
+        gated = 2 * self.shape.family.linear_attention
+        return (3 + gated) * self.shape.queries + 2 * self.shape.keys
 
     def _loss(self, targets: int) -> float:
         shape, width = self.shape, self._width

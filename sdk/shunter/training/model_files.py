@@ -12,6 +12,12 @@ from shunter.training.families import is_tied
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 LONGEST_HEADER = 100_000_000  # safetensors reads no more
+TEXT_PREFIXES = {
+    "language_model.model.": "model.",
+    "language_model.lm_head.": "lm_head.",
+    "model.language_model.": "model.",
+}
+"""How multimodal checkpoints begin the text model's names, and how that model itself does."""
 _LONGEST_CONFIG = 2**20
 _CHUNK = 2**22
 
@@ -71,6 +77,12 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
+def text_name(stored: str) -> str:
+    """A tensor's name in the text model alone."""
+    prefix = next(filter(stored.startswith, TEXT_PREFIXES), None)
+    return TEXT_PREFIXES[prefix] + stored.removeprefix(prefix) if prefix else stored
+
+
 def has_own_head(directory: Path) -> bool:
     """True if the safetensors hold an output layer that is not a copy of the embeddings."""
     tensors = stored_tensors(directory)
@@ -83,7 +95,7 @@ def has_own_head(directory: Path) -> bool:
 
 
 def stored_tensors(directory: Path) -> dict[str, StoredTensor]:
-    """The tensors of the model in `directory` by name. Empty if it has no safetensors."""
+    """The tensors of the model in `directory` by `text_name`. Empty without safetensors."""
     path = directory / "model.safetensors"
     tensors: dict[str, StoredTensor] = {}
     try:
@@ -110,5 +122,6 @@ def _tensors_in(path: Path) -> dict[str, StoredTensor]:
     for name, entry in header.items():
         start, end = entry["data_offsets"]
         shape = tuple(entry["shape"])
-        tensors[name] = StoredTensor(path, entry["dtype"], shape, 8 + length + start, end - start)
+        found = StoredTensor(path, entry["dtype"], shape, 8 + length + start, end - start)
+        tensors[text_name(name)] = found
     return tensors

@@ -36,6 +36,7 @@ EVALUATION_KEYS = ("keep_best", "early_stopping_patience", "evaluation.answers")
 """The keys about held-out data that only Shunter's loop follows."""
 _LORA_PREFIXES = ("model.lora_", "model.apply_lora_")
 _DEFAULT_WARMUP_SHARE = 0.03
+_DEFAULT_BALANCING_WEIGHT = 0.001  # transformers' for every family
 _MAX_UNKNOWN_KEYS = 5
 
 
@@ -97,6 +98,9 @@ class Settings(BaseModel):
     compile: bool | None = None
     tensor: Positive = Field(1, alias="parallel.tensor")
     pipeline: Positive = Field(1, alias="parallel.pipeline")
+    expert: Positive = Field(1, alias="parallel.expert")
+    context: Positive = Field(1, alias="parallel.context")
+    router_aux_loss_coef: float | None = Field(None, ge=0, alias="model.router_aux_loss_coef")
 
     given_objective: str | None = Field(None, alias="objective")
     pretrain: bool = False
@@ -175,7 +179,10 @@ class Settings(BaseModel):
         if self.save_every_n_steps and "save_every_n_seconds" in self.given:
             yield "save_every_n_steps and save_every_n_seconds are both set; keep one"
         if self.uses_lora and (self.model_parts > 1 or self.dtype == "fp8"):
-            yield "LoRA cannot be combined with parallel.* or dtype=fp8; remove one of them"
+            others = "parallel.tensor, parallel.pipeline or dtype=fp8"
+            yield f"LoRA cannot be combined with {others}; remove one of them"
+        if self.compile and self.context > 1:
+            yield "compile=true cannot be combined with parallel.context; remove one of them"
         for key in ("model.lora_attn_modules", "model.apply_lora_to_mlp"):
             if self.lora_target_modules and key in self.given:
                 yield f"model.lora_target_modules and {key} both choose layers; keep one"
@@ -226,6 +233,18 @@ class Settings(BaseModel):
     def model_parts(self) -> int:
         """The number of processes that share one copy of the model."""
         return self.tensor * self.pipeline
+
+    @property
+    def process_multiple(self) -> int:
+        """The number of which the job's processes must be a multiple."""
+        return self.model_parts * self.expert * self.context
+
+    @property
+    def balancing_weight(self) -> float:
+        """The weight of a mixture's balancing loss. Beside a preference loss, it would dominate."""
+        if self.router_aux_loss_coef is not None:
+            return self.router_aux_loss_coef
+        return _DEFAULT_BALANCING_WEIGHT if self.predicts_tokens else 0
 
     @property
     def held_out_split(self) -> str | None:
@@ -285,13 +304,16 @@ class Settings(BaseModel):
         }
 
     def lora_modules(self, family: ModelFamily | None = None) -> list[str]:
-        """The adapted modules, under transformers' names. `family` expands all-linear."""
+        """The adapted modules, under transformers' names. `family` gives its own names."""
         mlp = ["gate_proj", "up_proj", "down_proj"] if self.apply_lora_to_mlp else []
         names = self.lora_target_modules or [*self.lora_attn_modules, *mlp]
         if family and names == [ALL_LINEAR]:  # as in peft, that leaves out the output layer
             names = [name for name in family.lora_targets if name != "lm_head"]
         head = ["lm_head"] if self.apply_lora_to_output else []
-        return sorted({name.replace("output_proj", "o_proj") for name in (*names, *head)})
+        own = {name.replace("output_proj", "o_proj") for name in (*names, *head)}
+        return sorted(
+            {each for name in own for each in family.adapted_for(name)} if family else own
+        )
 
 
 S = TypeVar("S", bound=Settings)

@@ -107,7 +107,7 @@ def _with_local_gpus(plan: Plan) -> TrainJob:
         merge_into(wanted, {"resourcesPerNode": {"requests": gpus, "limits": gpus}})
         if here or not isinstance(wanted.get("numProcPerNode"), int):
             wanted["numProcPerNode"] = here or 1
-    elif (parts := training.parsed.model_parts) > 1:
+    elif (parts := training.parsed.process_multiple) > 1:
         wanted["numProcPerNode"] = parts // math.gcd(parts, nodes)
     return parse(TrainJob, body)
 

@@ -17,7 +17,7 @@ class LoopSpec(EngineSpec):
     name = "loop"
     module = TRAINING_LOOP_MODULE
     saves_in_background = True
-    evaluates = True
+    is_shunters_loop = True
 
 
 ENGINES: dict[str, EngineSpec] = {

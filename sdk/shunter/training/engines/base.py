@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import ClassVar
 
 from shunter.api.errors import InvalidInput
-from shunter.training.families import MODEL_FIELD, Config, check_family
+from shunter.training.families import MODEL_FIELD, Config, check_family, text_config
 from shunter.training.gguf import gguf_problems
 from shunter.training.memory import Workload, max_length
 from shunter.training.objectives import OBJECTIVES, parse_settings
@@ -28,8 +28,8 @@ class EngineSpec:
     """What its image needs in order to use EFA."""
     saves_in_background: ClassVar[bool] = False
     """True if it writes a checkpoint from a copy in host memory, where that fits."""
-    evaluates: ClassVar[bool] = False
-    """True if it follows the `EVALUATION_KEYS`."""
+    is_shunters_loop: ClassVar[bool] = False
+    """Only the loop follows the `EVALUATION_KEYS`, and has expert and context parallelism."""
     memory_model: ClassVar[type[Workload]] = Workload
 
     def parse_settings(self, entries: Iterable[str], field: str = "trainer.args") -> Settings:
@@ -41,8 +41,9 @@ class EngineSpec:
             problem = f"the {self.name} engine does not support objective={settings.objective}"
             fix = f"set objective={' or '.join(supported)}, or use a finetune runtime"
             raise InvalidInput(ARGS_FIELD, f"{problem}; {fix}")
-        for key in () if self.evaluates else EVALUATION_KEYS:
-            if settings.given.get(key):
+        layouts = {"parallel.expert": settings.expert > 1, "parallel.context": settings.context > 1}
+        for key in () if self.is_shunters_loop else (*EVALUATION_KEYS, *layouts):
+            if layouts.get(key, settings.given.get(key)):
                 problem = f"the {self.name} engine does not support {key}"
                 raise InvalidInput(ARGS_FIELD, f"{problem}; remove it, or use Shunter's loop")
         for problem in self.setting_problems(settings, shape):
@@ -50,7 +51,7 @@ class EngineSpec:
 
     def validate_model(self, config: Config, settings: Settings, topology: Topology) -> Shape:
         """Refuse a model that the engine cannot train with these settings, or return its shape."""
-        check_family(config)
+        check_family(config := text_config(config))
         self.validate(settings, shape := Shape.of(config))
         for problem in self.model_problems(config):
             raise InvalidInput(MODEL_FIELD, problem)
@@ -81,13 +82,28 @@ def _conflicts_with_model(config: Config, settings: Settings, shape: Shape) -> I
         yield "parallel.tensor cannot shard an output projection with a bias; set it to 1"
     if settings.exports_gguf:
         yield from gguf_problems(config, shape)
-    if not settings.uses_lora:
-        return
-    if missing := sorted({*settings.lora_modules(shape.family)} - {*shape.family.lora_targets}):
+    if settings.compile and not shape.family.compiles:
+        yield f"the layers of {shape.model_type} models cannot be compiled; remove compile=true"
+    if settings.dtype == "fp8" and shape.experts:
+        yield "dtype=fp8 is not available for a mixture of experts; use bf16"
+    if settings.router_aux_loss_coef and not shape.experts:
+        yield "model.router_aux_loss_coef is for a mixture of experts; remove it"
+    if settings.uses_lora:
+        yield from _lora_conflicts(settings, shape)
+
+
+def _lora_conflicts(settings: Settings, shape: Shape) -> Iterator[str]:
+    targets, known = settings.lora_modules(shape.family), shape.family.lora_targets
+    own = dict.fromkeys(matrix.name for matrix in shape.matrices if matrix.name in known)
+    if missing := sorted({*targets} - {*known}):
         yield (
             f"{shape.model_type} models have no {', '.join(missing)}; set "
-            f"model.lora_target_modules=all-linear, or some of {', '.join(shape.linear_layers)}"
+            f"model.lora_target_modules=all-linear, or some of {', '.join(own)}"
         )
+    if any(matrix.experts and matrix.name in targets for matrix in shape.matrices):
+        for key in filter(settings.given.get, ("model.use_dora", "model.lora_dropout")):
+            fix = "remove it, or adapt only attention with model.apply_lora_to_mlp=false"
+            yield f"{key} does not work on experts, here or in peft; {fix}"
     if settings.apply_lora_to_output and shape.tied:
         yield (
             "model.apply_lora_to_output needs an output layer of its own, but this model's is "
