@@ -29,10 +29,7 @@ _KEPT = {
 
 def generated_files() -> dict[Path, str]:
     catalogue = yaml.safe_load((ROOT / "runtimes/catalogue.yaml").read_bytes())
-    shapes = {
-        name: dict(zip(_SHAPE_KEYS, sizes, strict=True))
-        for name, sizes in catalogue["models"].items()
-    }
+    shapes = {name: _config(*row) for name, row in catalogue["models"].items()}
     crds = {name: _dump(crd) for name, crd in definitions().items()}
     # It is here, and in no overlay, because deleting it would delete any jobs and PVCs in it.
     crds["namespace"] = _dump(_NAMESPACE)
@@ -52,6 +49,11 @@ def generated_files() -> dict[Path, str]:
     }
 
 
+def _config(*row: Any) -> dict[str, Any]:
+    sizes, further = row[: len(_SHAPE_KEYS)], row[len(_SHAPE_KEYS) :]
+    return dict(zip(_SHAPE_KEYS, sizes, strict=True)) | dict(*further)
+
+
 def _runtimes(catalogue: dict[str, Any]) -> dict[str, str]:
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(ROOT / "runtimes/templates"),
@@ -59,7 +61,7 @@ def _runtimes(catalogue: dict[str, Any]) -> dict[str, str]:
         trim_blocks=True,
     )
     defaults = {"version": VERSION, **{key: catalogue[key] for key in ("dataset", "corpus")}}
-    defaults |= {"nodes": 1, "gpus": 0, "cpus": 0, "settings": []}
+    defaults |= {"nodes": 1, "gpus": 0, "cpus": 0, "settings": [], "export_memory": 16}
     defaults |= {"layout": [1, 1], "length": 4096, "steps": 1000}
     defaults |= {"model": None, "instance": None, "instances": INSTANCES}
     return {

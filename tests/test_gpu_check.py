@@ -97,7 +97,7 @@ def test_a_python_without_the_libraries_is_told_what_to_do(tmp_path):
 
 
 def test_an_h100_is_expected_to_need_under_nine_minutes():
-    assert expected_seconds(PARTS) < 540 - 60  # the imports and the first part
+    assert expected_seconds(chosen_parts([])) < 540 - 60  # the imports and the first part
 
 
 def test_parts_are_chosen_by_name_or_group():

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import psutil
 
-from hack.bench import post_training, start_up, training
+from hack.bench import experts, post_training, start_up, training
 from hack.bench.operator import contenders, load, scale
 from hack.bench.operator.kubeflow import Kubeflow
 from hack.bench.report import OURS, in_turn, table
 
-_PARTS = ("operator", "scale", "training", "post-training", "start-up")
+_PARTS = ("operator", "scale", "training", "post-training", "experts", "start-up")
 _SEED_TASKS = "self_instruct_seed.alpaca.json"
 _PEER_PATHS = ("TRAINER", "TRAINER_MANIFESTS", "JOBSET", "JOBSET_MANIFESTS")
 
@@ -31,7 +31,7 @@ def main() -> None:
     data, rounds = (options.data / _SEED_TASKS).absolute(), options.rounds
     if rounds < 1:
         parser.error("--rounds must be at least 1")
-    if {"training", "post-training", "start-up"} & set(options.parts) and not data.is_file():
+    if set(options.parts) - {"operator", "scale"} and not data.is_file():
         parser.error(f"{data} does not exist; set SAMPLE_DATA, as docs/benchmarks.md says")
     paths = [path.absolute() for path in options.kubeflow or []]
     if missing := [path for path in paths if not path.exists()]:
@@ -42,6 +42,7 @@ def main() -> None:
         "scale": _scale,
         "training": partial(training.run, data, rounds),
         "post-training": partial(post_training.run, data, rounds),
+        "experts": partial(experts.run, data, rounds),
         "start-up": partial(start_up.run, data, rounds),
     }
     print(f"{_hardware()}. Medians of {rounds} runs, with the least and the most.\n", flush=True)

@@ -13,7 +13,7 @@ import torch
 from hack.bench import rewards
 from hack.bench.report import OURS, Metrics, Row, in_turn, table
 from hack.bench.training_contenders import run_measured
-from hack.bench.training_inputs import random_llama
+from hack.bench.training_inputs import LLAMA_3_2_1B, random_model
 from hack.bench.workload import BIN, FineTuning, downloaded_model
 
 GENERATIONS, COMPLETION_LENGTH = 8, 48
@@ -57,7 +57,7 @@ def run(seed_tasks: Path, rounds: int) -> str:
     on_gpu, tables = torch.cuda.is_available(), []
     with tempfile.TemporaryDirectory() as name:
         top, model = Path(name), downloaded_model()
-        model = random_llama(top / "llama", tokenizer=model) if on_gpu else model
+        model = random_model(top / "llama", model, LLAMA_3_2_1B) if on_gpu else model
         where = "Llama 3.2 1B's shape, bf16" if on_gpu else "SmolLM2-135M, fp32"
         for objective, batch, steps in (("dpo", 4, 7), ("grpo", 2, 4)):
             steps = 30 if on_gpu else steps

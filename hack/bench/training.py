@@ -11,7 +11,7 @@ import torch
 
 from hack.bench import training_contenders as contenders
 from hack.bench.report import OURS, Metrics, Row, in_turn, table
-from hack.bench.training_inputs import Batches, random_llama, without_shared_prefix
+from hack.bench.training_inputs import LLAMA_3_2_1B, Batches, random_model, without_shared_prefix
 from hack.bench.training_limit import best_rate, operations
 from hack.bench.workload import FineTuning, downloaded_model
 from shunter_steps.data.store import count_tokens
@@ -31,7 +31,7 @@ def run(data: Path, rounds: int) -> str:
     with tempfile.TemporaryDirectory() as name:
         top = Path(name)
         if torch.cuda.is_available():
-            model = random_llama(top / "llama", tokenizer=downloaded_model())
+            model = random_model(top / "llama", downloaded_model(), LLAMA_3_2_1B)
             # Compilation takes up several steps, as each new length may start another.
             job, skipped = FineTuning(model, data, steps=40, on_gpu=True), 10
             title = f"LoRA on Llama 3.2 1B's shape, bf16, {torch.cuda.get_device_name()}"

@@ -13,6 +13,7 @@ from pathlib import Path
 from hack.bench.memory import peak_memory
 from hack.bench.training_inputs import Batches
 from hack.bench.workload import BIN, MAX_LENGTH, FineTuning, environment
+from shunter.training.objectives import parse_settings
 from shunter_steps.data.store import Example, count_targets, count_tokens
 
 
@@ -83,8 +84,9 @@ def _packs(batches: Batches) -> list[list[Example]]:
 
 def trl(job: FineTuning, batches: Batches, directory: Path) -> Outcome:
     script = [sys.executable, "-m", "hack.bench.training_trl"]
+    method = parse_settings(job.settings).method
     resident = run_measured(
-        [*script, job.model, batches.store, str(job.examples_per_step), directory]
+        [*script, method, job.model, batches.store, str(job.examples_per_step), directory]
     )
     said = json.loads((directory / "outcome.json").read_bytes())
     return Outcome(

@@ -4,8 +4,10 @@ import json
 import shutil
 import subprocess
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,7 +17,8 @@ from shunter_steps.core.workspace import Workspace
 from shunter_steps.data.sampler import DataOrder
 from shunter_steps.data.store import Example, TokenStore, finish_store, write_examples
 
-_LLAMA_3_2_1B = {
+LLAMA_3_2_1B = {
+    "model_type": "llama",
     "vocab_size": 128_256,
     "hidden_size": 2048,
     "intermediate_size": 8192,
@@ -70,12 +73,12 @@ def without_shared_prefix(data: Path, path: Path) -> Path:
     return path
 
 
-def random_llama(directory: Path, tokenizer: Path) -> Path:
+def random_model(directory: Path, tokenizer: Path, sizes: Mapping[str, Any]) -> Path:
     """Speed depends on the shape alone, and the real weights are gated."""
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model("llama", **_LLAMA_3_2_1B)
+    config = AutoConfig.for_model(**sizes)
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(directory)
     AutoTokenizer.from_pretrained(tokenizer).save_pretrained(directory)
     return directory

@@ -1,4 +1,4 @@
-"""python -m hack.bench.training_trl MODEL TOKENS EXAMPLES_PER_STEP FOLDER: a run of SFTTrainer."""
+"""python -m hack.bench.training_trl lora|full MODEL TOKENS EXAMPLES_PER_STEP DIRECTORY"""
 
 import json
 import sys
@@ -18,6 +18,7 @@ from hack.bench.workload import LEARNING_RATE, MAX_LENGTH, RANK
 from shunter_steps.data.store import TokenStore
 
 _MODULES = ["q_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 class Clock(TrainerCallback):  # type: ignore[misc]
@@ -30,7 +31,11 @@ class Clock(TrainerCallback):  # type: ignore[misc]
         self.marks.append(time.perf_counter())
 
 
-def lora_config() -> Any:
+def lora_config(has_experts: bool = False) -> Any:
+    if has_experts:
+        return LoraConfig(
+            r=RANK, lora_alpha=2 * RANK, target_modules=_MODULES[:3], target_parameters=_EXPERTS
+        )
     return LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules=_MODULES)
 
 
@@ -63,20 +68,29 @@ def write_outcome(directory: Path, clock: Clock, fields: dict[str, Any]) -> None
     (directory / "outcome.json").write_text(json.dumps(outcome | fields))
 
 
-def main(model: str, store: TokenStore, examples_per_step: int, directory: Path) -> None:
+def main(
+    method: str, model: str, store: TokenStore, examples_per_step: int, directory: Path
+) -> None:
     rows = []
     for example in (store[index] for index in range(len(store))):
         tokens = example.tokens.astype(np.int64)
         rows.append({"input_ids": tokens, "labels": np.where(example.is_target, tokens, -100)})
-    # On a CPU, padding costs more than a larger batch saves.
-    batch_size = examples_per_step if torch.cuda.is_available() else 1
+    # On a CPU, padding costs more than a larger batch saves, unless a pass has to read all experts.
+    has_experts = "num_experts_per_tok" in Path(model, "config.json").read_text()
+    batch_size = (
+        examples_per_step
+        if torch.cuda.is_available()
+        else int(__import__("os").environ.get("B", 4))
+        if has_experts
+        else 1
+    )
     trainer = SFTTrainer(
         model,
         SFTConfig(
             **common_options(directory, examples_per_step, batch_size), max_length=MAX_LENGTH
         ),
         train_dataset=Dataset.from_list(rows),
-        peft_config=lora_config(),
+        peft_config=lora_config(has_experts) if method == "lora" else None,
         callbacks=[clock := Clock()],
     )
     trainer.train()
@@ -84,4 +98,6 @@ def main(model: str, store: TokenStore, examples_per_step: int, directory: Path)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], TokenStore(Path(sys.argv[2])), int(sys.argv[3]), Path(sys.argv[4]))
+    main(
+        sys.argv[1], sys.argv[2], TokenStore(Path(sys.argv[3])), int(sys.argv[4]), Path(sys.argv[5])
+    )

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from hack.gpu_check.context import Context, require
 from hack.gpu_check.parts import Check, NotRun, Result
 from hack.gpu_check.plain import PlainTrainer, padded
-from hack.gpu_check.small_job import prepared_workspace
+from hack.gpu_check.small_job import OTHER_FAMILIES, prepared_workspace
 from hack.gpu_check.watched import checked_run, run_watched
 from shunter.protocol.termination import ATTEMPT_VARIABLE
 from shunter.training.objectives import parse_settings
@@ -49,6 +49,7 @@ _CASES = {
 # The largest relative errors: of a step's loss, of its gradient norm, and of a tensor's update.
 _LIMITS = {"bf16": (0.001, 0.01, 0.35), "fp8": (0.005, 0.05, 0.5)}
 _RESUME_LIMITS = (0.001, 0.01, 0.1)  # a GPU adds attention's gradients in no fixed order
+_FAMILY_LIMITS = (0.002, 0.02)  # rounding sends a few tokens to other experts
 _LOGITS_LIMIT = 0.05
 _FP8_CAPABILITY = (8, 9)
 
@@ -76,6 +77,20 @@ def steps(context: Context) -> Result:
     checks = _compare(_Training.read(workspace), expected, initial, _LIMITS[str(settings.dtype)])
     if settings.compile:
         checks.append(Check.of_graphs(training_summary(workspace.trained)["compiled_graphs"]))
+    return Result.of(checks, {})
+
+
+def families(context: Context) -> Result:
+    """The same for the losses and gradient norms of other families' layers."""
+    checks, settings = list[Check](), _settings("full", "model.router_aux_loss_coef=0")
+    for family in OTHER_FAMILIES:
+        workspace = prepared_workspace(context.directory / family, settings, family)
+        train(workspace, settings, context.world)
+        errors = _step_errors(
+            _Training.read(workspace), _reference(context, workspace, settings)[1]
+        )
+        names = (f"{family}: {name}" for name in errors)
+        checks += map(Check, names, errors.values(), _FAMILY_LIMITS)
     return Result.of(checks, {})
 
 
@@ -186,17 +201,20 @@ def _reference(
 def _compare(
     found: _Training, expected: _Training, initial: Tensors, limits: Sequence[float]
 ) -> list[Check]:
-    def worst_step(key: str) -> float:
-        pairs = zip(found.steps, expected.steps, strict=True)
-        return _largest([abs(ours[key] / theirs[key] - 1) for ours, theirs in pairs])
-
     updates = [_error(found.weights[n], to, initial[n]) for n, to in expected.weights.items()]
-    errors = {
-        "loss, relative error of the worst step": worst_step("loss"),
-        "grad_norm, relative error of the worst step": worst_step("grad_norm"),
-        "update, relative error of the worst tensor": _largest(updates),
-    }
+    errors = _step_errors(found, expected)
+    errors["update, relative error of the worst tensor"] = _largest(updates)
     return list(map(Check, errors, errors.values(), limits))
+
+
+def _step_errors(found: _Training, expected: _Training) -> dict[str, float]:
+    pairs = list(zip(found.steps, expected.steps, strict=True))
+    return {
+        f"{key}, relative error of the worst step": _largest(
+            [abs(ours[key] / theirs[key] - 1) for ours, theirs in pairs]
+        )
+        for key in ("loss", "grad_norm")
+    }
 
 
 def _error(found: torch.Tensor, expected: torch.Tensor, initial: torch.Tensor) -> float:

@@ -106,6 +106,7 @@ def _correctness(name: str, function: str, seconds: float) -> Part:
 
 MACHINE = Part("machine", "machine", "hack.gpu_check.machine:describe", 10)
 _POST_TRAINING = "hack.gpu_check.post_training"
+_ON_REQUEST = "post-training"  # with it, the check would take over nine minutes
 _COMPILED = ("compiled-lora", "compiled-full", "compiled-fp8")
 PARTS = [
     *(_correctness(name, "steps", 60) for name in _COMPILED),  # first, as they take longest
@@ -113,15 +114,19 @@ PARTS = [
     _correctness("export", "export", 40),
     *(_correctness(name, "steps", 40) for name in ("full", "lora", "dora", "qlora", "fp8")),
     *(Part(name, "correctness", f"{_POST_TRAINING}:gradients", 40) for name in ("dpo", "grpo")),
+    _correctness("families", "families", 50),
     Part("memory", "memory", "hack.gpu_check.speed:memory", 15),
     *(Part(name, "speed", "hack.gpu_check.speed:shunter", 60) for name in ROWS),
     *(Part(name + PEER, "speed", "hack.gpu_check.speed:peer", 30) for name in ROWS),
-    *(Part(f"{name}-speed", "speed", f"{_POST_TRAINING}:speed", 45) for name in ("dpo", "grpo")),
+    *(
+        Part(f"{name}-speed", _ON_REQUEST, f"{_POST_TRAINING}:speed", 45)
+        for name in ("dpo", "grpo")
+    ),
 ]
 
 
 def chosen_parts(names: list[str]) -> list[Part]:
-    """The parts of these names or groups, or all. A row of the speed table brings its peer."""
+    """The parts of these names or groups, or the usual ones. A speed row brings its peer."""
 
     def names_of(part: Part) -> set[str]:
         return {part.name, part.group, part.name.removesuffix(PEER)}
@@ -129,7 +134,9 @@ def chosen_parts(names: list[str]) -> list[Part]:
     known = sorted({MACHINE.name}.union(*map(names_of, PARTS)))
     if unknown := [name for name in names if name not in known]:
         raise ValueError(f"there is no part {unknown[0]!r}; choose from {', '.join(known)}")
-    return [part for part in PARTS if not names or names_of(part) & {*names}]
+    if not names:
+        return [part for part in PARTS if part.group != _ON_REQUEST]
+    return [part for part in PARTS if names_of(part) & {*names}]
 
 
 def expected_seconds(parts: list[Part]) -> float:

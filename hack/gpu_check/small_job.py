@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from shunter.training.settings import Settings
 from shunter_steps.core.workspace import Workspace
@@ -23,6 +23,17 @@ _SIZES = {
     "num_key_value_heads": 2,
     "head_dim": 64,
 }
+OTHER_FAMILIES: dict[str, dict[str, object]] = {
+    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64},
+    "gpt_oss": {"num_local_experts": 8, "sliding_window": 64},
+    "qwen3_5_moe_text": {
+        "layer_types": ["linear_attention", "full_attention"],
+        "num_experts": 16,
+        **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 32),
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
+    },
+}
+"""Between them, they have sliding windows, sinks, linear attention and both kinds of experts."""
 _TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -30,13 +41,15 @@ _TEMPLATE = (
 _ROWS = 24
 
 
-def prepared_workspace(directory: Path, settings: Settings) -> Workspace:
+def prepared_workspace(directory: Path, settings: Settings, family: str = "qwen3") -> Workspace:
     torch.set_num_threads(1)  # other parts are running too
     workspace = Workspace(directory)
     end = save_tokenizer(workspace.model)
     torch.manual_seed(0)
-    config = Qwen3Config(**_SIZES, eos_token_id=end)
-    Qwen3ForCausalLM(config).bfloat16().save_pretrained(workspace.model)
+    config = AutoConfig.for_model(
+        family, **_SIZES, **OTHER_FAMILIES.get(family, {}), eos_token_id=end
+    )
+    AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(workspace.model)
     workspace.dataset.mkdir()
     draw = random.Random(0)
     rows = [_row(draw) for _ in range(_ROWS)]

@@ -9,6 +9,8 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import torch
+
 from hack.rehearsal.cases import CASES, Case
 from hack.rehearsal.report import Row, heading
 from hack.rehearsal.trace import Trace, trace
@@ -17,6 +19,7 @@ from shunter_steps.core.workspace import Workspace
 
 def rehearse(case: Case, every_pass: bool = False) -> Row:
     """Trace the first rank of each pipeline stage. It has the stage's largest shards."""
+    torch.set_num_threads(1)  # a forked process would wait for the parent's threads
     workload, stages = case.workload, list[Trace]()
     ranks = workload.topology.processes
     with tempfile.TemporaryDirectory() as directory:

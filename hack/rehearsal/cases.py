@@ -1,9 +1,10 @@
 """The jobs that are rehearsed, and the files that their trainers read."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +12,8 @@ import torch
 from shunter.api.base import parse
 from shunter.api.names import API_VERSION
 from shunter.api.trainjob import TrainJob
-from shunter.cli.plan import estimate
-from shunter.planning.plan import preview
+from shunter.cli.plan import estimate, known_model
+from shunter.planning.plan import Plan, preview
 from shunter.training.catalogue import shipped_names, shipped_runtime
 from shunter.training.memory import Workload
 from shunter_steps.core.workspace import Workspace
@@ -42,6 +43,12 @@ class Case:
     @property
     def workload(self) -> Workload:
         """The job's workload, as `shunter plan` sees it."""
+        found = estimate(self._plan, None, None)
+        assert found
+        return found.workload
+
+    @property
+    def _plan(self) -> Plan:
         trainer: dict[str, object] = {"args": list(self.args)}
         if self.gpus:
             trainer |= {
@@ -55,14 +62,13 @@ class Case:
             "spec": {"runtimeRef": {"name": self.runtime}, "trainer": trainer},
         }
         runtime = shipped_runtime(self.runtime)
-        found = runtime and estimate(preview(parse(TrainJob, job), runtime), None, None)
-        assert found
-        return found.workload
+        assert runtime
+        return preview(parse(TrainJob, job), runtime)
 
     def write(self, workspace: Workspace) -> None:
         """Write what the initializers and `prepare` would, with random tokens and no weights."""
         workload = self.workload
-        _write_model(workspace.model, workload)
+        _write_model(workspace.model, known_model(self._plan) or {}, workload)
         workspace.prepared.mkdir()
         if workload.settings.reads_corpus:
             tokens = _tokens(workload.settings.global_batch_size * workload.length, workload)
@@ -84,9 +90,8 @@ def _tokens(count: int, workload: Workload, seed: int = 0) -> np.typing.NDArray[
     return np.random.RandomState(seed).randint(workload.shape.vocabulary, None, count, np.uint32)
 
 
-def _write_model(directory: Path, workload: Workload) -> None:
+def _write_model(directory: Path, config: Mapping[str, Any], workload: Workload) -> None:
     directory.mkdir()
-    config = workload.shape.model_dump(by_alias=True, exclude_none=True)
     (directory / "config.json").write_text(json.dumps(config))
     if not workload.settings.from_scratch:
         # Each tensor is a view of one number, so the file is small.
@@ -106,8 +111,10 @@ def _runtime_cases() -> Iterator[Case]:
             yield Case(name, name)
 
 
-def _lora_case(name: str, runtime: str, *args: str, lengths: range | None = None) -> Case:
-    return Case(name, runtime, (*_LORA, *args), gpus=1, lengths=lengths)
+def _lora_case(
+    name: str, runtime: str, *args: str, gpus: int = 1, lengths: range | None = None
+) -> Case:
+    return Case(name, runtime, (*_LORA, *args), gpus=gpus, lengths=lengths)
 
 
 CASES = {
@@ -121,6 +128,13 @@ CASES = {
         ),
         _lora_case("lora-llama3.1-8b-4096", "finetune-llama3.1-8b", "tokenizer.max_seq_len=4096"),
         _lora_case("lora-qwen3-0.6b-2048", "finetune-qwen3-0.6b"),
+        _lora_case("lora-qwen3-30b-a3b", "finetune-qwen3-30b-a3b", "parallel.expert=1", gpus=2),
+        Case(
+            "llama3.1-8b-128k",
+            "finetune-llama3.1-8b",
+            ("tokenizer.max_seq_len=131072", "parallel.context=8", "global_batch_size=2"),
+            gpus=8,
+        ),
         *_runtime_cases(),
     )
 }

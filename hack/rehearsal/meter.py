@@ -26,6 +26,13 @@ _COUNTED_AS = {
 _NO_TRAFFIC = ("recv_", "wait_tensor", "_wrap_tensor_autograd")
 
 
+def _grouped_flops(left: torch.Tensor, right: torch.Tensor, *_: Any, **__: Any) -> int:
+    return 2 * left.numel() * right.shape[-1]  # each row meets one matrix
+
+
+_FORMULAS = {**flop_registry, aten._grouped_mm: _grouped_flops}
+
+
 @dataclass(frozen=True)
 class Work:
     """What some operations cost."""
@@ -38,7 +45,7 @@ class Work:
     @classmethod
     def of(cls, operator: Any, args: Any, kwargs: Any, result: Any) -> Self:
         packet = operator.overloadpacket
-        formula = flop_registry.get(_COUNTED_AS.get(packet, packet))
+        formula = _FORMULAS.get(_COUNTED_AS.get(packet, packet))
         moves = "c10d" in operator.namespace and packet.__name__ not in _NO_TRAFFIC
         return cls(
             operations=1,

@@ -4,8 +4,13 @@ kind: Kustomization
 resources:
 - torch-distributed.yaml
 - finetune.yaml
+- finetune-gemma3-4b.yaml
+- finetune-gemma3-12b.yaml
+- finetune-gemma3-27b.yaml
+- finetune-gpt-oss-20b.yaml
 - finetune-llama3.1-8b.yaml
 - finetune-llama3.1-70b.yaml
+- finetune-llama3.1-405b.yaml
 - finetune-llama3.2-1b.yaml
 - finetune-llama3.2-3b.yaml
 - finetune-llama3.3-70b.yaml
@@ -15,6 +20,10 @@ resources:
 - finetune-qwen3-8b.yaml
 - finetune-qwen3-14b.yaml
 - finetune-qwen3-32b.yaml
+- finetune-qwen3-30b-a3b.yaml
+- finetune-qwen3-235b-a22b.yaml
+- finetune-qwen3.5-4b.yaml
+- finetune-qwen3.5-35b-a3b.yaml
 - pretrain.yaml
 - pretrain-llama3.1-8b.yaml
 - pretrain-qwen3-0.6b.yaml
@@ -23,6 +32,7 @@ resources:
 - pretrain-qwen3-8b.yaml
 - pretrain-qwen3-14b.yaml
 - pretrain-qwen3-32b.yaml
+- pretrain-qwen3-30b-a3b.yaml
 - benchmark-llama3.1-8b.yaml
 - megatron-llama3.1-8b.yaml
 - megatron-qwen3-0.6b.yaml

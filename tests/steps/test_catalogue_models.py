@@ -20,6 +20,7 @@ PUBLISHED = {
     "pretrain-qwen3-8b": (8_190_735_360, 4, 1),
     "pretrain-qwen3-14b": (14_768_307_200, 8, 1),
     "pretrain-qwen3-32b": (32_762_123_264, 8, 2),
+    "pretrain-qwen3-30b-a3b": (30_532_122_624, 1, 1),
 }
 
 

@@ -26,7 +26,7 @@ SMALL = {
     "initializer_range": 0.02,
 }
 STEPS = ["max_steps=10", "batch_size=1", "optimizer.lr=3e-3", "optimizer.weight_decay=0.1"]
-STEPS += ["save_every_n_steps=6"]
+STEPS += ["save_every_n_steps=6", "save_last=false"]
 TEXT = [
     *STEPS,
     "pretrain=true",

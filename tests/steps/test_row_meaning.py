@@ -260,7 +260,7 @@ def test_what_cannot_be_honoured_is_refused_with_a_fix_that_works(case):
 def test_the_refusal_of_a_preference_says_how_to_train_on_the_chosen_answer(row):
     with pytest.raises(StepError, match="objective=dpo") as refusal:
         parsed(row := row | {"rejected": "Low."})
-    fix = str(refusal.value).rpartition(" set ")[2]
+    fix = str(refusal.value).rpartition(" alone, ")[2]
     assert parsed(row, fix) == parsed(PAIR)
 
 

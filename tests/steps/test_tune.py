@@ -275,7 +275,7 @@ def test_a_restart_goes_on_from_the_step_of_sigterm(
     stop_here(workspace, command, 3)
     timings = read_metrics(workspace.output, "seconds")
     resumed = train_here(workspace, [*command, "save_every_n_steps=4"]).state_dict()
-    assert saved_steps(workspace) == [3, 4]
+    assert saved_steps(workspace) == [4, 6]
     assert read_metrics(workspace.output) == losses
     assert read_metrics(workspace.output, "step") == [1, 2, 3, 4, 5, 6]
     assert read_metrics(workspace.output, "seconds")[:3] == timings

@@ -57,7 +57,7 @@ def _run_rank(work, env, rank):
     with joined_world() as world:
         for directory, entries in work.items():
             model = train(Workspace(Path(directory)), settings := parse_settings(entries), world)
-            if settings.model_parts == 1:
+            if settings.process_multiple == 1:
                 _save_logits(model, world, directory)
 
 
@@ -75,7 +75,8 @@ def parameters_by_rank(directory, settings, size):
     for rank in range(size):
         # PyTorch's backend for planning: each rank knows its place, and nothing is sent.
         dist.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
-        world = World(rank, size, torch.device("cpu"), settings.tensor, settings.pipeline)
+        sizes = (settings.tensor, settings.pipeline, settings.expert)
+        world = World(rank, size, torch.device("cpu"), *sizes)
         model = arranged_model(directory, settings, world)
         dist.destroy_process_group()
         own = [p for key, p in model.named_parameters() if not is_replica(key, model, world)]

@@ -34,6 +34,7 @@ class PackedBatch:
     positions: torch.Tensor
     predictors: torch.Tensor
     """The indexes of the tokens before the targets. Only these get logits."""
+    predictors_on_host: NDArray[np.int64]
     labels: torch.Tensor
     lengths: list[int]
     """The lengths of the whole examples, with their prefix, which `bounds` also counts."""
@@ -80,6 +81,7 @@ class PackedBatch:
             tokens=placed(tokens[kept])[None],
             positions=placed(positions[kept])[None],
             predictors=placed(sources[targets - 1]),
+            predictors_on_host=sources[targets - 1],
             labels=placed(tokens[targets] if examples else np.array([_NO_TARGET])),
             lengths=lengths,
             target_counts=[int(example.is_target.sum()) for example in packed],
@@ -97,7 +99,8 @@ class PackedBatch:
             functional.pad(each, (0, -count % world.context))[:, first : first + share]
             for each in (self.tokens, self.positions)
         )
-        own = (self.predictors // share == world.context_rank).nonzero()[:, 0]
+        found = np.flatnonzero(self.predictors_on_host // share == world.context_rank)
+        own = torch.from_numpy(found).to(self.tokens.device)
         filler = (0, int(not len(own)))  # every rank's backward pass must run
         return replace(
             self,

@@ -18,7 +18,12 @@ def kept_share(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], dtype: torch.
     far less: it points in no direction that the model has learnt.
     """
     kept = total = 0.0
-    for before, after in pairs:
+    blocks = (
+        block
+        for pair in pairs
+        for block in zip(*(each.flatten().split(_ELEMENTS_AT_ONCE) for each in pair), strict=True)
+    )
+    for before, after in blocks:
         update = after.float() - before.float()
         rounded = after.to(dtype).float() - before.to(dtype).float()
         kept += float((rounded * update).sum())

@@ -125,7 +125,7 @@ def estimate(plan: Plan, device: str | None, config: Path | None) -> Estimate | 
         if device:
             raise InvalidInput("--device", "cannot estimate the memory of a job's own code")
         return None
-    if (model := _config_at(config) if config else _config_of(plan)) is None:
+    if (model := _config_at(config) if config else known_model(plan)) is None:
         if device:
             raise InvalidInput("--device", _NO_SHAPE)
         return None
@@ -262,7 +262,8 @@ def _saving_advice(plan: Plan, found: Estimate) -> Iterator[str]:
         yield f"Warning: training will wait for each save. {need}"
 
 
-def _config_of(plan: Plan) -> dict[str, Any] | None:
+def known_model(plan: Plan) -> dict[str, Any] | None:
+    """The model's config.json, if that needs no network."""
     step = plan.step(Role.MODEL)
     text = env_value(step.main, STORAGE_URI) if step else None
     match parse_model_uri(text, MODEL_URI_FIELD) if text else None:

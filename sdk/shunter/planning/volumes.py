@@ -11,7 +11,7 @@ from shunter.api.base import Manifest
 from shunter.api.limits import check_plan_size
 from shunter.api.names import INITIALIZER_VOLUME, PVC_ROOT, WORKSPACE, Role
 from shunter.api.status import PvcChoice
-from shunter.api.uris import FileUri, parse_model_uri
+from shunter.api.uris import FileUri, is_job_uri, parse_uri
 from shunter.planning import legacy
 from shunter.planning.checks import check_storage_annotations
 from shunter.planning.draft import (
@@ -147,7 +147,7 @@ def _file_uri_path(step: StepDraft) -> PurePosixPath | None:
     text = env_value(step.main, STORAGE_URI)
     if not text or names.INITIALIZER_MODULE not in step.main.get("command", []):
         return None
-    if not isinstance(uri := parse_model_uri(text, STORAGE_URI), FileUri):
+    if is_job_uri(text) or not isinstance(uri := parse_uri(text, STORAGE_URI), FileUri):
         return None
     path = PurePosixPath(posixpath.normpath(uri.path))
     return None if path.is_relative_to(WORKSPACE) else path

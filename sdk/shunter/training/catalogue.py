@@ -1,6 +1,7 @@
 """The ClusterTrainingRuntimes that ship with Shunter."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -29,4 +30,4 @@ def known_config(repository: str) -> dict[str, Any] | None:
 
 def _stem(repository: str) -> str:
     name = repository.lower().replace("/meta-llama", "/llama")
-    return name.removesuffix("-instruct").removesuffix("-base")
+    return re.sub(r"-(instruct|base|it|pt)$", "", name)

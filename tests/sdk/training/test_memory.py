@@ -46,6 +46,11 @@ def test_torchtunes_published_peaks(entries, published):
         ("meta-llama/Llama-3.3-70B-Instruct", 70_553_706_496),
         ("Qwen/Qwen3-0.6B-Base", 596_049_920),
         ("Qwen/Qwen3-32B", 32_762_123_264),
+        ("Qwen/Qwen3-30B-A3B", 30_532_122_624),
+        ("Qwen/Qwen3-235B-A22B", 235_093_634_560),
+        ("openai/gpt-oss-20b", 20_914_757_184),
+        ("google/gemma-3-27b-pt", 27_009_002_240),
+        ("meta-llama/Llama-3.1-405B", 405_853_388_800),
     ],
 )
 def test_parameter_counts(repository, published):
