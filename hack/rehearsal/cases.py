@@ -131,9 +131,8 @@ CASES = {
         _lora_case("lora-qwen3-30b-a3b", "finetune-qwen3-30b-a3b", "parallel.expert=1", gpus=2),
         Case(
             "llama3.1-8b-128k",
-            "finetune-llama3.1-8b",
+            "pretrain-llama3.1-8b",
             ("tokenizer.max_seq_len=131072", "parallel.context=8", "global_batch_size=2"),
-            gpus=8,
         ),
         *_runtime_cases(),
     )

@@ -141,9 +141,12 @@ def test_each_family_that_transformers_5_saved_means_the_same_in_4(tmp_path, old
     llama3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
     scaling = {"llama": llama3, "phi3": long, "olmo2": {"rope_type": "linear", "factor": 2.0}}
     scaling["qwen2"] = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 256}
-    workspaces = [Workspace(tmp_path / family) for family in FAMILIES]
-    for family, workspace in zip(FAMILIES, workspaces, strict=True):
+    families = [family for family in FAMILIES if not family.startswith("qwen3_5")]  # new in 5
+    workspaces = [Workspace(tmp_path / family) for family in families]
+    for family, workspace in zip(families, workspaces, strict=True):
         rope = {"rope_type": "default", "rope_theta": 300.0} | scaling.get(family, {})
+        if family == "gemma3_text":
+            rope = {"full_attention": rope | scaling["olmo2"], "sliding_attention": rope}
         own = {"original_max_position_embeddings": 256} if family == "phi3" else {}
         save_model(workspace.model, family, rope_parameters=rope, vocab_size=264, **own)
         if family in ("llama", "phi3"):
