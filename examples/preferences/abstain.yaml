@@ -16,6 +16,6 @@ spec:
       - objective=dpo
       - dataset.held_out=test
       - model.lora_rank=8
-      - optimizer.lr=3e-4
+      - optimizer.lr=6e-4
       - dpo.beta=0.5
       - global_batch_size=8

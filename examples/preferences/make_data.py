@@ -32,10 +32,10 @@ def pair(draw: random.Random, names: list[str], is_known: bool) -> dict[str, str
 
 def main() -> None:
     draw = random.Random(0)
-    # Where the note does not say, two of three supervised answers are made up.
+    # Where the note does not say, half of the supervised answers are made up.
     rows = (pair(draw, NAMES, is_known=n % 2 == 0) for n in range(96))
     answers = [
-        (row["prompt"], row["rejected" if n % 6 in (1, 3) else "chosen"])
+        (row["prompt"], row["rejected" if n % 4 == 1 else "chosen"])
         for n, row in enumerate(rows)
     ]
     files = {

@@ -14,13 +14,19 @@ Tensor = torch.Tensor
 def fuse_norms(model: Any) -> None:
     """Use PyTorch's RMSNorm, which on a GPU is one kernel and saves no fp32 copy of its input."""
     for module in model.modules():
-        # Gemma's, which adds 1 to its scale, has `eps`.
-        if type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
-            override(module, forward=_normalize)
+        if type(module).__name__.endswith("RMSNorm"):
+            has_plain_scale = hasattr(module, "variance_epsilon")
+            override(module, forward=_normalize if has_plain_scale else _normalize_with_offset)
 
 
 def _normalize(norm: Any, hidden: Tensor) -> Tensor:
     return functional.rms_norm(hidden, hidden.shape[-1:], norm.weight, norm.variance_epsilon)
+
+
+def _normalize_with_offset(norm: Any, hidden: Tensor) -> Tensor:
+    """Gemma and Qwen3.5 scale by 1 + weight, a sum that bf16 could not hold."""
+    normalized = functional.rms_norm(hidden, hidden.shape[-1:], None, norm.eps)
+    return torch.addcmul(normalized, normalized, norm.weight)
 
 
 def cast_on_use(model: Any, dtype: torch.dtype) -> None:

@@ -391,7 +391,8 @@ class Workload:
         shape, settings, width = self.shape, self.settings, self._width
         # A norm keeps its input in fp32 and, if its scale is trained, its unscaled result.
         norm = FP32 + (0 if settings.uses_lora else width)
-        norm = width if self.adapts and self.topology.on_gpus else norm  # the fused one, its input
+        if self.adapts and self.topology.on_gpus:  # the fused one keeps only its input
+            norm = width * (1 + (shape.family.linear_attention and not settings.uses_lora))
         attention = self._attention_features * width / settings.tensor
         attention += (shape.queries + shape.keys) * norm if shape.family.qk_norm else 0
         mixing = shape.attention_layers * attention
