@@ -56,7 +56,9 @@ def _run_rank(work, env, rank):
     torch.set_num_threads(1)
     with joined_world() as world:
         for directory, entries in work.items():
+            groups = dist.get_pg_count()
             model = train(Workspace(Path(directory)), settings := parse_settings(entries), world)
+            assert dist.get_pg_count() - groups < 50  # a few meshes, and none made in each pass
             if settings.process_multiple == 1:
                 _save_logits(model, world, directory)
 

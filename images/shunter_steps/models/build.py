@@ -77,6 +77,8 @@ def arranged_model(
     if world.tensor > 1:
         shard_layers(model, world)
     experts = spread_experts(model, world) if world.expert > 1 else []
+    if world.context > 1:
+        _ = world.context_group  # every rank must make it, and not in the middle of a pass
     watch_routers(model)
     keep_examples_apart(model)
     choose_factors_by_example(model)

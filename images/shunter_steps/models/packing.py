@@ -108,7 +108,7 @@ class PackedBatch:
             positions=positions,
             predictors=functional.pad(self.predictors[own] - first, filler),
             labels=functional.pad(self.labels[own], filler, value=_NO_TARGET),
-            split=SplitSequence(world, count, len(self.labels), own),
+            split=SplitSequence(world.context_group, count, len(self.labels), own),
         )
 
     @property
