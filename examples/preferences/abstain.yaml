@@ -1,4 +1,4 @@
-# Goes on from answer.yaml, whose model makes an answer up when the note does not say.
+# Goes on from answer.yaml, whose model answers even when the note does not say.
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob
 metadata:
@@ -16,6 +16,5 @@ spec:
       - objective=dpo
       - dataset.held_out=test
       - model.lora_rank=8
-      - optimizer.lr=6e-4
-      - dpo.beta=0.5
+      - optimizer.lr=5e-4
       - global_batch_size=8

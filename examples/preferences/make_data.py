@@ -32,14 +32,9 @@ def pair(draw: random.Random, names: list[str], is_known: bool) -> dict[str, str
 
 def main() -> None:
     draw = random.Random(0)
-    # Where the note does not say, half of the supervised answers are made up.
-    rows = (pair(draw, NAMES, is_known=n % 2 == 0) for n in range(96))
-    answers = [
-        (row["prompt"], row["rejected" if n % 4 == 1 else "chosen"])
-        for n, row in enumerate(rows)
-    ]
+    known = (pair(draw, NAMES, is_known=True) for _ in range(64))
     files = {
-        "answers": [{"prompt": prompt, "completion": answer} for prompt, answer in answers],
+        "answers": [{"prompt": row["prompt"], "completion": row["chosen"]} for row in known],
         "pairs/train": [pair(draw, NAMES, n % 2 == 0) for n in range(240)],
         "pairs/test": [pair(draw, TEST_NAMES, n % 2 == 1) for n in range(40)],
     }

@@ -15,7 +15,7 @@ from hack.bench.training_inputs import Batches, random_model
 from hack.bench.workload import FineTuning, downloaded_model
 from shunter_steps.data.store import count_tokens
 
-# Qwen3-30B-A3B's proportions, with SmolLM2's vocabulary: 147M parameters, of which 60M are active.
+# Qwen3-30B-A3B's proportions, with SmolLM2's vocabulary: 146M parameters, of which 47M are active.
 _SMALL = {
     "model_type": "qwen3_moe",
     "vocab_size": 49_152,

@@ -1,7 +1,6 @@
 """python -m hack.bench.post_training_trl dpo|grpo MODEL ROWS ROWS_PER_STEP DIRECTORY"""
 
 import json
-import os
 import sys
 from pathlib import Path
 
@@ -15,7 +14,7 @@ from hack.bench.training_trl import Clock, common_options, lora_config, write_ou
 from hack.bench.workload import MAX_LENGTH
 
 # On a CPU, these were the fastest. Larger ones cost more in padding than they save.
-_PAIRS_PER_PASS, _COMPLETIONS_PER_PASS = int(os.environ.get("P", 1)), int(os.environ.get("C", 4))
+_PAIRS_PER_PASS, _COMPLETIONS_PER_PASS = 1, 4
 
 
 def main(objective: str, model: str, rows: Path, rows_per_step: int, directory: Path) -> None:

@@ -75,15 +75,9 @@ def main(
     for example in (store[index] for index in range(len(store))):
         tokens = example.tokens.astype(np.int64)
         rows.append({"input_ids": tokens, "labels": np.where(example.is_target, tokens, -100)})
-    # On a CPU, padding costs more than a larger batch saves, unless a pass has to read all experts.
+    # On a CPU, padding costs more than a larger batch saves.
+    batch_size = examples_per_step if torch.cuda.is_available() else 1
     has_experts = "num_experts_per_tok" in Path(model, "config.json").read_text()
-    batch_size = (
-        examples_per_step
-        if torch.cuda.is_available()
-        else int(__import__("os").environ.get("B", 4))
-        if has_experts
-        else 1
-    )
     trainer = SFTTrainer(
         model,
         SFTConfig(

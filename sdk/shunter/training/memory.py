@@ -404,7 +404,8 @@ class Workload:
     @property
     def _mlp_features(self) -> float:
         """Per layer, on average. An expert also keeps a copy of its input, and its output."""
-        shape, kept = self.shape, 3 if self.adapts and self.shape.family.swiglu else 4
+        shape = self.shape  # the compiler, like our own SwiGLU, recomputes the activation
+        kept = 3 if self.adapts and (shape.family.swiglu or self.execution.compiled) else 4
         in_an_expert = (
             2 * shape.hidden + (3 if shape.family.swiglu else 7) * shape.expert_intermediate
         )
