@@ -8,6 +8,7 @@ OVERLAY ?= default
 COMPONENTS ?=
 # Their bases are tens of gigabytes, so they are built only on request: "megatron trainium".
 VENDOR_IMAGES ?=
+FRAMEWORK_IMAGES ?= jax xgboost deepspeed
 BUILDER ?= docker
 # For `make acceptance` and `make bench`: a directory of public data. See docs/benchmarks.md.
 export SAMPLE_DATA ?= ../shared/data
@@ -23,12 +24,14 @@ UNIT := tests/sdk/api tests/sdk/training tests/sdk/planning tests/sdk/lifecycle 
 	-k "not test_the_command"
 # These overlays and components select the CUDA images that have EFA.
 EFA := $(if $(filter p4d p5 p5en,$(OVERLAY) $(COMPONENTS)),-efa)
-IMAGES := operator initializer trainer$(EFA) trainer-cpu torchtune$(EFA) torchtune-cpu $(VENDOR_IMAGES)
+IMAGES := operator initializer trainer$(EFA) trainer-cpu torchtune$(EFA) torchtune-cpu $(FRAMEWORK_IMAGES) $(VENDOR_IMAGES)
+OTHER_TOOLS := llama.cpp openmpi4 oldest-kubernetes
 ALL_CUDA_IMAGES := trainer trainer-efa torchtune torchtune-efa
 
 .DEFAULT_GOAL := help
 .PHONY: help install run test pytest unit lint acceptance chaos bench bench-recovery test-images test-vendors generate lock tools \
-	gpu-check gpu-bundle rehearse node-packages cluster-up cluster-down wheel images push deploy undeploy
+	gpu-check gpu-bundle rehearse node-packages cluster-up cluster-down wheel images push deploy undeploy \
+	chart check-tag release-packages
 
 help:
 	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1\t\2/p' Makefile | expand -t 16
@@ -55,7 +58,7 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-acceptance: install tools .tools/llama.cpp/.installed ## The long checks, with real weights
+acceptance: install tools $(OTHER_TOOLS:%=.tools/%/.installed) ## The long checks, with real weights
 	$(BIN)/pytest -m acceptance -s
 
 chaos: install tools ## Run 200 jobs while the operator and the API server fail. CHAOS_SEED varies it
@@ -115,12 +118,35 @@ images: $(IMAGES:%=image-%) ## Build the images as REGISTRY/shunter-NAME:VERSION
 
 image-%: wheel
 	$(BUILDER) build $(BUILD_FLAGS) --build-arg LOCK=$(*:-efa=) \
-		-f images/$(if $(filter %-efa,$*),efa,$(subst torchtune,trainer,$(*:-cpu=))).Dockerfile \
+		-f images/$(if $(filter %-efa,$*),efa,$(or $(filter operator initializer megatron trainium,$*),trainer)).Dockerfile \
 		$(if $(and $(TORCH_CPU_INDEX),$(findstring cpu,$*)),--build-arg PIP_EXTRA_INDEX_URL=$(TORCH_CPU_INDEX)) \
 		-t $(REGISTRY)/shunter-$*:$(VERSION) .
 
 push: ## Push them
 	for image in $(IMAGES); do $(BUILDER) push $(REGISTRY)/shunter-$$image:$(VERSION) || exit; done
+
+chart: .tools/.installed ## Pack the Helm chart into build/release, with REGISTRY as its default
+	rm -rf build/chart && mkdir -p build && cp -RL manifests/chart build/chart
+	sed -i 's|^  registry: .*|  registry: $(REGISTRY)|' build/chart/values.yaml
+	.tools/bin/helm package build/chart --destination build/release
+
+# The release workflow calls these three. They need cosign and syft.
+check-tag:
+	@[ "$(TAG)" = "v$(VERSION)" ] || { echo "The tag must be v$(VERSION)."; exit 1; }
+
+release-image-%: image-%
+	$(BUILDER) push $(REGISTRY)/shunter-$*:$(VERSION)
+	digest=$$($(BUILDER) inspect --format '{{index .RepoDigests 0}}' $(REGISTRY)/shunter-$*:$(VERSION)) && \
+	syft "registry:$$digest" --output spdx-json=build/sbom.json && cosign sign --yes "$$digest" && \
+	cosign attest --yes --type spdxjson --predicate build/sbom.json "$$digest"
+
+release-packages: wheel chart
+	cp build/wheels/shunter-$(VERSION)-*.whl build/release
+	rm -rf build/sbom && $(PIP) install --quiet --constraint constraints.txt --target build/sbom build/release/*.whl
+	syft dir:build/sbom --source-name shunter --output spdx-json=build/release/shunter-$(VERSION).spdx.json
+	.tools/bin/helm push build/release/shunter-$(VERSION).tgz oci://$(REGISTRY)/charts
+	cosign sign --yes $(REGISTRY)/charts/shunter:$(VERSION)
+	for file in build/release/*; do cosign sign-blob --yes --bundle "$$file.sigstore.json" "$$file" || exit; done
 
 # kubectl looks up every kind before it applies anything, so the CRDs must go first.
 deploy: ## Install OVERLAY on the current cluster, with the images of REGISTRY
@@ -129,7 +155,7 @@ deploy: ## Install OVERLAY on the current cluster, with the images of REGISTRY
 	mkdir -p build/deploy
 	{ echo "resources: [../../manifests/overlays/$(OVERLAY)]"; \
 	echo "components: [$(COMPONENTS:%=../../manifests/components/%,)]"; \
-	echo "images:"; for image in $(sort $(IMAGES) $(ALL_CUDA_IMAGES) megatron trainium); do \
+	echo "images:"; for image in $(sort $(IMAGES) $(ALL_CUDA_IMAGES) jax xgboost deepspeed megatron trainium); do \
 		echo "- {name: localhost/shunter-$$image, newName: '$(REGISTRY)/shunter-$$image'}"; \
 	done; } >build/deploy/kustomization.yaml
 	$(KUBECTL) apply --server-side --force-conflicts -k build/deploy
@@ -159,8 +185,11 @@ tools: .tools/.installed $(if $(CI),node-packages)
 		--channel conda-forge --file $<
 	@touch $@
 
-# Apart from the other tools, as it brings MKL and only the acceptance tests need it.
-.tools/llama.cpp/.installed: .tools/.installed
+# Only the acceptance tests need these. llama.cpp brings MKL, and the others are other versions.
+.tools/llama.cpp/.installed: PACKAGES := "llama.cpp=9222=cpu*"
+.tools/openmpi4/.installed: PACKAGES := "openmpi=4.1.6=h*"
+.tools/oldest-kubernetes/.installed: PACKAGES := $(shell grep -E '^(etcd|coredns|runc|kubernetes-[cns])' hack/cluster/conda-packages.txt | sed 's/1.34.3/1.29.4/')
+.tools/%/.installed: .tools/.installed
 	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --override-channels \
-		--channel conda-forge "llama.cpp=9222=cpu*"
+		--channel conda-forge $(PACKAGES)
 	@touch $@

@@ -14,6 +14,7 @@ _EXTRAS = {
     "initializer": "initializer",
     "trainer": "train trackers",
     "torchtune": "torchtune trackers",
+    "deepspeed": "deepspeed",
 }
 _CUDA_ONLY = re.compile(r"^(nvidia-|cuda-|triton==).*\n", re.MULTILINE)
 
@@ -33,6 +34,8 @@ if __name__ == "__main__":
         image: _resolve(extra, LOCKS / f"{image}.txt", "--constraint", str(CONSTRAINTS))
         for image, extra in _EXTRAS.items()
     }
+    for image in ("jax", "xgboost"):  # they have no torch, and their own versions of CUDA
+        _resolve(image, LOCKS / f"{image}.txt")
     # The CPU build needs the same packages, less CUDA's.
     for image in ("trainer", "torchtune"):
         cpu = re.sub(r"(?m)^torch==\S+", r"\g<0>+cpu", _CUDA_ONLY.sub("", locks[image]))

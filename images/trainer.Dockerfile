@@ -1,4 +1,5 @@
 # prepare, the training loop and exporter. LOCK=torchtune adds torchtune, and -cpu leaves CUDA out.
+# LOCK=jax, xgboost or deepspeed gives the image of that framework's runtime.
 # Build it with `make images`, which first puts Shunter's wheel in build/wheels.
 ARG BASE=python:3.11.13-slim-bookworm
 
@@ -18,9 +19,9 @@ RUN python3 -m venv --system-site-packages /opt/shunter \
 FROM ${BASE}
 ARG LOCK=trainer
 # torch.compile builds its kernels' launchers with gcc, and any part that runs on the CPU with g++.
-RUN case ${LOCK} in *-cpu) ;; *) \
-    apt-get update && apt-get install --yes --no-install-recommends g++ \
-    && rm -r /var/lib/apt/lists/* ;; esac
+RUN case ${LOCK} in *-cpu | jax | xgboost) exit ;; deepspeed) mpi="openmpi-bin openssh-server" ;; esac \
+ && apt-get update && apt-get install --yes --no-install-recommends g++ ${mpi:-} \
+ && rm -rf /var/lib/apt/lists/* /etc/ssh/ssh_host_*
 COPY --from=build /opt/shunter /opt/shunter
 # OpenShift runs it as any user of group 0, who has no entry in /etc/passwd.
 RUN useradd --uid 1000 --user-group --create-home shunter \

@@ -34,7 +34,10 @@ models:
 # `gpus` and `memory` are for each node. Memory and storage are in GiB. The exporter needs `export_memory`
 # for a model whose largest tensor has over a billion numbers.
 runtimes:
-  - {name: torch-distributed, engine: torch}
+  - {name: torch-distributed, engine: nodes, policy: torch, image: trainer}
+  - {name: jax-distributed, engine: nodes, policy: jax, image: jax}
+  - {name: xgboost-distributed, engine: nodes, policy: xgboost, image: xgboost}
+  - {name: deepspeed-distributed, engine: mpi}
 
   - {name: finetune, engine: finetune, model: HuggingFaceTB/SmolLM2-135M-Instruct, storage: 20, global_batch_size: 8}
   - {name: finetune-gemma3-4b, engine: finetune, model: google/gemma-3-4b-it, gpus: 2, memory: 80, storage: 180, global_batch_size: 32}

@@ -10,11 +10,12 @@
 #   API_PORT (16443)  the API server's port on loopback; etcd takes the next two
 #   STAND_INS (1)     Shunter's image names run this checkout; 0 leaves them to `load`
 #   NODES (2)         0 for none
+#   TOOLS (.tools)    the prefix that has the programs, such as another version's
 set -euo pipefail
-[ $# -ge 2 ] || { sed -n '2,12s/^# \?//p' "$0" >&2; exit 2; }
+[ $# -ge 2 ] || { sed -n '2,13s/^# \?//p' "$0" >&2; exit 2; }
 HERE=$(dirname "$(realpath "$0")") WORK=$(realpath -m "$2")
 ROOT=$(realpath "$HERE/../..") GATEWAY=10.200.0.1 VOLUMES=48
-BIN=$ROOT/.tools/bin NETWORK=shunter-$(echo "$WORK" | cksum | cut -d' ' -f1)
+BIN=${TOOLS:-$ROOT/.tools}/bin NETWORK=shunter-$(echo "$WORK" | cksum | cut -d' ' -f1)
 export API_PORT=${API_PORT:-16443} PATH=$BIN:$PATH:/usr/sbin:/sbin
 # shellcheck source=hack/cluster/processes.sh
 . "$HERE/processes.sh"

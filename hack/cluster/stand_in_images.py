@@ -18,28 +18,47 @@ from shunter.api.names import HOME
 from shunter.api.version import VERSION
 
 ROOT = Path(__file__).parent.parent.parent
-_IMAGES = ("operator", "initializer", "trainer", "trainer-cpu", "torchtune", "torchtune-cpu")
+_IMAGES = (
+    "operator",
+    "initializer",
+    "trainer",
+    "trainer-cpu",
+    "torchtune",
+    "torchtune-cpu",
+    "jax",
+    "xgboost",
+)
+_TOOLS = (ROOT / ".tools").resolve()
 _PAUSE = ["sh", "-c", "trap 'exit 0' TERM INT; sleep 2147483647 & wait"]
 
 
-def write_images(path: Path, stand_ins: bool) -> None:
-    layer = _busybox_layer()
-    ours = [f"localhost/shunter-{name}:{VERSION}" for name in _IMAGES if stand_ins]
-    users = {"0": ["localhost/busybox:test"], "1000:1000": ours}
+def write_images(path: Path, stand_ins: bool, registry: str = "localhost", *variables: str) -> None:
+    def tags(*images: str) -> list[str]:
+        return [f"{registry}/shunter-{name}:{VERSION}" for name in images if stand_ins]
+
+    # Only SSH needs the user to be in /etc/passwd.
+    plain, with_user = _busybox_layer(""), _busybox_layer(f"shunter:x:1000:1000::{HOME}:/bin/sh\n")
+    kinds = [
+        (["localhost/busybox:test"], plain, "0", False),
+        (tags(*_IMAGES), plain, "1000:1000", False),
+        (tags("deepspeed"), with_user, "1000:1000", True),
+    ]
     index = []
     with tarfile.open(path, "w") as archive:
-        for number, (user, tags) in enumerate(users.items()):
-            name = f"config-{number}.json"
-            _add_file(archive, name, json.dumps(_config(layer, user)).encode())
-            index.append({"Config": name, "RepoTags": tags, "Layers": ["layer.tar"]})
-        _add_file(
-            archive, "manifest.json", json.dumps([i for i in index if i["RepoTags"]]).encode()
-        )
-        _add_file(archive, "layer.tar", layer)
+        for number, (names, layer, user, has_mpi) in enumerate(kind for kind in kinds if kind[0]):
+            config, content = f"config-{number}.json", f"layer-{number}.tar"
+            _add_file(
+                archive, config, json.dumps(_config(layer, user, has_mpi, variables)).encode()
+            )
+            _add_file(archive, content, layer)
+            index.append({"Config": config, "RepoTags": names, "Layers": [content]})
+        _add_file(archive, "manifest.json", json.dumps(index).encode())
 
 
-def _config(layer: bytes, user: str) -> dict[str, object]:
-    variables = [f"PATH={sys.prefix}/bin:/bin:/usr/bin", "PYTHONUNBUFFERED=1"]
+def _config(layer: bytes, user: str, has_mpi: bool, more: tuple[str, ...]) -> dict[str, object]:
+    tools = f":{_TOOLS}/bin" * has_mpi
+    variables = [f"PATH={sys.prefix}/bin{tools}:/bin:/usr/bin", "PYTHONUNBUFFERED=1", *more]
+    variables += [f"MPI4PY_LIBMPI={_TOOLS}/lib/libmpi.so.40"] * has_mpi
     if user != "0":
         variables += [f"HOME={HOME}", "USER=shunter"]
     return {
@@ -60,7 +79,7 @@ def write_container_base(path: Path, stand_ins: bool) -> None:
     # As the CRI plugin's own default: no mount at /run, and limits inherited from the node.
     spec["mounts"] = [mount for mount in spec["mounts"] if mount["destination"] != "/run"]
     spec["process"].pop("rlimits", None)
-    source = [ROOT / name for name in ("sdk", "operator", "images", "runtimes")]
+    source = [_TOOLS, *(ROOT / name for name in ("sdk", "operator", "images", "runtimes"))]
     directories = (
         sorted({"/usr", sys.base_prefix, sys.prefix, *map(str, source)}) if stand_ins else []
     )
@@ -71,7 +90,7 @@ def write_container_base(path: Path, stand_ins: bool) -> None:
     path.write_text(json.dumps(spec))
 
 
-def _busybox_layer() -> bytes:
+def _busybox_layer(users: str) -> bytes:
     busybox = shutil.which("busybox") or "busybox"
     applets = subprocess.check_output([busybox, "--list"], text=True).split()
     links = {f"bin/{name}": "busybox" for name in applets if name != "busybox"}
@@ -81,6 +100,8 @@ def _busybox_layer() -> bytes:
             layer.addfile(_entry(name, type=tarfile.DIRTYPE, mode=mode))
         layer.addfile(_entry(HOME.lstrip("/"), type=tarfile.DIRTYPE, mode=0o775, uid=1000))
         _add_file(layer, "bin/busybox", Path(busybox).read_bytes())
+        if users:
+            _add_file(layer, "etc/passwd", users.encode())
         for name, target in {**links, "lib": "usr/lib", "lib64": "usr/lib64"}.items():
             layer.addfile(_entry(name, type=tarfile.SYMTYPE, linkname=target))
     return content.getvalue()

@@ -30,6 +30,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [get, list, watch, patch, delete]
+  # For the SSH keys of an MPI job.
+  - apiGroups: [""]
+    resources: [secrets]
+    verbs: [create]
   # The end of a failed pod's log becomes the job's message.
   - apiGroups: [""]
     resources: [pods/log]

@@ -1155,6 +1155,11 @@ spec:
                   type: string
                 type: array
                 description: Jobs that never run again.
+              continuingJobs:
+                items:
+                  type: string
+                type: array
+                description: The UIDs of Jobs that the last restart left running.
               resumeTime:
                 format: date-time
                 type: string

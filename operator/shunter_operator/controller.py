@@ -34,7 +34,7 @@ class Controller:
     def __init__(self, api: ApiServer, options: argparse.Namespace) -> None:
         self.api, self._options, self._queue = api, options, WorkQueue()
         self.cache = Cache(self._queue.add)
-        self.watches = Watches(api, self.cache, options.namespace)
+        self.watches = Watches(api, self.cache, options.namespaces)
         self.is_leader = False
         self.ended = asyncio.Event()
         self._task: asyncio.Task[None] | None = None

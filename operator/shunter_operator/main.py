@@ -22,7 +22,15 @@ log = logging.getLogger(__name__)
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="shunter-operator", description=__doc__)
-    parser.add_argument("--namespace", "-n", help="serve only this namespace")
+    parser.add_argument(
+        "--namespace",
+        "-n",
+        action="append",
+        dest="namespaces",
+        default=[],
+        metavar="NAMESPACE",
+        help="serve only this one; repeat it for several",
+    )
     parser.add_argument("--lease-namespace", help="work only while holding a Lease there")
     parser.add_argument("--health-port", type=int, help="answer /healthz and /metrics")
     parser.add_argument("--liveness-port", type=int, help="answer /livez, with kopf's probes")
@@ -51,8 +59,8 @@ async def _run(options: argparse.Namespace) -> None:
         memo=kopf.Memo(controller=controller),
         standalone=True,  # kopf's peering is not a lock, so the controller holds a Lease instead
         identity="shunter-operator",  # type: ignore[arg-type]
-        clusterwide=not options.namespace,
-        namespaces=[options.namespace] if options.namespace else [],
+        clusterwide=not options.namespaces,
+        namespaces=options.namespaces,
         liveness_endpoint=liveness if options.liveness_port else None,
         stop_flag=controller.ended,
     )

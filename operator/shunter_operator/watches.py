@@ -8,8 +8,7 @@ restarting API server, and one deeply nested object stops it with a RecursionErr
 import asyncio
 import json
 import logging
-from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -32,8 +31,11 @@ _EXPIRED, _PAGE_SECONDS, _MAX_LINE = 410, 30, 16 * 2**20
 
 @dataclass
 class _List:
-    """The progress of the latest list of one kind."""
+    """The progress of the latest list of one kind, in one namespace or in all."""
 
+    kind: Kind
+    namespace: str
+    refusals: int = 0
     known: list[ObjectKey] = field(default_factory=list)
     uids: set[str] = field(default_factory=set)
     asked: asyncio.Event = field(default_factory=asyncio.Event)
@@ -44,12 +46,14 @@ class _List:
 class Watches:
     """Keeps the cache correct across lists, so that no deletion is lost when a watch expires."""
 
-    def __init__(self, api: ApiServer, cache: Cache, namespace: str | None) -> None:
+    def __init__(self, api: ApiServer, cache: Cache, namespaces: Sequence[str]) -> None:
         self._api, self._cache = api, cache
-        self._kinds = {kind.path(namespace): kind for kind in WATCHED}
-        self._lists = {kind: _List() for kind in WATCHED}
+        self._lists = {
+            kind.path(namespace): _List(kind, namespace)
+            for kind in WATCHED
+            for namespace in (namespaces if kind.namespaced and namespaces else [""])
+        }
         self._may_list = asyncio.Event()
-        self._refusals: Counter[Kind] = Counter()
         self._fatal: asyncio.Queue[Exception] = asyncio.Queue()
 
     def session(self) -> aiohttp.ClientSession:
@@ -76,46 +80,50 @@ class Watches:
     ) -> aiohttp.ClientResponse:
         path, query = request.url.path, request.url.query
         # The path may have a prefix, as behind Rancher.
-        if not (kind := next((k for own, k in self._kinds.items() if path.endswith(own)), None)):
+        if not (
+            own := next((each for end, each in self._lists.items() if path.endswith(end)), None)
+        ):
             async with asyncio.timeout(_PAGE_SECONDS):
                 return await send(request)
         if "watch" in query:
-            response = await self._checked(kind, await send(request))
+            response = await self._checked(own, await send(request))
             response.content = _WatchStream(response.content, self._cache)  # type: ignore[assignment]
             return response
         if "continue" not in query:
-            await self._begin_list(kind)
+            await self._begin_list(own)
         async with asyncio.timeout(_PAGE_SECONDS):
-            response = await self._checked(kind, await send(request))
+            response = await self._checked(own, await send(request))
             page = parse_response(await response.read())
-        await self._take_page(kind, page)
+        await self._take_page(own, page)
         assert isinstance(response, _Response)
         response.page = page | {"items": []}  # or kopf would start a task for each item
         return response
 
     async def _checked(
-        self, kind: Kind, response: aiohttp.ClientResponse
+        self, own: _List, response: aiohttp.ClientResponse
     ) -> aiohttp.ClientResponse:
-        self._refusals[kind] = self._refusals[kind] + 1 if response.status in _REFUSALS else 0
+        own.refusals = own.refusals + 1 if response.status in _REFUSALS else 0
         if response.ok:
             return response
         error = await ApiError.of(response)
-        if self._refusals[kind] >= _MAX_REFUSALS:
+        if own.refusals >= _MAX_REFUSALS:
             self._fatal.put_nowait(error)  # kopf hangs on its way out if one of its watchers raises
         raise aiohttp.ClientConnectionError(str(error))  # which kopf retries for ever
 
-    async def _begin_list(self, kind: Kind) -> None:
+    async def _begin_list(self, own: _List) -> None:
         """Waits for the turn to list. TrainJobs go last, so no status is older than its Jobs."""
-        (own := self._lists[kind]).asked.set()
+        own.asked.set()
         await self._may_list.wait()
-        for other in self._lists.values() if kind is TRAINJOB else ():
-            if other is not own:
+        for other in self._lists.values() if own.kind is TRAINJOB else ():
+            if other.kind is not TRAINJOB:
                 await other.begun.wait()
-        own.known, own.uids = self._cache.listable(kind), set()
+        listable = self._cache.listable(own.kind)
+        own.known = [key for key in listable if own.namespace in ("", key.namespace)]
+        own.uids = set()
 
-    async def _take_page(self, kind: Kind, page: Manifest) -> None:
-        (own := self._lists[kind]).begun.set()
-        own.uids |= await self._take_items(kind, page)
+    async def _take_page(self, own: _List, page: Manifest) -> None:
+        own.begun.set()
+        own.uids |= await self._take_items(own.kind, page)
         if not page["metadata"].get("continue"):
             self._cache.evict_unlisted(own.known, own.uids, _version(page))
             own.known, own.uids = [], set()

@@ -5,6 +5,14 @@ import contextlib
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import (
+    Encoding,
+    NoEncryption,
+    PrivateFormat,
+    PublicFormat,
+)
+
 from shunter.api.base import Manifest
 from shunter.api.names import API_VERSION
 from shunter.api.status import TrainJobStatus, timestamp
@@ -12,6 +20,7 @@ from shunter.lifecycle.actions import (
     Action,
     Apply,
     Create,
+    CreateSshKeys,
     Delete,
     PatchPvc,
     SetProcessCount,
@@ -21,6 +30,7 @@ from shunter.lifecycle.actions import (
 )
 from shunter.lifecycle.observed import STOPPED_ANNOTATION, child_state
 from shunter.lifecycle.status import Event, public_message
+from shunter.planning.frameworks.mpi import PRIVATE_KEY, PUBLIC_KEY
 from shunter.planning.injection import (
     is_trainer,
     wants_default_user,
@@ -92,6 +102,8 @@ class Writer:
                 await self._write(kind, "POST", kind.path(namespace), manifest, _STRICT)
             case Apply(manifest):
                 await self._apply(namespace, manifest)
+            case CreateSshKeys(manifest):
+                await self._create_keys(namespace, manifest)
             case Delete(kind_name, name, uid):
                 options: Manifest = {
                     "preconditions": {"uid": uid},
@@ -128,6 +140,24 @@ class Writer:
         if self._endpoint and is_trainer(job):
             await self._endpoint.ca.publish(namespace)
         return with_reporting(job, self._endpoint.url if self._endpoint else None)
+
+    async def _create_keys(self, namespace: str, secret: Manifest) -> None:
+        key = ec.generate_private_key(ec.SECP521R1())
+        keys = {
+            PRIVATE_KEY: key.private_bytes(
+                Encoding.PEM, PrivateFormat.TraditionalOpenSSL, NoEncryption()
+            ),
+            PUBLIC_KEY: key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
+            + b"\n",
+        }
+        data = {name: text.decode() for name, text in keys.items()}
+        try:
+            await self._api.send(
+                "POST", Kind("v1", "Secret").path(namespace), secret | {"stringData": data}
+            )
+        except ApiError as error:
+            if error.code != 409:  # with the job's UID in its name, it is this job's
+                raise
 
     async def _apply(self, namespace: str, manifest: Manifest) -> None:
         kind = Kind(manifest["apiVersion"], manifest["kind"])

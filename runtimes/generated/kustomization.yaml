@@ -3,6 +3,9 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
 - torch-distributed.yaml
+- jax-distributed.yaml
+- xgboost-distributed.yaml
+- deepspeed-distributed.yaml
 - finetune.yaml
 - finetune-gemma3-4b.yaml
 - finetune-gemma3-12b.yaml

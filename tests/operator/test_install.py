@@ -5,8 +5,9 @@ import pytest
 import yaml
 
 from shunter.api.version import VERSION
+from shunter.training.catalogue import shipped_names
 from shunter.training.hardware import EFA, NEURON
-from tests.support.builders import runtime, step, train_job
+from tests.support.builders import runtime, shipped, step, train_job
 from tests.support.cluster import NO_NODE, Namespace, Operator
 from tests.support.commands import ROOT, TOOLS, eventually, run
 
@@ -40,7 +41,8 @@ def test_an_overlay_reaches_every_image_and_each_container_has_limits(tmp_path, 
     (tmp_path / "kustomization.yaml").write_text(yaml.safe_dump(mine))
     objects = [item for item in rendered(tmp_path) if item["kind"] != "CustomResourceDefinition"]
     containers = list(containers_in(objects))
-    assert len(containers) == 2 + 36 * 5 + 3
+    steps = (shipped(name).spec.template.spec.replicated_jobs for name in shipped_names())
+    assert len(containers) == 1 + sum(map(len, steps))
     assert {c["image"] for c in containers} == {"mirror/x:t"}
     for resources in (container["resources"] for container in containers):
         assert resources["requests"].keys() == {"cpu", "memory"}
@@ -80,6 +82,23 @@ def test_one_namespace_mode_needs_no_right_in_any_other(namespace, cluster, oper
                 each.apply(runtime(step("node", pod=NO_NODE)), train_job())
             namespace.finish("node")
             namespace.wait(phase="Complete")
+            assert other.status() == {}
+            other.delete("TrainJob", "job")
+        finally:
+            own.stop()
+
+
+def test_it_serves_several_namespaces_and_no_other(namespace, cluster, operator, tmp_path):
+    served, other = [namespace, Namespace(cluster)], Namespace(cluster)
+    kubeconfig = cluster.kubeconfig_of("kubeflow-system", "shunter-operator")
+    with operator.down():
+        own = Operator(kubeconfig, tmp_path / "log", *(f"-n{each.name}" for each in served)).start()
+        try:
+            for each in (other, *served):
+                each.apply(runtime(step("node", pod=NO_NODE)), train_job())
+            for each in served:
+                each.finish("node")
+                each.wait(phase="Complete")
             assert other.status() == {}
             other.delete("TrainJob", "job")
         finally:

@@ -56,6 +56,13 @@ def step(name, script="true", after=(), claim=False, pod=None, job=None, contain
     }
 
 
+def workers(**options):
+    """The step of MPI's workers, which has no role."""
+    body = step("node", **options)
+    del body["template"]["metadata"]
+    return body
+
+
 def runtime(*steps, name="test", policy=None, pod_group=None, annotations=None, **jobset):
     spec = {
         "mlPolicy": {"torch": {}} if policy is None else policy or None,

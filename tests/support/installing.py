@@ -8,13 +8,18 @@ from packaging.requirements import Requirement
 
 from tests.support.commands import ROOT, run
 
+_NOT_INSTALLED = ("dev", "jax", "xgboost", "deepspeed")
 GIT_URL = f"git+file://localhost{ROOT}"  # pip 23 wants a host
 
 
 def oldest_versions():
     """A pin at the lower bound of everything that pyproject.toml requires, but for development."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = (lines for name, lines in project["optional-dependencies"].items() if name != "dev")
+    extras = (
+        lines
+        for name, lines in project["optional-dependencies"].items()
+        if name not in _NOT_INSTALLED
+    )
     pins = []
     for required in map(Requirement, [*project["dependencies"], *(x for e in extras for x in e)]):
         bounds = [each.version for each in required.specifier if each.operator in (">=", "==")]

@@ -13,5 +13,8 @@ images:
   - {name: localhost/shunter-trainer-cpu, newTag: 0.1.0}
   - {name: localhost/shunter-torchtune, newTag: 0.1.0}
   - {name: localhost/shunter-torchtune-cpu, newTag: 0.1.0}
+  - {name: localhost/shunter-jax, newTag: 0.1.0}
+  - {name: localhost/shunter-xgboost, newTag: 0.1.0}
+  - {name: localhost/shunter-deepspeed, newTag: 0.1.0}
   - {name: localhost/shunter-megatron, newTag: 0.1.0}
   - {name: localhost/shunter-trainium, newTag: 0.1.0}

@@ -99,7 +99,9 @@ class Endpoint:
         pod = pod_state(body) if body else None
         if not pod or (pod.uid, pod.trainjob_uid) != (sender.uid, job["metadata"]["uid"]):
             raise Rejected(403, "the token's pod is gone, or is not one of this job's")
-        if pod.attempt < job.get("status", {}).get("restarts", 0):
+        status = job.get("status", {})
+        continues = pod.owner_uid in status.get("continuingJobs", [])
+        if pod.attempt < status.get("restarts", 0) and not continues:
             raise Rejected(403, "the job has restarted since the token's pod began")
         return JobId(namespace, name, pod.trainjob_uid)
 
@@ -127,7 +129,7 @@ def add_progress_options(parser: argparse.ArgumentParser) -> None:
     url = "accept progress reports, which pods send to this https://HOST:PORT"
     parser.add_argument("--progress-url", type=_https_url, help=url)
     parser.add_argument("--progress-port", type=int, help="listen here, if not on the URL's port")
-    namespace = "keep the CA's Secret there (the Lease's, the served one, or kubeflow-system)"
+    namespace = "keep the CA's Secret there (the Lease's, the first served, or kubeflow-system)"
     parser.add_argument("--progress-namespace", help=namespace)
 
 
@@ -136,7 +138,8 @@ def serving_progress(
 ) -> contextlib.AbstractAsyncContextManager[Endpoint | None]:
     if not (url := options.progress_url):
         return contextlib.nullcontext()
-    namespace = options.progress_namespace or options.lease_namespace or options.namespace
+    namespace = options.progress_namespace or options.lease_namespace
+    namespace = namespace or next(iter(options.namespaces), None)
     endpoint = Endpoint(api, url, namespace or "kubeflow-system")
     return endpoint.serving(options.progress_port or urlsplit(url).port or 443)
 

@@ -26,11 +26,15 @@ DEFAULT_USER_LABEL = "shunter/default-user"
 
 OBJECT_NAME = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
 TRAINER_CONTAINER = "node"
+WORKER_STEP = "node"  # of an MPI runtime, whose trainer is the launcher
 INITIALIZER_VOLUME = "initializer"
+WORKSPACE_VOLUME = "shunter-workspace"  # for the same PVC, in a runtime that has no such volume
+SSH_VOLUME = "mpi-ssh-auth"
 MASTER_PORT = 29500
 
 # Paths in a pod.
 HOME = "/home/shunter"
+HOSTFILE = "/etc/mpi/hostfile"
 PVC_ROOT = "/shunter/claim"  # the root of a PVC that jobs share
 WORKSPACE = "/workspace"
 DATASET_PATH = f"{WORKSPACE}/dataset"

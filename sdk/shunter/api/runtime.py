@@ -37,7 +37,7 @@ class MLPolicy(Model):
 
     num_nodes: int | None = Field(None, ge=0, le=MAX_NODES)
     torch: TorchPolicy | None = None
-    # In the schema so that stored runtimes keep them. Planning refuses any without a Framework.
+    # Each Framework reads its own. Planning refuses a key that has none.
     mpi: Manifest | None = None
     jax: Manifest | None = None
     xgboost: Manifest | None = None

@@ -190,6 +190,9 @@ class TrainJobStatus(StatusModel):
     claim: PvcChoice | None = None
     export_to: str | None = Field(None, description="The URI that results are exported to.")
     finished_jobs: list[str] | None = Field(None, description="Jobs that never run again.")
+    continuing_jobs: list[str] | None = Field(
+        None, description="The UIDs of Jobs that the last restart left running."
+    )
     resume_time: Timestamp | None = Field(None, description="The deadline counts from here.")
     cleanup_time: Timestamp | None = Field(None, description="When finished Jobs are deleted.")
 

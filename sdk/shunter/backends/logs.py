@@ -16,7 +16,7 @@ from shunter.protocol.termination import ErrorKind
 
 Lines = Generator[tuple[str, str], None, None]
 """Yields each line's source, such as a pod or a rank, and its text."""
-_POLL_SECONDS = 0.5
+_POLL_SECONDS, _LAUNCHER = 0.5, "launcher"
 _PODS_READ, _LINES_READ = 8, 50
 
 
@@ -50,6 +50,8 @@ def step_logs(backend: Backend, name: str, step: str, *, follow: bool) -> Iterat
     """Yield the log of a step's current attempt. With `follow`, wait for its pod to start."""
     while True:
         job = backend.get(name)
+        if step == "node-0" and any(s.name == _LAUNCHER for s in job.status.jobs_status or []):
+            step = _LAUNCHER  # as in Kubeflow's SDK, since mpirun prints every rank's output
         check_step(backend, job, step, waiting=follow)
         pod = next((pod for pod in newest_pods(backend, job).values() if is_named(pod, step)), None)
         if pod and (pod.state.phase != "Pending" or pod.state.exit):

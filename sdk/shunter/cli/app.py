@@ -371,6 +371,28 @@ def runtimes(local: Local = False, namespace: Namespace = None) -> None:
     print_table([("NAME", "FRAMEWORK", "DEFAULT MODEL"), *rows])
 
 
+@app.command()
+def doctor(
+    namespace: Namespace = None,
+    run: Annotated[
+        bool, typer.Option("--run", help="Also send a tiny job through two nodes.")
+    ] = False,
+    storage_class: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A ReadWriteMany class for that job.")
+    ] = None,
+    timeout: Annotated[int, typer.Option(metavar="SECONDS", min=1, help="For that job.")] = 900,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a support bundle, as a zip file.")
+    ] = None,
+) -> None:
+    """Check a cluster and Shunter's install, and name each fix."""
+    from shunter.cli.doctor import doctor
+
+    if not has_cluster():
+        raise InvalidInput("", "there is no kubeconfig, so no cluster to check; set KUBECONFIG")
+    raise typer.Exit(doctor(namespace, run, storage_class, timeout, report))
+
+
 def main() -> None:
     escape_unencodable_output()
     logging.getLogger("urllib3").setLevel(logging.ERROR)  # it would log each retry

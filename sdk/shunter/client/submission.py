@@ -14,7 +14,7 @@ from typing import Any
 
 from shunter.api.base import Manifest, parse
 from shunter.api.errors import InvalidInput
-from shunter.api.names import API_VERSION, DATASET_PATH
+from shunter.api.names import API_VERSION, DATASET_PATH, HOSTFILE, TRAINING_LOOP_MODULE, Role
 from shunter.api.redaction import is_secret_name, redact_text
 from shunter.api.runtime import Runtime
 from shunter.api.trainjob import TrainJob
@@ -29,12 +29,14 @@ from shunter.client.types import (
     TorchTuneConfig,
     Trainer,
 )
-from shunter.client.views import framework_of, has_own_trainer
+from shunter.client.views import framework_of, has_own_trainer, role_container
 from shunter.planning.frameworks.torchtune import TUNE_RUN
 from shunter.planning.neuron import is_trainium
+from shunter.planning.trainer import PRETRAINING
 
 Option = Callable[[Manifest], None]
 _RESOURCE_NAMES = {"gpu": "nvidia.com/gpu", "storage": "ephemeral-storage"}
+_MPIRUN = ("mpirun", "--hostfile", HOSTFILE)
 MAX_BYTES = 120_000  # Linux refuses a longer argument or variable
 ARGUMENTS_VARIABLE = "SHUNTER_FUNC_ARGS"
 
@@ -85,13 +87,15 @@ def _trainer(trainer: Trainer, runtime: Runtime, initializer: Initializer | None
         raise InvalidInput("trainer", problem)
     variables, command = dict(trainer.env or {}), None
     if isinstance(trainer, CustomTrainer):
-        if has_own_trainer(runtime):
+        if has_own_trainer(runtime) and not _fine_tunes_with_the_loop(runtime):
             problem = f'runtime "{runtime.name}" runs its own trainer'
             plain = "trainium-distributed" if is_trainium(runtime) else "torch-distributed"
             raise InvalidInput("trainer", f"{problem}; use a BuiltinTrainer, or {plain}")
         policy = runtime.spec.ml_policy
         command = function_command(trainer, distributed=bool(policy and policy.torch))
         variables |= function_variables(trainer)
+        if policy and policy.mpi is not None:  # Kubeflow's sshd gives the ranks no variable
+            command = [*_MPIRUN, *(word for name in variables for word in ("-x", name)), *command]
     return {
         "image": trainer.image or None,
         "command": command,
@@ -99,6 +103,12 @@ def _trainer(trainer: Trainer, runtime: Runtime, initializer: Initializer | None
         "numNodes": trainer.num_nodes,
         "resourcesPerNode": _resources(trainer.resources_per_node),
     }
+
+
+def _fine_tunes_with_the_loop(runtime: Runtime) -> bool:
+    """Such a runtime fetches whole what a function could use. Pre-training streams its data."""
+    command = role_container(runtime, Role.TRAINER).get("command", [])
+    return TRAINING_LOOP_MODULE in command and not PRETRAINING.intersection(command)
 
 
 def _download(source: BaseInitializer) -> Manifest:

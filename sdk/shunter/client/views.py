@@ -73,12 +73,12 @@ def job_view(backend: Backend, job: StoredJob) -> types.TrainJob:
     ]
     trainer = _role_step(stored, names.Role.TRAINER)
     nodes_up = sum(
-        pod.state.step == (trainer.name if trainer else names.TRAINER_CONTAINER)
+        pod.state.step in (trainer and trainer.name, names.WORKER_STEP)
         and pod.state.phase in ("Running", "Succeeded")
         and not pod.state.terminating
         for pod in pods.values()
     )
-    running = nodes_up == nodes and not status.conditions
+    running = nodes_up >= nodes and not status.conditions
     return types.TrainJob(
         name=job.name,
         runtime=runtime,

@@ -37,6 +37,13 @@ class Apply:
 
 
 @dataclass(frozen=True)
+class CreateSshKeys:
+    """Creates a Secret with a new pair of keys, unless it exists."""
+
+    manifest: Manifest
+
+
+@dataclass(frozen=True)
 class Delete:
     """Deletes an object, if it still has this UID."""
 
@@ -76,7 +83,7 @@ class StopPod:
     uid: str
 
 
-Action = Create | Apply | Delete | SuspendJob | StopPod | PatchPvc | SetProcessCount
+Action = Create | Apply | CreateSshKeys | Delete | SuspendJob | StopPod | PatchPvc | SetProcessCount
 
 
 @dataclass(frozen=True)
@@ -118,7 +125,7 @@ def batches(actions: Sequence[Action]) -> Iterator[list[Action]]:
 
 def refusal_of(action: Action, code: int, error: str) -> Refusal | None:
     """Returns what the status should say of an API error, or None if a retry is enough."""
-    if isinstance(action, Create | Apply) and code not in (409, 429):
+    if isinstance(action, Create | Apply | CreateSshKeys) and code not in (409, 429):
         target = f'{action.manifest["kind"]} "{action.manifest["metadata"]["name"]}"'
         # A quota, a policy or a webhook's outage may pass, but an invalid manifest stays invalid.
         is_invalid = code in (400, 413, 422) and "denied" not in error
@@ -136,7 +143,8 @@ def next_actions(steps: StepStates, resumes: int, *, backing_off: bool) -> Itera
         if job.terminating or job.name in steps.finished:
             continue
         # A suspended Job is recreated on resume, to pick up the patches added in the meantime.
-        if steps.is_superseded(job) or (job.suspended and not suspend):
+        is_over = steps.is_superseded(job) or job.step in steps.idle_workers
+        if is_over or (job.suspended and not suspend):
             yield Delete("Job", job.name, job.uid)
         elif suspend and not job.suspended:
             yield SuspendJob(job.name, job.uid)
@@ -196,6 +204,8 @@ def _start(steps: StepStates, step: Step, resumes: int) -> Iterator[Action | Not
         else:
             if step.in_pod_group and steps.plan.pod_group and not steps.plan.job.spec.suspend:
                 yield Apply(_without_finished(steps, steps.plan.pod_group))
+            if steps.plan.ssh_secret and (step.serves_trainer or step.role is Role.TRAINER):
+                yield CreateSshKeys(steps.plan.ssh_secret)
             yield Create(for_attempt(ready, steps.attempt, resumes))
 
 

@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 from enum import IntEnum
 from typing import NamedTuple
 
+from shunter.api.names import Role
 from shunter.api.status import Reason
 from shunter.lifecycle.actions import Delete
 from shunter.lifecycle.observed import Exit, JobState, Observed, PodState
@@ -96,6 +97,8 @@ def classify(steps: StepStates, job: JobState, failures_in_a_row: int, now: date
         return Failure(job, Fault.JOB, text, cause)
     if disruption := next(filter(None, (_disruption(pod, now) for pod in pods)), None):
         return Failure(job, Fault.CLUSTER, disruption)
+    if lost := _lost_worker(steps, job, now):
+        return Failure(job, Fault.CLUSTER, lost)
 
     lost_a_pod = sum(not pod.terminating for pod in pods) < size
     all_finished = all(pod.finished for pod in pods)
@@ -167,6 +170,21 @@ def _disruption(pod: PodState, now: datetime) -> str | None:
     overdue = (due := _overdue_at(pod)) and due <= now
     if not pod.finished and (pod.lost_since or overdue):
         return f"the node of {name} does not answer"
+    return None
+
+
+def _lost_worker(steps: StepStates, job: JobState, now: datetime) -> str | None:
+    """MPI's launcher fails when it loses a worker, and often before the worker's Job does."""
+    if steps.by_name[job.step].role is not Role.TRAINER:
+        return None
+    for workers in (
+        own for own in steps.current.values() if steps.by_name[own.step].serves_trainer
+    ):
+        pods = steps.pods_of(workers)
+        if disruption := next(filter(None, (_disruption(pod, now) for pod in pods)), None):
+            return disruption
+        if sum(not pod.terminating for pod in pods) < steps.job_spec(workers)["parallelism"]:
+            return f"a pod of {workers.step} was deleted, evicted or told to stop"
     return None
 
 

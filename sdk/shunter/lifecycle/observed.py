@@ -320,7 +320,8 @@ def shares_files(pod_spec: Manifest, main: str, others: Collection[str]) -> Shar
 
 def _has_secrets(spec: Manifest) -> bool:
     containers = [*spec.get("initContainers", []), *spec.get("containers", [])]
-    volumes = spec.get("volumes", [])
+    # Only ssh reads MPI's keys, which open nothing but this job's pods.
+    volumes = [volume for volume in spec.get("volumes", []) if volume["name"] != names.SSH_VOLUME]
     sources = [
         *volumes,
         *(source for v in volumes for source in v.get("projected", {}).get("sources") or []),

@@ -26,6 +26,7 @@ from shunter.lifecycle.retention import with_retention
 from shunter.lifecycle.sidecars import stop_sidecars
 from shunter.lifecycle.status import Note, changed, invalid, redacted
 from shunter.lifecycle.suspension import stay_suspended, wait_unplanned, with_missed_suspension
+from shunter.lifecycle.workers import without_complete_workers
 from shunter.planning.plan import job_annotations, plan
 from shunter.planning.pvcs import ClusterStorage, MissingPvc, candidate_names, own_pvc_name
 from shunter.planning.snapshot import read_snapshot, snapshot
@@ -88,6 +89,7 @@ def _reconcile(
         if not observed.snapshot or not observed.status.jobs_status:  # it has never been valid
             raise
         return stay_suspended(job, error, observed, now)
+    observed = without_complete_workers(planned, observed)
     decision = decide(with_missed_suspension(planned, observed), observed, now)
     if (status := decision.status).ending:
         return decision

@@ -50,13 +50,22 @@ def with_backoff(status: TrainJobStatus, until: datetime) -> TrainJobStatus:
 
 
 def _next_attempt(
-    steps: StepStates, status: TrainJobStatus, counted: int, cause: str
+    steps: StepStates,
+    status: TrainJobStatus,
+    counted: int,
+    cause: str,
+    only: JobState | None = None,
 ) -> TrainJobStatus:
     """Only raises the attempt number. `StepStates.is_superseded` says which Jobs that replaces."""
-    # A step runs again as a whole, or not at all.
+    # A step runs again as a whole, or not at all, unless `only` one Job does.
     kept = [name for step in steps.plan.steps if steps.is_done(step) for name in step.job_names]
+    others = [job.uid for job in steps.current.values() if only and job is not only]
     status = changed(
-        status, restarts=steps.attempt + 1, counted_restarts=counted, finished_jobs=kept or None
+        status,
+        restarts=steps.attempt + 1,
+        counted_restarts=counted,
+        finished_jobs=status.finished_jobs if only else kept or None,
+        continuing_jobs=sorted(others) or None,
     )
     return noted(status, Phase.RESTARTING, Note(Reason.RESTARTING, f"restarting: {cause}"))
 
@@ -121,7 +130,7 @@ def _by_failure_policy(steps: StepStates, status: TrainJobStatus, now: datetime)
     policy = steps.plan.policies.failure_policy
     action, job = _first_matching_rule(policy, steps.failed)
     cause = failure_message(steps, job)
-    counted = (status.counted_restarts or 0) + (action == "RestartJobSet")
+    counted = (status.counted_restarts or 0) + (action in ("RestartJobSet", "RestartJob"))
     if not policy:
         note = Note(Reason.FAILED_JOBS, f"{cause} (Job {job.name})")
     elif action == "FailJobSet":
@@ -130,7 +139,7 @@ def _by_failure_policy(steps: StepStates, status: TrainJobStatus, now: datetime)
         spent = f"Job {job.name}, after {steps.attempt} restart(s)"
         note = Note(Reason.REACHED_MAX_RESTARTS, f"{cause} ({spent})")
     else:
-        return _next_attempt(steps, status, counted, cause)
+        return _next_attempt(steps, status, counted, cause, None if "JobSet" in action else job)
     return steps.end(status, Phase.FAILED, note, now)
 
 

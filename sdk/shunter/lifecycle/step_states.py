@@ -10,6 +10,7 @@ from shunter.api.runtime import Dependency, SuccessPolicy
 from shunter.api.status import Phase, StepStatus, TrainJobStatus
 from shunter.lifecycle.observed import JobState, Observed, PodState
 from shunter.lifecycle.status import Note, ended
+from shunter.planning.kueue import QUEUE_LABEL
 from shunter.planning.plan import Plan, Step
 
 
@@ -21,10 +22,12 @@ class StepStates:
         self.uid, self.attempt = plan.job.metadata.uid, observed.status.restarts or 0
         self.by_name = {step.name: step for step in plan.steps}
         self.own = [j for j in observed.jobs.values() if j.owner_uid == self.uid]
+        self._continuing = set(observed.status.continuing_jobs or [])
         self.current = {
             job.name: job
             for job in self.own
             if self._runs_this_attempt(job) and (job.complete or not job.terminating)
+            if job.step in self.by_name  # an added step leaves the plan with its annotation
         }
         self.finished = {
             *(observed.status.finished_jobs or []),
@@ -38,11 +41,18 @@ class StepStates:
 
     # These two methods are the only link between the attempt number and a Job's identity.
     def _runs_this_attempt(self, job: JobState) -> bool:
-        return job.attempt == self.attempt
+        return job.attempt == self.attempt or job.uid in self._continuing
 
     def is_superseded(self, job: JobState) -> bool:
         """Whether a restart has made this Job obsolete, so that a new one must replace it."""
-        return job.attempt < self.attempt and job.name not in self.finished
+        is_earlier = job.attempt < self.attempt and not self._runs_this_attempt(job)
+        return is_earlier and job.name not in self.finished
+
+    @cached_property
+    def idle_workers(self) -> set[str]:
+        """The steps that served a trainer which is now done."""
+        is_done = (trainer := self.plan.step(Role.TRAINER)) and self.is_done(trainer)
+        return {step.name for step in self.plan.steps if step.serves_trainer and is_done}
 
     @cached_property
     def earlier_attempt_remains(self) -> bool:
@@ -63,6 +73,7 @@ class StepStates:
     def failed(self) -> list[JobState]:
         """The failed Jobs, earliest first."""
         jobs = [job for job in self.current.values() if job.name not in self.finished]
+        jobs = [job for job in jobs if job.step not in self.idle_workers]
         return sorted(
             (j for j in jobs if j.failure), key=lambda j: (j.failure and j.failure.time) or ""
         )
@@ -74,7 +85,9 @@ class StepStates:
     @property
     def succeeded(self) -> bool:
         policy = self.plan.policies.success_policy or SuccessPolicy()
-        targets = policy.target_replicated_jobs or list(self.by_name)
+        targets = policy.target_replicated_jobs or [
+            s.name for s in self.plan.steps if not s.serves_trainer
+        ]
         done = [name in self.finished for step in targets for name in self.by_name[step].job_names]
         return any(done) if policy.operator == "Any" else all(done)
 
@@ -82,7 +95,8 @@ class StepStates:
         return self.finished.issuperset(step.job_names)
 
     def is_due(self, step: Step) -> bool:
-        return not self.is_done(step) and all(map(self._is_met, step.depends_on))
+        is_over = self.is_done(step) or step.name in self.idle_workers
+        return not is_over and all(map(self._is_met, step.depends_on))
 
     def unfinished_jobs(self, step: Step) -> list[JobState]:
         jobs = (self.current.get(name) for name in step.job_names if name not in self.finished)
@@ -106,7 +120,13 @@ class StepStates:
         counts = {step.name: self._counts(step) for step in self.plan.steps}
         for step in self._after_ready_trainer():
             counts[step.name].ready = len(step.jobs) - counts[step.name].succeeded
-        return list(counts.values())
+        for name in self.idle_workers:
+            counts[name].succeeded, counts[name].ready = len(self.by_name[name].jobs), 0
+        # Kueue takes a job for ready if exactly as many Jobs are as its runtime has.
+        is_queued = QUEUE_LABEL in (self.plan.job.metadata.labels or {})
+        return [
+            own for name, own in counts.items() if not (is_queued and name in self.plan.added_steps)
+        ]
 
     def _counts(self, step: Step) -> StepStatus:
         unfinished = self.unfinished_jobs(step)

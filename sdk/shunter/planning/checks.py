@@ -47,13 +47,8 @@ def _refuse_unsupported(runtime: Runtime) -> None:
     template = runtime.spec.template
     if template.spec.managed_by not in (None, _JOBSET_CONTROLLER):
         raise Unsupported("template.spec.managedBy", "is not supported; set it on the TrainJob")
-    if failure := template.spec.failure_policy:
-        if failure.restart_strategy == "InPlaceRestart":
-            raise Unsupported("restartStrategy", "InPlaceRestart is not supported; use Recreate")
-        for rule in failure.rules or []:
-            if "JobSet" not in rule.action:
-                problem = f"{rule.action} is not supported; use RestartJobSet"
-                raise Unsupported("failurePolicy", problem)
+    if (failure := template.spec.failure_policy) and failure.restart_strategy == "InPlaceRestart":
+        raise Unsupported("restartStrategy", "InPlaceRestart is not supported; use Recreate")
     groups = runtime.spec.pod_group_policy
     if groups and groups.coscheduling and groups.volcano:
         raise InvalidInput("podGroupPolicy", "has both coscheduling and volcano; keep one")
@@ -116,6 +111,11 @@ def check_annotations(draft: JobDraft, engine: str) -> None:
         if getattr(own, name):
             problem = "Shunter keeps no checkpoints for a command that is not one of its engines"
             raise _refusal(name, problem, USE_FINETUNE)
+
+
+def check_registry(job: TrainJob, added_steps: frozenset[str]) -> None:
+    if read_annotations(job.metadata.annotations or {}).registry and not added_steps:
+        raise _refusal("registry", "Shunter adds no step to this job", "remove this")
 
 
 def check_storage_annotations(

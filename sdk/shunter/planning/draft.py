@@ -79,6 +79,8 @@ class StepDraft:
     group: str
     depends_on: list[Dependency]
     template: Manifest
+    serves_trainer: bool = False
+    """True for MPI's workers, which run for as long as the trainer does."""
 
     @cached_property
     def pod_template(self) -> Manifest:
@@ -101,9 +103,9 @@ class StepDraft:
 
     @cached_property
     def main(self) -> Manifest:
-        """The container that is named after the step's role."""
-        name = self.role and self.role.container
-        return next(container for container in self.containers if container["name"] == name)
+        """The container that is named after the step's role, or else `node` or the first one."""
+        name = (self.role or Role.TRAINER).container
+        return next((c for c in self.containers if c["name"] == name), self.pod["containers"][0])
 
     @property
     def pvcs(self) -> set[str]:
@@ -155,6 +157,10 @@ class JobDraft:
     def trainer(self) -> StepDraft:
         """The trainer step, of a runtime that has one."""
         return next(step for step in self.steps if step.role is Role.TRAINER)
+
+    @property
+    def workers(self) -> list[StepDraft]:
+        return [step for step in self.steps if step.serves_trainer]
 
     @property
     def subdomain(self) -> str:

@@ -177,7 +177,7 @@ def gang(draft: JobDraft) -> list[StepDraft]:
     def waits_for(step: StepDraft) -> set[tuple[str, str]]:
         return {(dependency.name, dependency.status) for dependency in step.depends_on}
 
-    return [step for step in draft.steps if waits_for(step) == waits_for(leader)]
+    return [s for s in draft.steps if s.serves_trainer or waits_for(s) == waits_for(leader)]
 
 
 def form_pod_group(

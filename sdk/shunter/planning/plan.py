@@ -35,6 +35,7 @@ from shunter.planning.recovery import configure_recovery
 from shunter.planning.resources import complete_devices, tolerate_accelerator_taints
 from shunter.planning.source_job import configure_source_job
 from shunter.planning.trainer import Training, configure_devices, configure_trainer
+from shunter.planning.workspace_steps import with_workspace_steps
 from shunter.training.topology import OWN_CODE, TOPOLOGY_VARIABLE
 
 
@@ -49,6 +50,8 @@ class Step:
     in_pod_group: bool
     pvcs: frozenset[str]
     """The names of the PVCs that its pods mount."""
+    serves_trainer: bool = False
+    """True for MPI's workers, which are deleted once the trainer is done."""
 
     @property
     def job_names(self) -> list[str]:
@@ -82,6 +85,10 @@ class Plan:
     """The limit of Shunter's own restart policy. None means that JobSet's rules apply."""
     source_job: str | None = None
     """The job whose model this job trains, from `job://NAME`."""
+    ssh_secret: Manifest | None = None
+    """The Secret for MPI, without its keys, which whoever creates it must make."""
+    added_steps: frozenset[str] = frozenset()
+    """The steps that the runtime does not have."""
     ignored: Sequence[InvalidInput] = ()
     """Errors in annotations that were ignored because the job has already started."""
 
@@ -103,7 +110,9 @@ class Plan:
             for step in self.steps
             for job in step.jobs
         ]
-        return list(filter(None, [*self.claims, self.service, self.pod_group, *created]))
+        return list(
+            filter(None, [*self.claims, self.service, self.ssh_secret, self.pod_group, *created])
+        )
 
 
 def plan(
@@ -134,8 +143,13 @@ def plan(
         try:
             annotations = job_annotations(job, runtime)
             checks.check_runtime(runtime)
-            draft = JobDraft(job, runtime, annotations, draft_steps(runtime), accepted)
-            return replace(_plan(draft, claims or {}, storage or ClusterStorage()), ignored=ignored)
+            whole = with_workspace_steps(job, runtime, annotations)
+            draft = JobDraft(job, whole, annotations, draft_steps(whole), accepted)
+            own = {step.name for step in runtime.spec.template.spec.replicated_jobs}
+            added = frozenset(step.name for step in draft.steps if step.name not in own)
+            planned = _plan(draft, claims or {}, storage or ClusterStorage())
+            checks.check_registry(job, added)
+            return replace(planned, added_steps=added, ignored=ignored)
         except InvalidInput as error:
             given = job.metadata.annotations or {}
             culprit = next((key for key in given if annotation_field(key) == error.field), None)
@@ -205,7 +219,7 @@ def _plan(draft: JobDraft, existing: Mapping[str, ExistingPvc], storage: Cluster
         new_pvcs.insert(0, pvcs.initializer_pvc(draft, choice, initializer))
     volumes.mount_pvcs(draft, choice, new_pvcs, storage)
 
-    max_restarts = configure_recovery(draft, training)
+    max_restarts = configure_recovery(draft, training, bool(choice))
     steps.mark_temporary_export(draft, new_pvcs)
     steps.mark_secret_variables(draft.steps)
     jobset = jobset_metadata(draft)
@@ -222,7 +236,15 @@ def _plan(draft: JobDraft, existing: Mapping[str, ExistingPvc], storage: Cluster
         service=jobs.headless_service(draft),
         pod_group=pod_group,
         steps=[
-            Step(s.name, s.role, s.depends_on, built[s.name], s in gang, frozenset(s.pvcs))
+            Step(
+                s.name,
+                s.role,
+                s.depends_on,
+                built[s.name],
+                s in gang,
+                frozenset(s.pvcs),
+                s.serves_trainer,
+            )
             for s in draft.steps
         ],
         processes_per_node=framework.processes_per_node(trainer) if trainer else None,
@@ -230,6 +252,7 @@ def _plan(draft: JobDraft, existing: Mapping[str, ExistingPvc], storage: Cluster
         export_to=draft.annotations.export_to,
         max_restarts=max_restarts,
         source_job=source_job,
+        ssh_secret=framework.ssh_secret(draft),
     )
 
 

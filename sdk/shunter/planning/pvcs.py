@@ -19,9 +19,9 @@ KEPT_LABEL = "shunter/kept"
 # On a PVC that holds a deleted job's work. A later job of the same name gets a new PVC.
 RETAINED_LABEL = "shunter/retained"
 _DEFAULT_SPEC = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "20Gi"}}}
-_DEFAULT = ("storageclass.kubernetes.io/is-default-class", "true")
+DEFAULT_CLASS = ("storageclass.kubernetes.io/is-default-class", "true")
 # Network file systems. Any node reaches them, whatever the binding mode and the access mode.
-_FILE_SYSTEMS = {
+FILE_SYSTEMS = {
     "efs.csi.aws.com",
     "fsx.csi.aws.com",
     "fsx.openzfs.csi.aws.com",
@@ -123,6 +123,7 @@ def choose_pvc(
     if job.status and job.status.claim:
         return job.status.claim
     nodes = max(step.pods_per_job * step.replicas for step in users)
+    nodes += any(step.serves_trainer and step.pods_per_job for step in users)  # and their launcher
     candidates, own = candidate_names(job.name, annotations), own_pvc_name(job.name)
     labels = existing[own].labels if own in existing else {}
     is_taken = not annotations.claim and RETAINED_LABEL in labels and KEPT_LABEL not in labels
@@ -192,13 +193,13 @@ class ClusterStorage:
         if spec is None or not (found := self._class(spec.get("storageClassName"))):
             return True
         waits = found.get("volumeBindingMode") == "WaitForFirstConsumer"
-        return waits and found["provisioner"] not in _FILE_SYSTEMS
+        return waits and found["provisioner"] not in FILE_SYSTEMS
 
     def _class(self, name: str | None) -> Manifest | None:
         """Return the named StorageClass, or the newest default one, as Kubernetes does."""
         if name is not None:
             return next((c for c in self.classes if c["metadata"]["name"] == name), None)
         found = (
-            c for c in self.classes if _DEFAULT in c["metadata"].get("annotations", {}).items()
+            c for c in self.classes if DEFAULT_CLASS in c["metadata"].get("annotations", {}).items()
         )
         return max(found, key=lambda c: c["metadata"].get("creationTimestamp", ""), default=None)

@@ -17,9 +17,10 @@ _NO_CONSOLIDATION = {
 }
 # By default, torchrun waits only ten minutes for nodes that are not scheduled yet.
 _WAIT_FOR_NODES = f"timeout={20 * 86_400}"
+_COUNTERS = (termination.ATTEMPT_VARIABLE, termination.RESTARTS_VARIABLE)
 
 
-def configure_recovery(draft: JobDraft, training: Training | None) -> int | None:
+def configure_recovery(draft: JobDraft, training: Training | None, has_pvc: bool) -> int | None:
     """Configure the steps, and return the restart limit. None means that JobSet's rules apply."""
     has_engine = bool(training and not training.topology.runs_own_code)
     budget = draft.annotations.max_restarts
@@ -27,10 +28,14 @@ def configure_recovery(draft: JobDraft, training: Training | None) -> int | None
         budget = _PRETRAINING_RESTARTS if training.parsed.reads_corpus else _RESTARTS
     _configure_checkpoint_uris(draft)
     if trainer := draft.step(Role.TRAINER):
-        if budget is not None:
-            _handle_node_loss(trainer)
+        for step in [trainer, *draft.workers] if budget is not None else ():
+            _handle_node_loss(step)
+        if has_engine or (has_pvc and budget is not None):  # there is somewhere to save
+            _enable_graceful_stop(trainer)
+            for step in (trainer, *draft.workers):
+                set_defaults(step.main, dict.fromkeys(_COUNTERS, "0"))
         if has_engine:
-            _enable_graceful_stop(draft.job, trainer)
+            _enable_reports(draft.job, trainer)
         if timeout := draft.annotations.stall_timeout:
             set_defaults(trainer.main, {termination.STALL_VARIABLE: timeout})
     return None if draft.jobset.failure_policy else budget
@@ -48,22 +53,24 @@ def _handle_node_loss(trainer: StepDraft) -> None:
             tolerations.append({"key": taint, "operator": "Exists", **limit})
     metadata = trainer.pod_template.setdefault("metadata", {})
     metadata["annotations"] = _NO_CONSOLIDATION | metadata.get("annotations", {})
-    if trainer.pods_per_job > 1:
+    if trainer.pods_per_job > 1 and not trainer.serves_trainer:
         set_defaults(trainer.main, {"PET_RDZV_CONF": _WAIT_FOR_NODES})
 
 
-def _enable_graceful_stop(job: TrainJob, trainer: StepDraft) -> None:
-    """Give an engine time to save on SIGTERM, and a file for its termination report."""
+def _enable_graceful_stop(trainer: StepDraft) -> None:
+    """Give the trainer time to save on SIGTERM."""
     grace = trainer.pod.setdefault("terminationGracePeriodSeconds", termination.GRACE_SECONDS)
     # As a container's first process, a torchrun that waits for its peers would ignore SIGTERM.
     if not trainer.pod.get("hostPID"):
         trainer.pod.setdefault("shareProcessNamespace", True)
+    set_defaults(trainer.main, {termination.GRACE_VARIABLE: str(grace)})
+
+
+def _enable_reports(job: TrainJob, trainer: StepDraft) -> None:
+    """Give an engine a file for its termination report, and what that should say."""
     report = trainer.main.get("terminationMessagePath", "/dev/termination-log")
     variables = {
-        termination.GRACE_VARIABLE: str(grace),
         JOB_VARIABLE: f"{job.metadata.namespace}/{job.name}",
-        termination.ATTEMPT_VARIABLE: "0",
-        termination.RESTARTS_VARIABLE: "0",
         termination.REPORT_VARIABLE: report,
         termination.COMMAND_VARIABLE: termination.resume_command(job.name, job.metadata.namespace),
     }

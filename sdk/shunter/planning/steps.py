@@ -30,6 +30,10 @@ from shunter.training.settings import ARGS_FIELD, Settings
 
 STORAGE_URI = "STORAGE_URI"
 USE_FINETUNE = "remove this, or use a runtime such as finetune"
+_ADD_STEP = (
+    "use one of Shunter's runtimes, or name the registry of Shunter's images in the annotation "
+    "shunter/registry, and leave /workspace free, so that Shunter can add the step"
+)
 # Kubeflow's users do not know these steps, so they inherit the trainer's configuration.
 AUXILIARY_ROLES = (Role.PREPARE, Role.EXPORTER)
 _POD_FIELDS = ("serviceAccountName", "imagePullSecrets", "securityContext", "volumes")
@@ -55,7 +59,7 @@ def configure_initializers(draft: JobDraft) -> None:
         step = draft.step(role)
         if step is None and download:
             problem = f'runtime "{draft.job.spec.runtime_ref.name}" has no {role} step'
-            raise InvalidInput(field, f"{problem}; {USE_FINETUNE}")
+            raise InvalidInput(field, f"{problem}; {_ADD_STEP}")
         if step:
             _configure_initializer(step, download or Download(), f"{field}.storageUri")
 
@@ -116,7 +120,7 @@ def configure_export(draft: JobDraft) -> None:
         return
     if not (exporter := draft.step(Role.EXPORTER)):
         problem = f'runtime "{job.spec.runtime_ref.name}" has no exporter step'
-        raise InvalidInput(_EXPORT_FIELD, f"{problem}; {USE_FINETUNE}")
+        raise InvalidInput(_EXPORT_FIELD, f"{problem}; {_ADD_STEP}")
     uri = cluster_uri(annotations.export_to, _EXPORT_FIELD)
     if isinstance(uri, HubUri) and "/" not in uri.repository:
         raise InvalidInput(_EXPORT_FIELD, "must name the owner too, as in hf://owner/name")

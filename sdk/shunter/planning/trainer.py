@@ -31,8 +31,8 @@ from shunter.training.topology import OWN_CODE, Topology
 # memory, and is no faster.
 TIDY_HEAP = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 # A runtime whose command has one of these settings is a pre-training runtime.
-_PRETRAINING = {f"objective={name}" for name, kind in OBJECTIVES.items() if kind.reads_corpus}
-_PRETRAINING.add("pretrain=true")
+PRETRAINING = {f"objective={name}" for name, kind in OBJECTIVES.items() if kind.reads_corpus}
+PRETRAINING.add("pretrain=true")
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ def _find_engine(step: StepDraft, framework: Framework, launch: Launch | None) -
     command, args = step.main.get("command", []), step.main.get("args", [])
     if not (module := next((word for word in [*command, *args] if word in ENGINE_MODULES), None)):
         return Training(_topology(step, OWN_CODE, processes))
-    if _PRETRAINING.intersection(command):  # these go before the job's args, which override them
+    if PRETRAINING.intersection(command):  # these go before the job's args, which override them
         step.main["command"] = command = [*command, *settings_in_variables(step)]
     words = [*command, *args]
     topology = _topology(step, ENGINE_MODULES[module].name, processes)

@@ -33,7 +33,6 @@ from shunter.planning.steps import AUXILIARY_ROLES, STORAGE_URI
 from shunter.protocol.cache import CACHE_DIR
 from shunter.protocol.logs import ERROR_PREFIX
 
-_WORKSPACE_VOLUME = "shunter-workspace"
 _INITIALIZERS = (Role.DATASET, Role.MODEL)
 # Every pod sees the same files in these, on whichever node it runs.
 _SHARED_VOLUMES = ("persistentVolumeClaim", "nfs")
@@ -60,12 +59,15 @@ done
 
 def add_workspace(draft: JobDraft) -> None:
     """Mount the job's PVC at /workspace in a runtime that has none, if that path is free."""
-    users = draft.steps_with(Role.TRAINER, *AUXILIARY_ROLES)
+    users = [*draft.steps_with(Role.TRAINER, *AUXILIARY_ROLES), *draft.workers]
     is_taken = any(WORKSPACE in mount_paths(step.main) for step in users)
     if is_taken or not draft.step(Role.TRAINER):
         return
-    volume = {"name": _WORKSPACE_VOLUME, "persistentVolumeClaim": {"claimName": INITIALIZER_VOLUME}}
-    mount = {"name": _WORKSPACE_VOLUME, "mountPath": WORKSPACE}
+    volume = {
+        "name": names.WORKSPACE_VOLUME,
+        "persistentVolumeClaim": {"claimName": INITIALIZER_VOLUME},
+    }
+    mount = {"name": names.WORKSPACE_VOLUME, "mountPath": WORKSPACE}
     for step in users:
         step.mount(volume, mount)
         set_defaults(step.main, {names.WORKSPACE_VARIABLE: WORKSPACE})
@@ -139,7 +141,10 @@ def read_in_place(draft: JobDraft) -> None:
         mount, volume = place
         if not step.mount_containing(path) and volume["name"] not in step.volumes:
             step.mount(volume, mount)
-        if all(r.role and _source(r, path) == _source(trainer, path) for r in [step, *readers]):
+        if all(
+            (r.role or r.serves_trainer) and _source(r, path) == _source(trainer, path)
+            for r in [step, *readers]
+        ):
             set_defaults(step.main, {names.IN_PLACE_VARIABLE: "true"})
 
 

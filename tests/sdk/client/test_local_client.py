@@ -106,7 +106,7 @@ def test_runtimes(capsys):
         ({"trainer": CustomTrainer(lambda: 1)}, "defined with def"),
         ({"trainer": CustomTrainer(run, {"env": object()})}, "cannot be sent"),
         ({"trainer": CustomTrainer(inspect.getsource, {"wrong": 1})}, "does not fit"),
-        ({"runtime": "finetune", "trainer": CustomTrainer(run)}, "runs its own trainer"),
+        ({"runtime": "pretrain", "trainer": CustomTrainer(run)}, "runs its own trainer"),
         ({"trainer": shunter.BuiltinTrainer(shunter.TorchTuneConfig())}, "no trainer of its own"),
         ({"runtime": "finetune", "options": [options.TrainerArgs(["epochs=0"])]}, "epochs"),
     ],

@@ -6,7 +6,7 @@ import pytest
 
 from shunter.lifecycle.actions import batches
 from shunter.lifecycle.observed import JobState, PvcState, Refusal, job_state
-from tests.sdk.lifecycle.world import World
+from tests.sdk.lifecycle.world import World, shipped, starting
 from tests.support.builders import chain, claim, runtime, step, train_job
 
 
@@ -213,3 +213,37 @@ def test_a_job_is_active_until_its_suspension_is_confirmed():
     for generation, status, active in ((1, {}, False), (2, {}, True), (2, confirmed, False)):
         metadata = body["metadata"] | {"generation": generation}
         assert job_state(body | {"metadata": metadata, "status": status}).active is active
+
+
+@pytest.mark.parametrize(
+    ("action", "counted"), [("RestartJob", 1), ("RestartJobAndIgnoreMaxRestarts", 0)]
+)
+def test_a_rule_can_restart_only_the_job_that_failed(action, counted):
+    policy = {"maxRestarts": 2, "rules": [{"name": "one", "action": action}]}
+    world = World(train_job(), runtime(step("node"), step("server"), failurePolicy=policy)).settle()
+    server = world.jobs["job-server-0"].uid
+    for restarts in (1, 2):
+        assert world.fail("node").restarts == (restarts, restarts * counted)
+    assert world.jobs["job-server-0"].uid == server
+    assert world.unfinished == ["node", "server"]
+    world.fail("node")
+    assert (world.status.reason == "ReachedMaxRestarts") == bool(counted)
+
+
+def own_code_with_an_export():
+    world = starting(1, shipped("torch-distributed"), export_to="s3://bucket/out")
+    return world.complete("prepare")
+
+
+def test_an_export_that_is_withdrawn_takes_its_added_steps_with_it():
+    world = own_code_with_an_export()
+    world.job["metadata"]["annotations"] = {}
+    assert list(world.settle().counts("active")) == ["node"]
+    assert world.fail("node").status.phase == "Failed"
+
+
+def test_an_added_exporter_that_has_started_is_waited_for():
+    world = own_code_with_an_export().complete("node")
+    world.job["metadata"]["annotations"] = {}
+    assert world.settle().status.phase == "Exporting"
+    assert "s3://bucket/out" in world.complete("exporter").status.message

@@ -6,10 +6,10 @@ import pytest
 
 from shunter.api.base import parse
 from shunter.api.errors import Unsupported
+from shunter.api.names import Role
 from shunter.api.runtime import MLPolicy, Runtime
-from shunter.planning.draft import set_env, set_values
 from shunter.planning.frameworks import FRAMEWORKS
-from shunter.planning.frameworks.base import NODE_INDEX, Framework, open_port
+from shunter.planning.frameworks.base import NODE_INDEX
 from tests.support.builders import (
     container_of,
     env_of,
@@ -19,51 +19,31 @@ from tests.support.builders import (
     runtime,
     step,
     train_job,
+    workers,
 )
 
-
-class Peers(Framework):
-    """An example in the shape of JAX and XGBoost: every node is told the first one's name."""
-
-    reserved = ("PEERS_FIRST", "PEERS_RANK")
-
-    def configure(self, draft):
-        set_values(draft.trainer.main, {"PEERS_FIRST": draft.hostname(draft.trainer)})
-        set_env(draft.trainer.main, [{"name": "PEERS_RANK", "valueFrom": NODE_INDEX}])
-        open_port(draft.trainer, 29500)
-
-
-class Launcher(Framework):
-    """An example in the shape of MPI: the trainer is one pod, and another step has the nodes."""
-
-    reserved = ("LAUNCHER_HOSTS",)
-
-    def set_nodes(self, draft, nodes):
-        draft.steps[0].template["spec"]["parallelism"] = nodes
-
-    def configure(self, draft):
-        workers = draft.steps[0]
-        hosts = [draft.hostname(workers, pod=pod) for pod in range(workers.pods_per_job)]
-        set_values(draft.trainer.main, {"LAUNCHER_HOSTS": ",".join(hosts)})
-
-
-EXAMPLES = {"xgboost": Peers(), "mpi": Launcher()}
 POLICIES = MLPolicy.model_fields.keys() - {"num_nodes"}
 
 
-@pytest.fixture(params=[*(EXAMPLES | FRAMEWORKS)])
-def key(request, monkeypatch):
-    monkeypatch.setitem(FRAMEWORKS, request.param, (EXAMPLES | FRAMEWORKS)[request.param])
+@pytest.fixture(params=FRAMEWORKS)
+def key(request):
     return request.param
 
 
 def runtime_for(key, **policy):
-    steps = [step("workers", job={"parallelism": 0}), step("prepare"), step("node")]
+    steps = [step("prepare"), step("node")]
+    if key == "mpi":
+        steps[1]["name"] = "launcher"
+        steps.insert(1, workers())
     return runtime(*steps, policy={key: {}, **policy}, network={"subdomain": "peers"})
 
 
 def plan_with(key, **trainer):
     return planned(train_job(trainer=trainer), runtime_for(key))
+
+
+def trainer_of(plan):
+    return plan.step(Role.TRAINER).name
 
 
 def pods(plan):
@@ -80,19 +60,20 @@ def test_the_jobs_node_count_overrides_the_runtimes(key):
 def test_the_trainer_gets_a_hostname_that_the_service_resolves(key):
     plan = plan_with(key, numNodes=2)
     assert plan.service["metadata"]["name"] == "peers"
-    assert "-0-0.peers" in json.dumps(env_of(plan, "node"))
+    assert "-0-0.peers" in json.dumps(plan.step(Role.TRAINER).jobs)
 
 
 def test_the_jobs_command_args_and_variables_are_kept(key):
     plan = plan_with(key, command=["mine"], args=["-v"], env=[{"name": "A", "value": "a"}])
-    assert container_of(plan, "node")["command"] == ["mine"]
-    assert container_of(plan, "node")["args"] == ["-v"]
-    assert env_of(plan, "node")["A"] == "a"
+    assert container_of(plan, trainer_of(plan))["command"] == ["mine"]
+    assert container_of(plan, trainer_of(plan))["args"] == ["-v"]
+    assert env_of(plan, trainer_of(plan))["A"] == "a"
     assert plan.training.topology.runs_own_code
 
 
 def test_reserved_variables_are_set_and_cannot_be_overridden(key):
-    assert env_of(plan_with(key), "node").keys() >= set(FRAMEWORKS[key].reserved)
+    plan = plan_with(key)
+    assert env_of(plan, trainer_of(plan)).keys() >= set(FRAMEWORKS[key].reserved)
     for name in FRAMEWORKS[key].reserved:
         error = refusal(plan_with, key, env=[{"name": name, "value": "1"}])
         assert error.field == "spec.trainer.env"
@@ -120,7 +101,26 @@ def test_a_policy_without_a_framework_is_unsupported(policy):
     assert error.field == f'runtime "test" mlPolicy.{policy}'
 
 
-def test_a_runtime_has_one_framework(monkeypatch):
-    monkeypatch.setitem(FRAMEWORKS, "xgboost", Peers())
+def test_a_runtime_has_one_framework():
     error = refusal(planned, train_job(), runtime_for("xgboost", torch={}))
     assert error.field == 'runtime "test" mlPolicy'
+
+
+def test_jax_has_one_process_for_each_node_and_a_job_may_override_that():
+    assert (
+        env_of(plan_with("jax", numNodes=3), "node").items()
+        >= {
+            "JAX_NUM_PROCESSES": "3",
+            "JAX_COORDINATOR_ADDRESS": "job-node-0-0.peers:29500",
+        }.items()
+    )
+    assert env_of(plan_with("jax"), "node")["JAX_PROCESS_ID"] == NODE_INDEX
+    own = plan_with("jax", env=[{"name": "JAX_NUM_PROCESSES", "value": "7"}])
+    assert env_of(own, "node")["JAX_NUM_PROCESSES"] == "7"
+
+
+@pytest.mark.parametrize(("gpus", "count"), [(0, "3"), (4, "12")])
+def test_xgboost_has_a_worker_for_each_gpu_or_node(gpus, count):
+    resources = {"limits": {"nvidia.com/gpu": gpus}}
+    plan = plan_with("xgboost", numNodes=3, resourcesPerNode=resources)
+    assert env_of(plan, "node")["DMLC_NUM_WORKER"] == count

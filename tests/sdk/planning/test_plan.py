@@ -192,7 +192,6 @@ UNSUPPORTED = {
     "elasticPolicy": (train_job(), runtime(policy={"torch": {"elasticPolicy": {}}})),
     "managedBy": (train_job(), runtime(managedBy="example.com/other")),
     "InPlaceRestart": (train_job(), runtime(failurePolicy={"restartStrategy": "InPlaceRestart"})),
-    "RestartJob ": (train_job(), runtime(failurePolicy={"rules": [{"action": "RestartJob"}]})),
     "cache://": (finetune(initializer={"dataset": {"storageUri": "cache://a/b"}}), None),
     EXCLUSIVE: (
         train_job() | {"spec": train_job()["spec"] | {"annotations": {EXCLUSIVE: "zone"}}},

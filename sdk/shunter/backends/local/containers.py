@@ -13,7 +13,7 @@ from pathlib import Path
 from shunter.api.base import Manifest
 from shunter.api.core import amount
 from shunter.backends.local.run_directory import RunDirectory
-from shunter.planning.frameworks.torch import SHARED_MEMORY
+from shunter.planning.frameworks.base import SHARED_MEMORY
 
 # Characters that a shell reads the same way with or without quotes.
 _PLAIN = re.compile(r"[\w./+@-]*", re.ASCII)

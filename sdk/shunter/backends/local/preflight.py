@@ -128,6 +128,11 @@ def check_inputs_survive(job: TrainJob, replaced_run: Path) -> None:
 def check_runs_here(plan: Plan) -> None:
     if plan.job.spec.managed_by != names.CONTROLLER:
         raise InvalidInput("spec.managedBy", "hands the job to a cluster; remove it to run here")
+    if plan.ssh_secret:
+        problem = "is an MPI runtime, whose launcher needs pods to log in to"
+        raise InvalidInput(
+            "spec.runtimeRef.name", f"{problem}; use a cluster, or torch-distributed"
+        )
     _check_vendor_libraries(plan)
     words = set()
     for step in plan.steps:

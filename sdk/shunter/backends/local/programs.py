@@ -27,6 +27,7 @@ from shunter.backends.local.containers import (
 )
 from shunter.backends.local.run_directory import RunDirectory
 from shunter.planning.frameworks.torch import RESERVED
+from shunter.planning.frameworks.xgboost import TRACKER_PORT_VARIABLE
 from shunter.planning.injection import NO_PROXY
 from shunter.planning.neuron import without_launcher
 from shunter.planning.resources import gpu_count
@@ -98,7 +99,9 @@ class ContainerTranslator:
 
         declared = container_variables(self.run, metadata, container)
         index = metadata["labels"][names.POD_INDEX_LABEL]
-        variables = {"JOB_COMPLETION_INDEX": index, "SHUNTER_WORKSPACE": names.WORKSPACE} | declared
+        has_workspace = any(path.startswith(names.WORKSPACE) for path in directories)
+        workspace = {names.WORKSPACE_VARIABLE: names.WORKSPACE} if has_workspace else {}
+        variables = {"JOB_COMPLETION_INDEX": index, **workspace, **declared}
         variables = {name: localize(value) for name, value in variables.items()}
         variables |= self._local_uris(declared)
         variables["SHUNTER_SCRATCH"] = str(self.run.path)
@@ -110,8 +113,8 @@ class ContainerTranslator:
             resume = termination.resume_command(self.run.path.name, None)
             variables[termination.COMMAND_VARIABLE] = resume
         variables |= self._progress_variables(variables)
-        if "PET_MASTER_PORT" in variables:
-            variables["PET_MASTER_PORT"] = str(self.port)
+        for name in variables.keys() & {"PET_MASTER_PORT", TRACKER_PORT_VARIABLE}:
+            variables[name] = str(self.port)
         if topology := variables.get(TOPOLOGY_VARIABLE):
             variables[TOPOLOGY_VARIABLE] = _without_limits(topology)
         if "PET_NPROC_PER_NODE" in variables:

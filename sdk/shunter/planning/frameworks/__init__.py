@@ -3,9 +3,17 @@
 from shunter.api.errors import InvalidInput, Unsupported
 from shunter.api.runtime import Runtime
 from shunter.planning.frameworks.base import Framework
+from shunter.planning.frameworks.jax import Jax
+from shunter.planning.frameworks.mpi import Mpi
 from shunter.planning.frameworks.torch import Torch
+from shunter.planning.frameworks.xgboost import XGBoost
 
-FRAMEWORKS: dict[str, Framework] = {"torch": Torch()}
+FRAMEWORKS: dict[str, Framework] = {
+    "torch": Torch(),
+    "jax": Jax(),
+    "xgboost": XGBoost(),
+    "mpi": Mpi(),
+}
 
 
 def framework_of(runtime: Runtime) -> Framework:

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from shunter.api.base import Manifest
 from shunter.api.names import POD_INDEX_LABEL
 from shunter.api.runtime import Runtime
-from shunter.planning.draft import JobDraft, StepDraft, env_value
+from shunter.planning.draft import JobDraft, StepDraft, env_value, mount_paths
 from shunter.planning.resources import gpu_count
 
+SHARED_MEMORY = "/dev/shm"
 NODE_INDEX = {"fieldRef": {"fieldPath": f"metadata.annotations['{POD_INDEX_LABEL}']"}}
 """The `valueFrom` of a variable that holds the node's rank."""
 
@@ -53,6 +55,10 @@ class Framework:
     def finish(self, draft: JobDraft) -> None:
         """Add what the auxiliary steps must not inherit from the trainer, such as volumes."""
 
+    def ssh_secret(self, draft: JobDraft) -> Manifest | None:
+        """Return the Secret for the job's SSH keys, without them, if it needs one."""
+        return None
+
     def processes_per_node(self, trainer: StepDraft) -> int | None:
         """Return the count, if known. Even a plain runtime may set torchrun's variable."""
         if not (value := env_value(trainer.main, "PET_NPROC_PER_NODE")):
@@ -64,3 +70,10 @@ def open_port(step: StepDraft, port: int) -> None:
     ports = step.main.setdefault("ports", [])
     if all(entry.get("containerPort") != port for entry in ports):
         ports.append({"containerPort": port})
+
+
+def add_shared_memory(step: StepDraft) -> None:
+    """The default 64 MB of shared memory is too little for NCCL and for data loaders."""
+    if SHARED_MEMORY not in mount_paths(step.main):
+        volume = {"name": "shunter-shm", "emptyDir": {"medium": "Memory"}}
+        step.mount(volume, {"name": volume["name"], "mountPath": SHARED_MEMORY})

@@ -7,8 +7,14 @@ from shunter.api.errors import InvalidInput, Unsupported, suggestion
 from shunter.api.names import MASTER_PORT, Role
 from shunter.api.runtime import Runtime, TorchPolicy
 from shunter.planning import legacy
-from shunter.planning.draft import JobDraft, mount_paths, runtime_field, set_env
-from shunter.planning.frameworks.base import NODE_INDEX, Framework, Launch, open_port
+from shunter.planning.draft import JobDraft, runtime_field, set_env
+from shunter.planning.frameworks.base import (
+    NODE_INDEX,
+    Framework,
+    Launch,
+    add_shared_memory,
+    open_port,
+)
 from shunter.planning.frameworks.torchtune import runs_torchtune, tune_launch
 from shunter.planning.neuron import is_trainium, neuron_workers
 from shunter.planning.resources import gpu_count, own_resources, requests_of
@@ -20,8 +26,6 @@ RESERVED = (
     "PET_MASTER_ADDR",
     "PET_MASTER_PORT",
 )
-
-SHARED_MEMORY = "/dev/shm"
 
 
 class Torch(Framework):
@@ -49,10 +53,7 @@ class Torch(Framework):
         return tune_launch(draft, self.processes_per_node(step)) if is_tune else None
 
     def finish(self, draft: JobDraft) -> None:
-        # The default 64 MB of shared memory is too little for NCCL and for data loaders.
-        if SHARED_MEMORY not in mount_paths(draft.trainer.main):
-            volume = {"name": "shunter-shm", "emptyDir": {"medium": "Memory"}}
-            draft.trainer.mount(volume, {"name": volume["name"], "mountPath": SHARED_MEMORY})
+        add_shared_memory(draft.trainer)
 
 
 def _policy(runtime: Runtime) -> TorchPolicy:
