@@ -104,7 +104,7 @@ def test_text_that_takes_no_template(read, row, entries, prompt):
         ({"prompt": "Hi?", "completion": "Yes.", "label": True}, "objective=kto"),
         ({"prompt": "Hi?", "chosen": "Yes.", "rejected": " "}, 'fill in "rejected"'),
         ({"chosen": [HI, YES], "rejected": [user("Ho?"), NO]}, "different prompts"),
-        ({"chosen": "Yes.", "rejected": "No."}, "no prompt"),
+        ({"chosen": "Yes.", "rejected": "No."}, "no text for a prompt"),
         ({"chosen": [YES], "rejected": [NO]}, "starts with an answer"),
         ({"prompt": "Hi?", "chosen": "Yes.", "rejected": "No.", "images": ["a"]}, "only text"),
     ],

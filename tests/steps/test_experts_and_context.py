@@ -119,6 +119,10 @@ def assert_same_metrics(ours, theirs, tolerance):
         # At the first step, rounding decides which answer has gained more.
         ignored = (*TIMES, "reward_accuracy") if found["step"] == 1 else TIMES
         expected |= {key: found[key] for key in ignored if key in found}
+        # Linear attention's recurrence takes the norm's rounding to 2e-5.
+        assert found.pop("grad_norm") == pytest.approx(
+            expected.pop("grad_norm"), rel=10 * tolerance
+        )
         assert found == pytest.approx(expected, abs=tolerance, rel=tolerance)
 
 

@@ -260,8 +260,8 @@ class _RowReader:
             shared = os.path.commonprefix(texts)[: min(map(len, texts)) - 1]  # noqa: RUF071
             start = len(shared.rstrip() if shared[-1:].isspace() else shared.rpartition(" ")[0])
         if not start:
-            problem = f"has the columns {self.listed}, and no prompt"
-            raise Unanswered(f"{self.place} {problem}", 'add a column "prompt"')
+            problem = f"has the columns {self.listed}, and no text for a prompt"
+            raise Unanswered(f"{self.place} {problem}", 'give it one in a column "prompt"')
         return [Rendered(prompt + t, [(start, len(prompt + t))], is_plain=True) for t in texts]
 
 

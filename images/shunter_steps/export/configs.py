@@ -36,6 +36,8 @@ def write_config(base: Path, dtype: str, token_ids: Mapping[str, Any], directory
         architecture = FAMILIES[config["model_type"]].architecture
         config["architectures"] = config.get("architectures") or [architecture]
         config |= _legacy_rope_keys(config)
+    if config["model_type"] == "qwen3_moe" and "num_local_experts" in config:
+        config["num_experts"] = config.pop("num_local_experts")  # as transformers 4 names it
     config |= own
     (directory / "config.json").write_text(json.dumps(config, indent=2))
 
