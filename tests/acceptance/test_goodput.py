@@ -16,7 +16,7 @@ from tests.support.commands import BIN, eventually, read_metrics, shunter, write
 from tests.support.faults import steps_done, worker
 
 pytestmark = [pytest.mark.acceptance, pytest.mark.timeout(1500)]
-MINUTES, KILL_EVERY, SAVE_EVERY = 10, 120, 5
+MINUTES, KILL_EVERY = 10, 120
 PHASES = ("noticing and relaunching", "imports and set-up", "loading", "first step")
 
 
@@ -41,7 +41,7 @@ def phases_after_a_kill(command, workspace, attempt):
 def test_goodput(tmp_path, seed_tasks, shunter_home):
     name = f"goodput-{os.getpid()}"
     args = ["model.lora_rank=8", "global_batch_size=4", "tokenizer.max_seq_len=512"]
-    args += ["epochs=100", f"save_every_n_seconds={SAVE_EVERY}"]
+    args += ["epochs=100"]
     dataset = {"storageUri": f"file://{seed_tasks}"}
     job = train_job(name, "finetune", initializer={"dataset": dataset}, trainer={"args": args})
     workspace = shunter_home / f"runs/{name}/volumes/initializer-{name}"
@@ -65,9 +65,7 @@ def test_goodput(tmp_path, seed_tasks, shunter_home):
 
     record = json.loads((max(workspace.glob("checkpoints/step-*")) / "checkpoint.json").read_text())
     in_steps = sum(read_metrics(workspace / "output", "seconds"))
-    print(
-        f"\n{record['step']} steps kept and {status.lost_steps} lost, saving every {SAVE_EVERY} s"
-    )
+    print(f"\n{record['step']} steps kept and {status.lost_steps} lost")
     print(
         f"goodput {status.goodput:.1%}, or {in_steps / elapsed:.1%} of the {elapsed:.0f} s in all"
     )

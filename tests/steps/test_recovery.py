@@ -66,6 +66,22 @@ def test_by_default_it_saves_on_a_timer(job):
     assert job("max_steps=3", "save_last=false").run().checkpoints == []
 
 
+def test_the_default_timer_follows_the_measured_cost_which_a_restart_keeps(job, monkeypatch):
+    clock = SimpleNamespace(now=1.0)
+    monkeypatch.setattr(
+        "shunter_steps.trainer.session.time", SimpleNamespace(monotonic=lambda: clock.now)
+    )
+
+    def passing(seconds):
+        return lambda: setattr(clock, "now", clock.now + seconds)
+
+    # On this clock a save takes no time. One that has not been measured is taken to need 0.5 s.
+    entries = ["max_steps=3", "save_last=false"]
+    assert job(*entries).run(at=2, then=passing(20)).checkpoints == []
+    run = job(*entries).run("max_steps=2", "save_every_n_steps=1")
+    assert run.run("max_steps=5", at=4, then=passing(20)).checkpoints[0] == 4
+
+
 def test_the_timer_starts_when_a_save_ends_and_a_slow_save_warns(job, monkeypatch, caplog):
     clock, publish = SimpleNamespace(now=1.0), TrainingSession._publish
     fake = SimpleNamespace(monotonic=lambda: clock.now)

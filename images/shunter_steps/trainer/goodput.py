@@ -54,6 +54,7 @@ class GoodputTracker:
         `holds_earlier` is true if the volume holds another job's checkpoints.
         """
         self._holds_earlier = holds_earlier
+        self.restarts = int(os.environ.get(RESTARTS_VARIABLE, 0))
         self.now, self._first_step, self._reporter = initial, initial.step, reporter
         # The accelerators have been held since torchrun started.
         launched = min(time.time() - 1e-3, launcher().create_time())
@@ -82,7 +83,7 @@ class GoodputTracker:
         now = self.costs()
         self._tell_watchdog(now.lost_steps, now.kept_seconds, urgent=True)
         return {
-            "restarts": int(os.environ.get(RESTARTS_VARIABLE, 0)),
+            "restarts": self.restarts,
             "lost_steps": now.lost_steps,
             "goodput": now.goodput,
             "held_seconds": round(now.held_seconds, 1),

@@ -32,6 +32,7 @@ from shunter_steps.checkpoint.checkpoints import (
 from shunter_steps.checkpoint.fingerprint import check_same, fingerprint_of
 from shunter_steps.checkpoint.manager import CheckpointManager, Peers
 from shunter_steps.checkpoint.mirror import mirroring
+from shunter_steps.checkpoint.save_timer import SaveTimer
 from shunter_steps.checkpoint.settings_history import (
     SettingsHistory,
     check_steps_left,
@@ -95,6 +96,9 @@ class TrainingSession:
         self._action, self._planned_steps = _SaveAction.NONE, steps
         self.best = BestStep(self._manager, peers, self._settings.early_stopping_patience)
         self._staged: Costs | None = None
+        self._timer = SaveTimer(
+            self._settings.save_every_n_seconds, workload.checkpoint / peers.size
+        )
         self._is_only_best = False
         self._saving_since: float | None = None
         self._staged_at, self._slow_saves = 0.0, SlowSaveWarning()
@@ -204,7 +208,7 @@ class TrainingSession:
         `write` writes this rank's files and hashes them, or returns a function that does so in
         the background. If it fails on any rank, training continues without this checkpoint.
         """
-        rest, error = None, None
+        rest, error, waited = None, None, self._now.saving_seconds
         try:
             rest = write()
         except _WRITE_ERRORS as failure:
@@ -215,6 +219,7 @@ class TrainingSession:
         if self._action is _SaveAction.SAVE_AND_STOP:
             raise Stopped
         self._expect_step()
+        self._timer.add(self._now.saving_seconds - waited)
 
     def export(self, write: Callable[[Path], object]) -> None:
         """Have `write` put the final weights into a directory, unless the data was synthetic."""
@@ -293,7 +298,9 @@ class TrainingSession:
         holds_earlier = any(self._workspace.root.glob(f"{EARLIER}*"))
         self._goodput = GoodputTracker(initial, progress_file, self._reporter, holds_earlier)
         self._now, self._last_save = self._goodput.now, time.monotonic()
-        if (start := self.resume_from) and METADATA in start.files:
+        start = self.resume_from
+        self._timer.cost = start.record.get("save_cost") if start else None
+        if start and METADATA in start.files:
             self.metadata = json.loads((start.directory / METADATA).read_bytes())
 
     def _on_sigterm(self, *_: object) -> None:
@@ -359,7 +366,8 @@ class TrainingSession:
             return not step % settings.save_every_n_steps
         if self._staged:  # the timer starts when that save ends, however long it takes
             return False
-        is_time = time.monotonic() - self._last_save >= settings.save_every_n_seconds
+        interval = self._timer.interval(self._goodput.costs().held_seconds, self._goodput.restarts)
+        is_time = time.monotonic() - self._last_save >= interval
         return is_time and step < self._steps and settings.saves_checkpoints
 
     def _has_room(self) -> bool:
@@ -397,6 +405,7 @@ class TrainingSession:
                 "fingerprint": self._fingerprint,
                 "settings_history": self._history.until(step),
                 "held_out_loss": self.best.at(step),
+                "save_cost": self._timer.cost,
                 "only_as_best": self._is_only_best,
             }
             size = self._manager.add(directory, record, self._settings.keep_last_n_checkpoints)

@@ -92,7 +92,7 @@ class Settings(BaseModel):
     early_stopping_patience: Positive | None = None
     evaluation_answers: int = Field(3, ge=0, le=MAX_ANSWERS, alias="evaluation.answers")
     save_every_n_steps: Positive | None = None
-    save_every_n_seconds: Positive = 600
+    save_every_n_seconds: Positive | None = None
     save_last: bool = True
     keep_last_n_checkpoints: Positive = 2
     compile: bool | None = None
@@ -176,7 +176,7 @@ class Settings(BaseModel):
         for key in ("run_val_every_n_steps", *EVALUATION_KEYS):
             if self.given.get(key) and not self.held_out:
                 yield f"{key} needs data; add dataset.held_out=0.05"
-        if self.save_every_n_steps and "save_every_n_seconds" in self.given:
+        if self.save_every_n_steps and self.save_every_n_seconds:
             yield "save_every_n_steps and save_every_n_seconds are both set; keep one"
         if self.uses_lora and (self.model_parts > 1 or self.dtype == "fp8"):
             others = "parallel.tensor, parallel.pipeline or dtype=fp8"

@@ -89,6 +89,7 @@ def _with_defaults(settings: Settings, accelerated: bool) -> Manifest:
         "lr_scheduler.num_warmup_steps": "3% of the steps",
         "tokenizer.max_seq_len": DEFAULT_MAX_LENGTH,
         "run_val_every_n_steps": "each epoch" if settings.held_out else None,
+        "save_every_n_seconds": "by the cost of a save",
         "model.lora_alpha": 2 * settings.lora_rank,
         "model.init": "random" if settings.reads_corpus else None,
         "dataset.max_tokens": "what max_steps reads once" if settings.reads_corpus else None,
