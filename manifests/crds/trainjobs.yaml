@@ -984,6 +984,11 @@ spec:
                   signature:
                     type: string
                     description: Equal for the same error at the same step.
+              failedNodes:
+                items:
+                  type: string
+                type: array
+                description: The nodes of the latest failures.
               checkpoint:
                 type: integer
                 description: The step of the last checkpoint.

@@ -127,3 +127,20 @@ def test_following_a_log_survives_dropped_streams_without_repeats(namespace, tmp
                 connections.pop().shutdown(socket.SHUT_RDWR)
         server.shutdown()
     assert lines == [line for n in range(1, 41) for line in (str(n), "same")]
+
+
+@pytest.mark.acceptance
+def test_a_job_leaves_a_node_on_which_it_failed_twice(namespace):
+    node = {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
+    wanted = {
+        "weight": 30,
+        "preference": {
+            "matchFields": [{"key": "metadata.name", "operator": "In", "values": ["node1"]}]
+        },
+    }
+    pod = {
+        "affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wanted]}}
+    }
+    body = runtime(step("node", '[ "$NODE" != node1 ]', pod=pod, container={"env": [node]}))
+    namespace.apply(body, train_job(annotations={"shunter/max-restarts": "5"}))
+    assert namespace.wait(phase="Complete")["failedNodes"] == ["node1", "node1"]

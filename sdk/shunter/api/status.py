@@ -178,6 +178,7 @@ class TrainJobStatus(StatusModel):
     counted_restarts: int | None = Field(None, description="Restarts that count to the limit.")
     resumes: int | None = Field(None, description="How often the job was resumed.")
     last_failure: LastFailure | None = None
+    failed_nodes: list[str] | None = Field(None, description="The nodes of the latest failures.")
     checkpoint: int | None = Field(None, description="The step of the last checkpoint.")
     lost_steps: int | None = Field(None, description="Training steps lost to restarts.")
     goodput: float | None = Field(None, description="Share of device time in kept steps.")

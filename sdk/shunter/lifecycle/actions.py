@@ -11,6 +11,7 @@ from shunter.api.core import amount
 from shunter.api.errors import InvalidInput
 from shunter.api.names import Role
 from shunter.api.status import Phase, Reason, TrainJobStatus
+from shunter.lifecycle.nodes import avoiding_failed_nodes
 from shunter.lifecycle.observed import Child, Observed, PvcState, Refusal
 from shunter.lifecycle.source_job import with_source_job
 from shunter.lifecycle.status import Note
@@ -206,6 +207,7 @@ def _start(steps: StepStates, step: Step, resumes: int) -> Iterator[Action | Not
                 yield Apply(_without_finished(steps, steps.plan.pod_group))
             if steps.plan.ssh_secret and (step.serves_trainer or step.role is Role.TRAINER):
                 yield CreateSshKeys(steps.plan.ssh_secret)
+            ready = avoiding_failed_nodes(ready, steps.observed.status)
             yield Create(for_attempt(ready, steps.attempt, resumes))
 
 

@@ -3,7 +3,7 @@
 import re
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from enum import IntEnum
 from typing import NamedTuple
@@ -48,6 +48,8 @@ class Cause:
     """What the rank was doing. It is for display only."""
     is_handled: bool = False
     """Whether a Shunter step caught the error and logged it."""
+    node: str = ""
+    """The pod's node, if that may be to blame."""
 
     @property
     def text(self) -> str:
@@ -74,6 +76,8 @@ class Failure(NamedTuple):
     text: str
     cause: Cause | None = None
     """Set only for `Fault.JOB`."""
+    node: str = ""
+    """The node that may be to blame."""
 
 
 class _LogError(NamedTuple):
@@ -95,8 +99,10 @@ def classify(steps: StepStates, job: JobState, failures_in_a_row: int, now: date
     gave_up = retried_in_place or job.failure.reason != "BackoffLimitExceeded"
     if kind is ErrorKind.LASTING or gave_up:
         return Failure(job, Fault.JOB, text, cause)
-    if disruption := next(filter(None, (_disruption(pod, now) for pod in pods)), None):
-        return Failure(job, Fault.CLUSTER, disruption)
+    for pod in pods:
+        if disruption := _disruption(pod, now):
+            is_planned = pod.disruption and not pod.lost_since  # a drain, or a preemption
+            return Failure(job, Fault.CLUSTER, disruption, node="" if is_planned else pod.node)
     if lost := _lost_worker(steps, job, now):
         return Failure(job, Fault.CLUSTER, lost)
 
@@ -111,7 +117,7 @@ def classify(steps: StepStates, job: JobState, failures_in_a_row: int, now: date
         return Failure(job, Fault.UNKNOWN_YET, text)
     if kind is ErrorKind.PEER_ERROR and lost_a_pod and failures_in_a_row < _FREE_POD_LOSSES:
         return Failure(job, Fault.CLUSTER, f"a pod of {job.step} vanished, and its peers failed")
-    return Failure(job, Fault.JOB, text, cause)
+    return Failure(job, Fault.JOB, text, cause, cause.node)
 
 
 def failure_message(steps: StepStates, job: JobState) -> str:
@@ -208,11 +214,15 @@ def _order_of_exit(pod: PodState) -> tuple[bool, bool, str]:
 
 def _first_cause(job: JobState, pods: Sequence[PodState], *, several: bool) -> Cause | None:
     """Returns the earliest error of the most telling kind. A peer error is the last resort."""
-    causes = (
-        _cause(pod, f"{job.step}-{pod.index}" if pod.index or several else job.step)
-        for pod in sorted(pods, key=_order_of_exit)
-    )
-    return min(filter(None, causes), key=lambda c: list(ErrorKind).index(c.kind), default=None)
+    causes = []
+    for pod in sorted(pods, key=_order_of_exit):
+        if cause := _cause(pod, f"{job.step}-{pod.index}" if pod.index or several else job.step):
+            # Every rank stalls when one does, and a memory limit is the same on any node.
+            is_local = (
+                cause.kind in (ErrorKind.ERROR, ErrorKind.KILLED) and cause.error != _OUT_OF_MEMORY
+            )
+            causes.append(replace(cause, node=pod.node) if is_local else cause)
+    return min(causes, key=lambda c: list(ErrorKind).index(c.kind), default=None)
 
 
 def _cause(pod: PodState, name: str) -> Cause | None:

@@ -108,6 +108,7 @@ class PodState(Child):
     step: str
     job_index: int = 0
     index: int = 0
+    node: str = ""
     phase: str = "Pending"
     reason: str = ""
     """Why it waits, or why the kubelet ended it."""
@@ -278,6 +279,7 @@ def pod_state(body: Manifest) -> PodState:
         step=labels.get(names.STEP_LABEL, ""),
         job_index=_number(labels, names.JOB_INDEX_LABEL),
         index=_number(labels, names.POD_INDEX_LABEL),
+        node=sys.intern(body["spec"].get("nodeName", "")),
         phase=phase,
         reason=cause.get("reason", ""),
         message=cause.get("message", ""),

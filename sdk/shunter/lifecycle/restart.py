@@ -15,6 +15,7 @@ from shunter.api.names import Role
 from shunter.api.runtime import FailurePolicy, FailureRule
 from shunter.api.status import LastFailure, Phase, Reason, TrainJobStatus, timestamp
 from shunter.lifecycle.failure import Failure, Fault, classify, failure_message
+from shunter.lifecycle.nodes import with_failed_node
 from shunter.lifecycle.observed import JobState
 from shunter.lifecycle.progress import describe
 from shunter.lifecycle.status import Note, changed, noted
@@ -88,7 +89,8 @@ def _by_max_restarts(steps: StepStates, status: TrainJobStatus, now: datetime) -
         time=timestamp(now), in_a_row=0 if stepped else in_a_row + 1, signature=signature
     )
     counted = (status.counted_restarts or 0) + counts
-    return _next_attempt(steps, changed(status, last_failure=last), counted, failure.text)
+    status = with_failed_node(changed(status, last_failure=last), failure.node)
+    return _next_attempt(steps, status, counted, failure.text)
 
 
 def _reason_to_stop(

@@ -133,3 +133,36 @@ def test_a_runtimes_failure_policy_wins(policy, restarts, reason):
     world.evict(world.pod(1)).drain()
     assert world.restarts == restarts
     assert world.status.reason == reason
+
+
+def on_node(world, node):
+    pod = world.pod(1)
+    pod["spec"] = pod["spec"] | {"nodeName": node}
+    return pod
+
+
+def avoided(world):
+    affinity = world.trainers[-1]["spec"]["template"]["spec"].get("affinity", {})
+    terms = affinity.get("nodeAffinity", {}).get(
+        "preferredDuringSchedulingIgnoredDuringExecution", []
+    )
+    return [field["values"] for term in terms for field in term["preference"]["matchFields"]]
+
+
+def test_a_node_that_fails_twice_is_avoided():
+    world = training()
+    for step, node in enumerate(["bad", "other"]):
+        on_node(world, node)
+        world.crash(1, **OWN_FAULT, step=step, stepped=True)
+    assert avoided(world) == []
+    world.lose_node(on_node(world, "bad")).end(world.pod(0), message=SURVIVOR)
+    assert world.drain().status.failed_nodes == ["bad", "other", "bad"]
+    assert avoided(world) == [["bad"]]
+
+
+def test_a_node_is_not_blamed_for_an_eviction_or_a_stall():
+    world = training()
+    world.evict(on_node(world, "good")).drain()
+    on_node(world, "good")
+    assert world.crash(1, trouble="stalled", message="no progress").restarts == (2, 1)
+    assert world.status.failed_nodes is None
