@@ -984,6 +984,20 @@ spec:
                   signature:
                     type: string
                     description: Equal for the same error at the same step.
+              size:
+                required:
+                - time
+                type: object
+                properties:
+                  time:
+                    format: date-time
+                    type: string
+                  nodes:
+                    type: integer
+                    description: Unset if the job has all that it asked for.
+                  tooFew:
+                    type: integer
+                    description: A count on which the run did not fit.
               failedNodes:
                 items:
                   type: string

@@ -16,8 +16,9 @@ import torch
 
 from shunter.protocol.termination import read_report
 from shunter.training.objectives import parse_settings
-from shunter_steps.checkpoint.checkpoints import checkpoint_directories
+from shunter_steps.checkpoint.checkpoints import IN_TRANSIT, checkpoint_directories, checkpoint_name
 from shunter_steps.checkpoint.fingerprint import differences
+from shunter_steps.checkpoint.manager import CheckpointManager
 from shunter_steps.checkpoint.mirror import send_latest
 from shunter_steps.checkpoint.restore import prepare_recovery
 from shunter_steps.checkpoint.saved_state import BlockWriter
@@ -450,3 +451,12 @@ def test_a_finished_run_that_gets_more_steps_equals_a_longer_one(job, monkeypatc
     longer = job(*entries, "max_steps=5")
     assert longer.checkpoints == [3]
     torch.testing.assert_close(longer.run().weights, expected.weights, rtol=0, atol=0)
+
+
+def test_low_disk_space_takes_the_checkpoint_that_is_being_mirrored_last(job, monkeypatch):
+    run = job(*STEPS, "keep_last_n_checkpoints=3").run()
+    root = run.workspace.checkpoints
+    (root / IN_TRANSIT).write_text(checkpoint_name(3))
+    monkeypatch.setattr(CheckpointManager, "_has_room", lambda *_: len(run.checkpoints) < 3)
+    assert CheckpointManager(root, AttemptDirectory(root, 0)).make_room(1)
+    assert run.checkpoints == [9, 3]

@@ -41,3 +41,8 @@ def test_before_the_first_save_the_size_decides():
 
 def test_the_jobs_own_interval_rules():
     assert SaveTimer(7200, MIB, 0.1).interval(HOUR, 50) == 7200
+
+
+def test_a_slow_background_write_spaces_the_saves():
+    assert SaveTimer(None, MIB, 1, duration=50).interval(HOUR, 0) == 200
+    assert SaveTimer(None, MIB, 1, duration=270).interval(HOUR, 0) == 600

@@ -104,8 +104,7 @@ class CheckpointManager:
         if (target := self.root / staged.name).exists():
             self.set_aside(target, "it was not there when this attempt began")
         self.own.publish(staged, target)
-        mark = self.root / IN_TRANSIT
-        in_transit = mark.read_text() if mark.exists() else None
+        in_transit = self._in_transit()
         earlier = [path for path in checkpoint_directories(self.root) if path < target]
         valid = [path for path in earlier if self._passes(Checkpoint.skim, path)]
         for old in surplus([Checkpoint.described_in(path) for path in [target, *valid]], keep):
@@ -123,14 +122,19 @@ class CheckpointManager:
         directories = checkpoint_directories(self.root)
         while len(directories) > 1 and not self._passes(Checkpoint.open, directories[0]):
             del directories[0]
-        best = self.best()
-        for directory in reversed(directories[1:]):
+        best, in_transit = self.best(), self._in_transit()
+        for directory in sorted(directories[1:], key=lambda each: (each.name == in_transit, each)):
             if best and directory == best.directory:
                 continue
             if not self._has_room(size) and self._passes(Checkpoint.skim, directory):
                 log.warning("Warning: low disk space: deleting checkpoint %s", directory.name)
                 self.own.discard(directory)
         return self._has_room(size)
+
+    def _in_transit(self) -> str | None:
+        """The name of the checkpoint that is being sent to the mirror."""
+        mark = self.root / IN_TRANSIT
+        return mark.read_text() if mark.exists() else None
 
     def _passes(self, check: Callable[[Path], Checkpoint], directory: Path) -> bool:
         """True if the checkpoint passes the check. One that fails is moved to `damaged`."""

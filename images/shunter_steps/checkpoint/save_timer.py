@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 _LONGEST, _SHORTEST = 600, 5
 _SHARE_OF_TIME = 0.02
+# SIGTERM must wait for a save that is under way, so the volume stays idle most of the time.
+_IDLE = 4
 # Until a save has been measured, it is taken to be this slow.
 _ASSUMED_SECONDS, _ASSUMED_SPEED = 0.5, 100 * 2**20
 
@@ -17,6 +19,8 @@ class SaveTimer:
     size: float
     cost: float | None = None
     """The seconds for which a save holds training up, once that has been measured."""
+    duration: float = 0
+    """The seconds that the last save took in all, with its part in the background."""
 
     def add(self, seconds: float) -> None:
         """A slower save counts at once, and a faster one by half."""
@@ -29,4 +33,4 @@ class SaveTimer:
         cost = _ASSUMED_SECONDS + self.size / _ASSUMED_SPEED if self.cost is None else self.cost
         between_failures = held_seconds / (restarts + 1)
         best = math.sqrt(2 * cost * between_failures)
-        return min(_LONGEST, max(best, cost / _SHARE_OF_TIME, _SHORTEST))
+        return min(_LONGEST, max(best, cost / _SHARE_OF_TIME, _IDLE * self.duration, _SHORTEST))

@@ -393,6 +393,7 @@ class TrainingSession:
             self._abandon(step, error) if failures else self._publish(step)
         except OSError as failure:
             self._abandon(step, failure)
+        self._timer.duration = time.monotonic() - self._staged_at
         self._last_save, self._staged = time.monotonic(), None
 
     def _publish(self, step: int) -> None:

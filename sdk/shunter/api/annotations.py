@@ -90,6 +90,7 @@ class Annotations(BaseModel):
     checkpoints_to: CheckpointUri | None = None
     resume_from: CheckpointUri | None = None
     max_restarts: int | None = Field(None, ge=0, le=10**6)
+    min_nodes: int | None = Field(None, ge=1, le=10**6)
     stall_timeout: Annotated[str, Field(max_length=99), AfterValidator(_stall_limits)] | None = None
     credentials: str | None = Field(None, pattern=OBJECT_NAME, max_length=253)
     registry: str | None = Field(None, pattern=r"^\w[\w.:/-]*$", max_length=200)

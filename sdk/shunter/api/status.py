@@ -128,6 +128,14 @@ class LastFailure(StatusModel):
     signature: str | None = Field(None, description="Equal for the same error at the same step.")
 
 
+class Size(StatusModel):
+    """The last change to the node count of a job that may go on with fewer nodes."""
+
+    time: Timestamp
+    nodes: int | None = Field(None, description="Unset if the job has all that it asked for.")
+    too_few: int | None = Field(None, description="A count on which the run did not fit.")
+
+
 class Metric(StatusModel):
     """A value that the trainer has reported."""
 
@@ -178,6 +186,7 @@ class TrainJobStatus(StatusModel):
     counted_restarts: int | None = Field(None, description="Restarts that count to the limit.")
     resumes: int | None = Field(None, description="How often the job was resumed.")
     last_failure: LastFailure | None = None
+    size: Size | None = None
     failed_nodes: list[str] | None = Field(None, description="The nodes of the latest failures.")
     checkpoint: int | None = Field(None, description="The step of the last checkpoint.")
     lost_steps: int | None = Field(None, description="Training steps lost to restarts.")

@@ -4,11 +4,13 @@ from datetime import datetime
 
 from shunter.api import names
 from shunter.api.base import Manifest
+from shunter.api.errors import InvalidInput
 from shunter.api.runtime import ReplicatedJob, Runtime
 from shunter.backends.base import Backend, StoredJob
 from shunter.backends.logs import newest_pods
 from shunter.client import types
 from shunter.planning.draft import env_value, role_of
+from shunter.planning.elastic import elastic_policy
 from shunter.planning.frameworks.torchtune import TUNE_RUN
 from shunter.planning.steps import STORAGE_URI
 from shunter.training.engines import ENGINE_MODULES
@@ -42,10 +44,19 @@ def has_own_trainer(runtime: Runtime) -> bool:
     return framework_of(runtime) == "torchtune" or any(word in ENGINE_MODULES for word in command)
 
 
+def _most_nodes(runtime: Runtime) -> int:
+    try:
+        return elastic_policy(runtime).max_nodes or 1
+    except InvalidInput:  # a job on this runtime is told
+        return 1
+
+
 def runtime_view(runtime: Runtime) -> types.Runtime:
     container = role_container(runtime, names.Role.TRAINER)
     policy, step = runtime.spec.ml_policy, _role_step(runtime, names.Role.TRAINER)
-    nodes = (policy.num_nodes if policy else step and step.template.spec.parallelism) or 1
+    nodes = (
+        policy.num_nodes if policy else step and step.template.spec.parallelism
+    ) or _most_nodes(runtime)
     device, count = _device(container.get("resources", {}))
     kind = "BuiltinTrainer" if has_own_trainer(runtime) else "CustomTrainer"
     trainer = types.RuntimeTrainer(
@@ -65,6 +76,7 @@ def job_view(backend: Backend, job: StoredJob) -> types.TrainJob:
     named = types.Runtime(reference.name, None, types.RuntimeKind(reference.kind))
     runtime = runtime_view(stored) if stored else named
     nodes = job.body["spec"].get("trainer", {}).get("numNodes")
+    nodes = (status.size and status.size.nodes) or nodes
     nodes = nodes or (runtime.trainer.num_nodes if runtime.trainer else 1)
     pods = newest_pods(backend, job)
     steps = [

@@ -6,6 +6,7 @@ from shunter.api.errors import InvalidInput
 from shunter.api.names import Role
 from shunter.api.status import Phase, Reason, TrainJobStatus
 from shunter.lifecycle.actions import Decision, clean_up, next_actions
+from shunter.lifecycle.elastic import after_misfit, resize, tracked_size
 from shunter.lifecycle.failure import stuck_pods
 from shunter.lifecycle.observed import Observed
 from shunter.lifecycle.progress import describe, with_reports, with_resume_hint
@@ -41,13 +42,14 @@ def _next(steps: StepStates, now: datetime) -> Decision:
         claim=tracked_pvc(steps),
         export_to=_export_to(steps),
         restarts=steps.attempt,
+        size=tracked_size(steps),
         finished_jobs=sorted(steps.finished) or None,
         jobs_status=steps.jobs_status(),
     )
     if (lost := lost_pvc(steps)) and not _can_finish_without_pvc(steps, status):
         return Decision(steps.end(status, Phase.FAILED, lost, now))
     if steps.failed:
-        return _handle_failure(steps, status, now)
+        return after_misfit(steps, status, now) or _handle_failure(steps, status, now)
     if steps.succeeded:
         note = Note(Reason.ALL_JOBS_COMPLETED, _completion_message(plan, status))
         return Decision(steps.end(status, Phase.COMPLETE, note, now))
@@ -55,7 +57,11 @@ def _next(steps: StepStates, now: datetime) -> Decision:
         return Decision(late)
     if refusal and refusal.permanent:
         raise InvalidInput("", refusal.message)
-    return _advance(steps, status, now)
+    if (sized := resize(steps, status, now)).status is not status:
+        return sized
+    decision = _advance(steps, status, now)
+    actions = [*decision.actions, *(a for a in sized.actions if a not in decision.actions)]
+    return Decision(decision.status, actions, _earliest(decision.wake_at, sized.wake_at))
 
 
 def _can_finish_without_pvc(steps: StepStates, status: TrainJobStatus) -> bool:

@@ -109,6 +109,7 @@ class PodState(Child):
     job_index: int = 0
     index: int = 0
     node: str = ""
+    unschedulable_since: str = ""
     phase: str = "Pending"
     reason: str = ""
     """Why it waits, or why the kubelet ended it."""
@@ -339,7 +340,10 @@ def _disruptions(pod: Manifest) -> dict[str, Any]:
     unready = conditions.get(("Ready", "False"))
     # A kubelet changes Ready and ContainersReady together, the node controller only Ready.
     is_lost = ("ContainersReady", "True") in conditions and not pod["spec"].get("readinessGates")
+    unplaced = conditions.get(("PodScheduled", "False"), {})
+    is_refused = unplaced.get("reason") == "Unschedulable"
     return {
+        "unschedulable_since": unplaced.get("lastTransitionTime") or "" if is_refused else "",
         "disruption": f"{target.get('reason', '')}: {target.get('message', '')}" if target else "",
         "lost_since": unready.get("lastTransitionTime") or "" if unready and is_lost else "",
     }

@@ -50,7 +50,7 @@ def with_backoff(status: TrainJobStatus, until: datetime) -> TrainJobStatus:
     return noted(status, Phase.RESTARTING, Note(Reason.BACKING_OFF, f"{cause}; {wait}"))
 
 
-def _next_attempt(
+def next_attempt(
     steps: StepStates,
     status: TrainJobStatus,
     counted: int,
@@ -90,7 +90,7 @@ def _by_max_restarts(steps: StepStates, status: TrainJobStatus, now: datetime) -
     )
     counted = (status.counted_restarts or 0) + counts
     status = with_failed_node(changed(status, last_failure=last), failure.node)
-    return _next_attempt(steps, status, counted, failure.text)
+    return next_attempt(steps, status, counted, failure.text)
 
 
 def _reason_to_stop(
@@ -141,7 +141,7 @@ def _by_failure_policy(steps: StepStates, status: TrainJobStatus, now: datetime)
         spent = f"Job {job.name}, after {steps.attempt} restart(s)"
         note = Note(Reason.REACHED_MAX_RESTARTS, f"{cause} ({spent})")
     else:
-        return _next_attempt(steps, status, counted, cause, None if "JobSet" in action else job)
+        return next_attempt(steps, status, counted, cause, None if "JobSet" in action else job)
     return steps.end(status, Phase.FAILED, note, now)
 
 

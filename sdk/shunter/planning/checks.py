@@ -13,6 +13,7 @@ from shunter.api.runtime import JobSetSpec, Runtime
 from shunter.api.status import PvcChoice
 from shunter.api.trainjob import TrainJob
 from shunter.planning.draft import JobDraft, role_of, runtime_field
+from shunter.planning.elastic import wanted_nodes
 from shunter.planning.frameworks import framework_of
 from shunter.planning.neuron import is_trainium
 from shunter.planning.pvcs import ExistingPvc
@@ -92,6 +93,8 @@ def check_annotations(draft: JobDraft, engine: str) -> None:
     if own.max_restarts is not None and draft.jobset.failure_policy:
         fix = "remove this, or set maxRestarts there"
         raise _refusal("max_restarts", f"{named} has its own failurePolicy", fix)
+    if own.min_nodes and (Role.TRAINER not in roles or own.min_nodes > (wanted_nodes(draft) or 0)):
+        raise _refusal("min_nodes", "the job has fewer nodes than that", "lower it")
     if own.export_replace and Role.EXPORTER not in roles:
         raise _refusal("export_replace", f"{named} has no exporter step", USE_FINETUNE)
     if own.credentials and roles.isdisjoint(AUXILIARY_ROLES):

@@ -26,6 +26,7 @@ from shunter.planning.draft import (
     set_values,
     step_patches,
 )
+from shunter.planning.elastic import NodeRange
 from shunter.planning.frameworks import framework_of
 from shunter.planning.frameworks.base import Framework
 from shunter.planning.injection import DEFAULT_ENDPOINT, with_default_user, with_reporting
@@ -34,7 +35,7 @@ from shunter.planning.pvcs import ClusterStorage, ExistingPvc
 from shunter.planning.recovery import configure_recovery
 from shunter.planning.resources import complete_devices, tolerate_accelerator_taints
 from shunter.planning.source_job import configure_source_job
-from shunter.planning.trainer import Training, configure_devices, configure_trainer
+from shunter.planning.trainer import Training, configure_devices, configure_trainer, node_range
 from shunter.planning.workspace_steps import with_workspace_steps
 from shunter.training.topology import OWN_CODE, TOPOLOGY_VARIABLE
 
@@ -87,6 +88,8 @@ class Plan:
     """The job whose model this job trains, from `job://NAME`."""
     ssh_secret: Manifest | None = None
     """The Secret for MPI, without its keys, which whoever creates it must make."""
+    node_range: NodeRange | None = None
+    """Set if the job may go on with fewer nodes."""
     added_steps: frozenset[str] = frozenset()
     """The steps that the runtime does not have."""
     ignored: Sequence[InvalidInput] = ()
@@ -151,6 +154,11 @@ def plan(
             checks.check_registry(job, added)
             return replace(planned, added_steps=added, ignored=ignored)
         except InvalidInput as error:
+            if job.status and job.status.size and job.status.size.nodes:  # try with all nodes
+                job = job.model_copy(
+                    update={"status": job.status.model_copy(update={"size": None})}
+                )
+                continue
             given = job.metadata.annotations or {}
             culprit = next((key for key in given if annotation_field(key) == error.field), None)
             if not accepted or not culprit or culprit in strict:
@@ -252,6 +260,7 @@ def _plan(draft: JobDraft, existing: Mapping[str, ExistingPvc], storage: Cluster
         export_to=draft.annotations.export_to,
         max_restarts=max_restarts,
         source_job=source_job,
+        node_range=node_range(draft, training) if training else None,
         ssh_secret=framework.ssh_secret(draft),
     )
 

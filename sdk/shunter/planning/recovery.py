@@ -5,6 +5,7 @@ from shunter.api.errors import InvalidInput
 from shunter.api.names import JOB_VARIABLE, Role
 from shunter.api.trainjob import TrainJob
 from shunter.planning.draft import JobDraft, StepDraft, literal, set_defaults
+from shunter.planning.elastic import elastic_policy
 from shunter.planning.steps import USE_FINETUNE, add_credentials, cluster_uri
 from shunter.planning.trainer import Training
 from shunter.protocol import termination
@@ -24,6 +25,7 @@ def configure_recovery(draft: JobDraft, training: Training | None, has_pvc: bool
     """Configure the steps, and return the restart limit. None means that JobSet's rules apply."""
     has_engine = bool(training and not training.topology.runs_own_code)
     budget = draft.annotations.max_restarts
+    budget = elastic_policy(draft.runtime).max_restarts if budget is None else budget
     if training and has_engine and budget is None:
         budget = _PRETRAINING_RESTARTS if training.parsed.reads_corpus else _RESTARTS
     _configure_checkpoint_uris(draft)

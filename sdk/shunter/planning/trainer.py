@@ -10,6 +10,7 @@ from shunter.api.names import DEFAULT_RESOURCES_LABEL, GPUS_VARIABLE, HOME
 from shunter.planning import legacy
 from shunter.planning.draft import JobDraft, StepDraft, copy_json, env_value, set_env, set_values
 from shunter.planning.efa import configure_efa, share_efa
+from shunter.planning.elastic import NodeRange, least_nodes, range_field, wanted_nodes
 from shunter.planning.frameworks.base import Framework, Launch
 from shunter.planning.neuron import choose_cores, configure_neuron, is_trainium
 from shunter.planning.resources import (
@@ -74,6 +75,26 @@ def configure_trainer(draft: JobDraft, framework: Framework) -> Training:
     return _find_engine(draft.trainer, framework, launch)
 
 
+def node_range(draft: JobDraft, training: Training) -> NodeRange | None:
+    """None unless the job may go on with fewer nodes."""
+    if not (least := least_nodes(draft)) or not (most := wanted_nodes(draft)):
+        return None
+    topology = training.topology
+    if not topology.runs_own_code and not ENGINES[topology.engine].is_shunters_loop:
+        problem = f"{topology.engine} does not train alike on any node count"
+        raise InvalidInput(range_field(draft), f"{problem}; remove this, or use Shunter's loop")
+
+    def allows(nodes: int) -> bool:
+        try:
+            if not topology.runs_own_code:
+                check_devices(training.parsed, topology.model_copy(update={"nodes": nodes}))
+        except InvalidInput:
+            return False
+        return True
+
+    return NodeRange(least, most, allows)
+
+
 def configure_devices(draft: JobDraft, topology: Topology) -> None:
     """Add the variables for the trainer's hardware, which auxiliary steps must not inherit."""
     step = draft.trainer
@@ -95,9 +116,9 @@ def _apply_size(draft: JobDraft, framework: Framework) -> None:
             requests = (wanted.limits or {}) | (wanted.requests or {})
             wanted = wanted.model_copy(update={"requests": requests})
         merge_resources(step.main, wanted)
-    nodes = spec.num_nodes
-    if nodes is None and (policy := runtime.spec.ml_policy):
-        nodes = 1 if policy.num_nodes is None else policy.num_nodes
+    nodes, size = wanted_nodes(draft), draft.job.status and draft.job.status.size
+    if (least := least_nodes(draft)) and nodes and size and size.nodes and size.nodes >= least:
+        nodes = min(nodes, size.nodes)
     if nodes is not None:
         framework.set_nodes(draft, nodes)
     if nodes == 0 or not step.pods_per_job:

@@ -19,6 +19,7 @@ VALUES = {
     "shunter/max-restarts": "4",
     "shunter/stall-timeout": "7m",
     "shunter/credentials": "keys",
+    "shunter/min-nodes": "2",
     "shunter/registry": "example.com/ml",
 }
 

@@ -189,7 +189,7 @@ def test_bad_input(case):
 
 EXCLUSIVE = "alpha.jobset.sigs.k8s.io/exclusive-topology"
 UNSUPPORTED = {
-    "elasticPolicy": (train_job(), runtime(policy={"torch": {"elasticPolicy": {}}})),
+    "metrics": (train_job(), runtime(policy={"torch": {"elasticPolicy": {"metrics": [{}]}}})),
     "managedBy": (train_job(), runtime(managedBy="example.com/other")),
     "InPlaceRestart": (train_job(), runtime(failurePolicy={"restartStrategy": "InPlaceRestart"})),
     "cache://": (finetune(initializer={"dataset": {"storageUri": "cache://a/b"}}), None),

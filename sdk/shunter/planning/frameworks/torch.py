@@ -3,11 +3,12 @@
 import math
 
 from shunter.api.base import Manifest
-from shunter.api.errors import InvalidInput, Unsupported, suggestion
+from shunter.api.errors import InvalidInput, suggestion
 from shunter.api.names import MASTER_PORT, Role
 from shunter.api.runtime import Runtime, TorchPolicy
 from shunter.planning import legacy
 from shunter.planning.draft import JobDraft, runtime_field, set_env
+from shunter.planning.elastic import elastic_policy
 from shunter.planning.frameworks.base import (
     NODE_INDEX,
     Framework,
@@ -34,8 +35,7 @@ class Torch(Framework):
     reserved = RESERVED
 
     def validate(self, runtime: Runtime) -> None:
-        if _policy(runtime).elastic_policy is not None:
-            raise Unsupported("mlPolicy.torch.elasticPolicy", "is not supported; set numNodes")
+        elastic_policy(runtime)
 
     def configure(self, draft: JobDraft) -> Launch | None:
         step = draft.trainer
