@@ -33,7 +33,7 @@ def test_dpo_after_supervised_training_raises_the_preference_accuracy(tmp_path):
     assert summary["model"]["address"] == "job://answer"
     assert gain(summary, "preference_accuracy") > 0.25
     arguments = [results, "objective=dpo", "--data", directory / "data/pairs/test.jsonl"]
-    (scores,) = json.loads(shunter("eval", *arguments, "-o", "json", check=True).stdout)
+    (scores,) = json.loads(shunter("eval", *arguments, "-o", "json", check=True).stdout)["models"]
     expected = summary["evaluation"]["tuned"]["preference_accuracy"]
     assert scores["preference_accuracy"] == pytest.approx(expected, abs=0.03)
 

@@ -34,7 +34,7 @@ def test_the_tuned_model_makes_the_calls_that_its_base_cannot(tmp_path):
     results, held_out = run_job(example / "trainjob.yaml")[0], example / "data/test.jsonl"
     template = f"tokenizer.chat_template=file://{example}/chat_template.jinja"
     arguments = [f"hf://{MODEL}", results, template, "--data", held_out, "--max-tokens", 48]
-    base, tuned = json.loads(shunter("eval", *arguments, "-o", "json", check=True).stdout)
+    base, tuned = json.loads(shunter("eval", *arguments, "-o", "json", check=True).stdout)["models"]
     rows = list(map(json.loads, held_out.read_text().splitlines()))
     served = calls_in_ollama(results / "gguf", rows, tmp_path / "ollama")
     print(f"\n{base}\n{tuned}\nRight calls in Ollama: {served:.0%}")
