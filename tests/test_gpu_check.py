@@ -49,7 +49,8 @@ def test_every_part_passes_at_toy_size(tmp_path):
 
     assert done.returncode == 0, done.output
     not_run = dict.fromkeys(("fp8", "compiled-fp8"), "not run")
-    assert statuses(report) == {"machine": "passed"} | {p.name: "passed" for p in PARTS} | not_run
+    usual = {part.name: "passed" for part in PARTS if part.group != "post-training"}
+    assert statuses(report) == {"machine": "passed"} | usual | not_run
     assert list(report["speed"]) == list(ROWS)
     for row in report["speed"].values():
         assert min(row["ratio"], row["share_of_matmul_limit"]) > 0

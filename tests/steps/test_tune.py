@@ -268,14 +268,14 @@ def test_a_restart_goes_on_from_the_step_of_sigterm(
     tmp_path, models, train_here, stop_here, method, more
 ):
     args = [*METHODS[method], *QUICK, "epochs=3", "shuffle=True", "optimizer.lr=3e-3"]
-    args += ["dataset.split=train[:7]", *more]
+    args += ["dataset.split=train[:7]", "save_last=false", *more]
     workspace, command, _ = furnished(tmp_path, models["tied"], args)
     unbroken, losses = train_here(workspace, command).state_dict(), read_metrics(workspace.output)
     start_over(workspace)
     stop_here(workspace, command, 3)
     timings = read_metrics(workspace.output, "seconds")
     resumed = train_here(workspace, [*command, "save_every_n_steps=4"]).state_dict()
-    assert saved_steps(workspace) == [4, 6]
+    assert saved_steps(workspace) == [3, 4]
     assert read_metrics(workspace.output) == losses
     assert read_metrics(workspace.output, "step") == [1, 2, 3, 4, 5, 6]
     assert read_metrics(workspace.output, "seconds")[:3] == timings

@@ -90,8 +90,9 @@ def test_running_a_timeout_and_a_suspension():
 def test_runtimes(capsys):
     client = TrainerClient()
     kinds = {r.name: r.trainer.trainer_type.value for r in client.list_runtimes()}
-    assert kinds.pop("torch-distributed") == kinds.pop("trainium-distributed") == "CustomTrainer"
-    assert len(kinds) == 36
+    for name in ("torch", "jax", "xgboost", "deepspeed", "trainium"):
+        assert kinds.pop(f"{name}-distributed") == "CustomTrainer"
+    assert len(kinds) == 46
     assert set(kinds.values()) == {"BuiltinTrainer"}
     client.get_runtime_packages(client.get_runtime("torch-distributed"))
     assert "\ntorch==" in capsys.readouterr().out
