@@ -21,7 +21,7 @@ _LEAST_TRAINING = timedelta(minutes=10)
 
 
 def tracked_size(steps: StepStates) -> Size | None:
-    """A suspension starts afresh. A count that planning refused is too few."""
+    """The next `status.size`. A suspension clears it, and a count that was refused is too few."""
     size, plan = steps.observed.status.size, steps.plan
     if not size or not plan.node_range or plan.job.spec.suspend:
         return None
@@ -37,11 +37,11 @@ def resize(steps: StepStates, status: TrainJobStatus, now: datetime) -> Decision
         return Decision(status)
     job, size, nodes = _trainer_job(steps), status.size, steps.plan.node_range
     if not job or not nodes:
-        return Decision(status, [Delete("Job", spare.name, spare.uid)] if spare else [])
+        return _without_spare(status, spare)
     if not job.ready:
         return _shrink(steps, status, job, now)
     if not size or not size.nodes:
-        return Decision(status, [Delete("Job", spare.name, spare.uid)] if spare else [])
+        return _without_spare(status, spare)
     if not spare:
         manifest = spare_job(steps.by_name[job.step].jobs[0], nodes.most - size.nodes)
         return Decision(
@@ -55,11 +55,7 @@ def _grow(
 ) -> Decision:
     if spare.failure:  # its node may be broken, so that it would fail again at once
         due = datetime.fromisoformat(spare.failure.time or size.time) + _RETRY_SPARE
-        return (
-            Decision(status, wake_at=due)
-            if now < due
-            else Decision(status, [Delete("Job", spare.name, spare.uid)])
-        )
+        return Decision(status, wake_at=due) if now < due else _without_spare(status, spare)
     due = datetime.fromisoformat(size.time) + _LEAST_TRAINING
     if now < due and not _has_trained(status, size):
         return Decision(status, wake_at=due)
@@ -91,7 +87,12 @@ def after_misfit(steps: StepStates, status: TrainJobStatus, now: datetime) -> De
 def _shrink(steps: StepStates, status: TrainJobStatus, job: JobState, now: datetime) -> Decision:
     pods, nodes = steps.pods_of(job), steps.plan.node_range
     waits = [pod.unschedulable_since for pod in pods if pod.unschedulable_since]
-    if not nodes or not waits or len(pods) != job.size or not all(map(_is_decided, pods)):
+    if (
+        not nodes
+        or not waits
+        or len(pods) != job.size
+        or not all(map(_has_scheduling_result, pods))
+    ):
         return Decision(status)
     too_few = (status.size and status.size.too_few) or 0
     if not (count := nodes.largest_within(len(pods) - len(waits), above=too_few)):
@@ -115,6 +116,10 @@ def _restart(
     )
 
 
+def _without_spare(status: TrainJobStatus, spare: JobState | None) -> Decision:
+    return Decision(status, [Delete("Job", spare.name, spare.uid)] if spare else [])
+
+
 def _trainer_job(steps: StepStates) -> JobState | None:
     trainer = steps.plan.step(Role.TRAINER)
     jobs = steps.unfinished_jobs(trainer) if trainer and not steps.plan.job.spec.suspend else []
@@ -126,7 +131,7 @@ def _planned_nodes(steps: StepStates) -> int:
     return steps.plan.training.topology.nodes
 
 
-def _is_decided(pod: PodState) -> bool:
+def _has_scheduling_result(pod: PodState) -> bool:
     return bool(pod.node or pod.unschedulable_since)
 
 

@@ -59,6 +59,10 @@ class JobState(Child):
     def finished(self) -> bool:
         return self.complete or self.failure is not None
 
+    def is_of_current_attempt(self, status: TrainJobStatus) -> bool:
+        """Whether it was created for that attempt, or the last restart left it running."""
+        return self.attempt == (status.restarts or 0) or self.uid in (status.continuing_jobs or [])
+
     def is_running_for(self, owner_uid: str) -> bool:
         is_idle = self.finished or self.suspended or self.terminating
         return self.owner_uid == owner_uid and not is_idle

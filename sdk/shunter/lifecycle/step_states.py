@@ -22,11 +22,11 @@ class StepStates:
         self.uid, self.attempt = plan.job.metadata.uid, observed.status.restarts or 0
         self.by_name = {step.name: step for step in plan.steps}
         self.own = [j for j in observed.jobs.values() if j.owner_uid == self.uid]
-        self._continuing = set(observed.status.continuing_jobs or [])
         self.current = {
             job.name: job
             for job in self.own
-            if self._runs_this_attempt(job) and (job.complete or not job.terminating)
+            if job.is_of_current_attempt(self.observed.status)
+            and (job.complete or not job.terminating)
             if job.step in self.by_name  # an added step leaves the plan with its annotation
         }
         self.finished = {
@@ -39,13 +39,11 @@ class StepStates:
             if complete.issuperset(step.job_names):
                 self.finished.update(step.job_names)
 
-    # These two methods are the only link between the attempt number and a Job's identity.
-    def _runs_this_attempt(self, job: JobState) -> bool:
-        return job.attempt == self.attempt or job.uid in self._continuing
-
     def is_superseded(self, job: JobState) -> bool:
         """Whether a restart has made this Job obsolete, so that a new one must replace it."""
-        is_earlier = job.attempt < self.attempt and not self._runs_this_attempt(job)
+        is_earlier = job.attempt < self.attempt and not job.is_of_current_attempt(
+            self.observed.status
+        )
         return is_earlier and job.name not in self.finished
 
     @cached_property

@@ -33,12 +33,7 @@ def with_missed_suspension(plan: Plan, observed: Observed) -> Plan:
     """Suspends the plan if the job was suspended, resized and resumed between two passes."""
     sizes = {step.name: step.jobs[0]["spec"]["parallelism"] for step in plan.steps}
     running = observed.running_jobs(plan.job.metadata.uid)
-    running = [
-        job
-        for job in running
-        if job.attempt == (observed.status.restarts or 0)
-        or job.uid in (observed.status.continuing_jobs or [])
-    ]
+    running = [job for job in running if job.is_of_current_attempt(observed.status)]
     if all(job.size in (None, sizes.get(job.step, job.size)) for job in running):
         return plan
     spec = plan.job.spec.model_copy(update={"suspend": True})
