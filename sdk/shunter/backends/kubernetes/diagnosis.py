@@ -119,7 +119,7 @@ class Diagnosis:
         schema = (found["trainjobs"] or {})["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
         known = schema.get("properties", {}).get("status", {}).get("properties", {})
         if any(field.alias not in known for field in TrainJobStatus.model_fields.values()):
-            yield Verdict.FAULT, f"the TrainJob's is an older one, or Kubeflow's; {_APPLY_CRDS}"
+            yield Verdict.FAULT, f"the TrainJob CRD is old, or Kubeflow's; {_APPLY_CRDS}"
         else:
             yield Verdict.OK, "all three are current"
 
@@ -139,7 +139,7 @@ class Diagnosis:
             yield Verdict.FAULT, f'it does not serve namespace "{self._namespace}"; {fix}'
         elif len(self._serving) > 1:
             places = " and ".join(each["metadata"]["namespace"] for each in self._serving)
-            yield Verdict.FAULT, f"those in {places} both serve this namespace; remove one"
+            yield Verdict.FAULT, f"the operators in {places} both serve this namespace; remove one"
         for operator in self._serving:
             place, wanted = operator["metadata"]["namespace"], operator["spec"]["replicas"]
             if not (ready := operator["status"].get("readyReplicas", 0)):
@@ -151,7 +151,10 @@ class Diagnosis:
             yield Verdict.OK, f"{ready} of {wanted} replicas are ready in {place}"
             tag = _container(operator)["image"].partition("@")[0].rpartition(":")[2]
             if re.fullmatch(r"v?\d+\.\d+\.\d+", tag) and tag.removeprefix("v") != VERSION:
-                yield Verdict.WARNING, f"it is {tag}, and this client {VERSION}; upgrade the older"
+                yield (
+                    Verdict.WARNING,
+                    f"the operator is {tag}, and this client {VERSION}; upgrade the older",
+                )
 
     def _leftovers(self) -> Found:
         fixes = []
@@ -171,7 +174,7 @@ class Diagnosis:
         for problem, kind, name in fixes:
             yield Verdict.FAULT, f"{problem}; run: kubectl delete {kind} {name}"
         if not fixes:
-            yield Verdict.OK, "nothing is left of its Trainer"
+            yield Verdict.OK, "nothing is left of Kubeflow Trainer"
 
     def _users_rights(self) -> Found:
         if lacking := self._lacking(_USERS_RIGHTS, "self", {}):
@@ -241,7 +244,10 @@ class Diagnosis:
         if counts:
             yield Verdict.OK, ", ".join(f"{count} {name}" for name, count in counts.items())
         else:
-            yield Verdict.WARNING, "no node offers any now; use the runtimes for CPUs, or add nodes"
+            yield (
+                Verdict.WARNING,
+                "no node has an accelerator; use the runtimes for CPUs, or add nodes",
+            )
 
     def _kueue(self) -> Found:
         if not self._connection.find(f"{_CRDS}/localqueues.{_KUEUE_GROUP}"):
